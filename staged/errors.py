@@ -1,0 +1,67 @@
+"""The errors that staged raises. Each says what went wrong, where, and what to do next."""
+
+from __future__ import annotations
+
+from staged.source import SourceLine, user_line
+
+__all__ = [
+    "ArgumentError",
+    "DTypeError",
+    "DeviceError",
+    "InternalError",
+    "ModelError",
+    "ShapeError",
+    "StagedError",
+    "TargetError",
+    "TracerError",
+]
+
+
+class StagedError(Exception):
+    """The base of every error that staged raises."""
+
+    def __init__(self, cause: str, hint: str = "", source: SourceLine | None = None) -> None:
+        super().__init__(cause)
+        self._source = source or user_line()
+        self._hints = [hint] if hint else []
+
+    def __str__(self) -> str:
+        place = [f"at {self._source.with_text()}"] if self._source else []
+        return "\n  ".join([self.args[0], *place, *self._hints])
+
+
+class ShapeError(StagedError, ValueError, IndexError):
+    """Shapes, axes or indices do not fit the operation."""
+
+
+class DTypeError(StagedError, TypeError):
+    """A value has a type that the operation does not take."""
+
+
+class ArgumentError(StagedError, ValueError, TypeError):
+    """An option or an argument is not one of those allowed."""
+
+
+class TracerError(StagedError, TypeError):
+    """A traced value was used where its contents, or its finished trace, were needed."""
+
+
+class TargetError(StagedError, ValueError):
+    """The target is unknown, or cannot do what the function needs."""
+
+
+class DeviceError(StagedError, RuntimeError):
+    """The driver or the device is missing, or has failed."""
+
+
+class ModelError(StagedError, OSError):
+    """A model's files are missing, unreachable or damaged."""
+
+
+class InternalError(StagedError, AssertionError):
+    """A fault in staged itself, never in the user's program."""
+
+    def __init__(
+        self, cause: str, hint: str = "This is a bug in staged. Please report it."
+    ) -> None:
+        super().__init__(cause, hint)

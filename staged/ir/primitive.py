@@ -1,0 +1,110 @@
+"""The record that holds everything the compiler knows about one primitive."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from staged.ir.dtypes import NDArray, Shape
+from staged.ir.graph import TensorType
+from staged.ir.index import Axis, Coords
+from staged.ir.scalar import Expr
+
+
+class Kind(enum.Enum):
+    """What passes need to know about a primitive, so that none has to list them by name."""
+
+    CONSTANT = "has no operands"
+    ELEMENTWISE = "combines the elements at one position; scalar operands apply everywhere"
+    VIEW = "picks elements of its operands without arithmetic"
+    REDUCTION = "combines elements along axes"
+    CONTRACTION = "sums products of two operands"
+    CALL = "runs nested graphs"
+
+
+class Role(enum.Enum):
+    """Which operands of a contraction vary along a factor of its result."""
+
+    BATCH = "both"
+    ROW = "the left"
+    COLUMN = "the right"
+
+
+class Element(Protocol):
+    """The element of a result that an index rule is asked to define."""
+
+    @property
+    def coords(self) -> Coords: ...
+
+    @property
+    def type(self) -> TensorType: ...
+
+    def reduction_axes(self, shape: Shape) -> Sequence[Axis]:
+        """Axes to reduce over, one for each entry of `shape`."""
+
+    def lookup_axis(self, size: int) -> Axis:
+        """An axis to be bound to a run-time value."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An operand as an index rule sees it: a function from coordinates to an expression."""
+
+    type: TensorType
+    at: Callable[[Coords], Expr]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive:
+    """Every rule takes the node's params as keywords, after the arguments shown here.
+
+    Params are hashable and known while tracing. A param that is a `Graph` is a nested graph,
+    which the printer, the verifier and the passes enter by themselves. Whatever is known only
+    at run time, such as a loop's bound, is an operand.
+    """
+
+    name: str
+    kind: Kind
+    #: (*operand types) -> the result's type. Raises the error that the user sees.
+    infer: Callable[..., Any]
+    #: (*arrays) -> the result, computed by NumPy. This defines the meaning.
+    evaluate: Callable[..., Any]
+    #: (element, *operands) -> an expression for that element. None for calls.
+    index: Callable[..., Expr] | None = None
+    #: Whether `infer` and `evaluate` return a sequence.
+    several_results: bool = False
+    #: Roughly the instructions that one element takes; fusion recomputes only what is cheap.
+    cost: int = 1
+    #: Whether a view keeps every element of its first operand, and has only scalars besides.
+    keeps_all: bool = False
+    #: For a one-to-one view: (operand coords, operand type) -> that element's coords in the result.
+    place: Callable[..., Coords] | None = None
+    #: For a contraction: (*operand types) -> its result's shape as (size, role) factors.
+    factors: Callable[..., Sequence[tuple[int, Role]]] | None = None
+    #: (primals, results, tangents) -> result tangents, by binding primitives. None is a zero.
+    derivative: Callable[..., Any] | None = None
+    #: For a linear primitive: (cotangents, operands) -> cotangents of the linear operands, which
+    #: are passed as their types. Reverse mode is `derivative`, then this.
+    transpose: Callable[..., Any] | None = None
+    #: (operands, batch axes) -> (results, batch axes), by binding primitives.
+    batching: Callable[..., Any] | None = None
+    #: (result, operand) positions where the result may overwrite a donated or dead operand.
+    in_place: tuple[tuple[int, int], ...] = ()
+
+    def result_types(
+        self, types: Sequence[TensorType], params: Mapping[str, Any]
+    ) -> tuple[TensorType, ...]:
+        inferred = self.infer(*types, **params)
+        return tuple(inferred) if self.several_results else (inferred,)
+
+    def run(self, arrays: Sequence[NDArray], params: Mapping[str, Any]) -> list[NDArray]:
+        with np.errstate(all="ignore"):
+            results = self.evaluate(*arrays, **params)
+        return [np.asarray(result) for result in (results if self.several_results else [results])]
+
+    def __repr__(self) -> str:
+        return self.name

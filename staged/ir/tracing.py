@@ -1,0 +1,270 @@
+"""Records the primitives that a Python function binds, as a graph."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from staged.errors import StagedError, TracerError
+from staged.ir.dtypes import DType, NDArray, Shape
+from staged.ir.graph import Graph, Node, TensorType, Var
+from staged.ir.literal import LARGEST_LITERAL, Literal, literal
+from staged.ir.primitive import Primitive
+from staged.source import SourceLine, user_line
+
+#: A `Tracer` inside a trace, a NumPy array outside one.
+Array: TypeAlias = Any
+
+
+class Tracer:
+    """Stands for an array while a function is traced. `staged.numpy` adds its operators.
+
+    A weak tracer came from Python numbers, and takes on the dtype of the arrays that it meets.
+    For one that is an argument, `in_dtype` has the caller pass the number in another dtype,
+    which avoids rounding it twice.
+    """
+
+    __slots__ = ("_in_dtype", "_source", "_trace", "_var", "weak_type")
+
+    def __init__(
+        self,
+        trace: Trace,
+        var: Var,
+        source: SourceLine | None,
+        weak_type: bool = False,
+        in_dtype: Callable[[DType], Tracer] | None = None,
+    ) -> None:
+        self._trace, self._var, self._source = trace, var, source
+        self.weak_type, self._in_dtype = weak_type, in_dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self._var.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._var.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self._var.type.size
+
+    def __repr__(self) -> str:
+        return f"Traced<{self._var.type}>"
+
+    def _refuse(self, use: str, hint: str) -> NoReturn:
+        raise TracerError(f"{use} needs the value of {self}, which is unknown while tracing", hint)
+
+    def __bool__(self) -> bool:
+        self._refuse(
+            "a Python condition",
+            "Write snp.where(condition, a, b), or name the argument in static_argnums.",
+        )
+
+    def __float__(self) -> float:
+        self._refuse("float()", "Write x.astype(snp.float32), or return the value.")
+
+    def __int__(self) -> int:
+        self._refuse("int()", "Write x.astype(snp.int32), or name the argument in static_argnums.")
+
+    def __index__(self) -> int:
+        self._refuse(
+            "a size, an axis or a Python index",
+            "Name the argument in static_argnums, or index with snp.take(array, index, axis).",
+        )
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NDArray:
+        self._refuse(
+            "conversion to a NumPy array",
+            "Use staged.numpy in place of numpy. To index a NumPy array, write "
+            "snp.asarray(array)[index].",
+        )
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class _Current(threading.local):
+    trace: Trace | None = None
+
+
+_current = _Current()
+
+
+class Trace:
+    """One graph under construction. Use it as a context manager.
+
+    What the function reads from outside becomes an extra input, listed in `captured`: a
+    snapshot of a NumPy array, or, if it is `nested`, a tracer of an enclosing trace.
+    """
+
+    def __init__(self, nested: bool = True) -> None:
+        self._interrupted = _current.trace
+        self.parent = self._interrupted if nested else None
+        self.inputs: list[Var] = []
+        self.captured: dict[Var, Array] = {}
+        self._nodes: list[Node] = []
+        self._outer_vars: dict[Var, Var] = {}
+        self._seen_arrays: dict[int, Var] = {}
+
+    def __enter__(self) -> Trace:
+        _current.trace = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _current.trace = self._interrupted
+
+    def new_input(self, type: TensorType, name: str) -> Var:
+        self.inputs.append(Var(type, name))
+        return self.inputs[-1]
+
+    def var_of(self, value: Array) -> Var:
+        if not isinstance(value, Tracer):
+            return self._capture_array(value)
+        if value._trace is self:
+            return value._var
+        _check_alive(value)
+        if value._var not in self._outer_vars:
+            var = self._outer_vars[value._var] = Var(value._var.type, value._var.name)
+            self.captured[var] = value
+        return self._outer_vars[value._var]
+
+    def _capture_array(self, array: NDArray) -> Var:
+        # The address only suggests a match: the function may have changed the array since.
+        var = self._seen_arrays.get(id(array))
+        if var is None or not _same_contents(self.captured[var], array):
+            var = self._seen_arrays[id(array)] = Var(type_of(array))
+            self.captured[var] = snapshot(array)
+        return var
+
+    def record(
+        self, primitive: Primitive, operands: Sequence[Array], params: Mapping[str, Any]
+    ) -> list[Tracer]:
+        inputs = [self.var_of(operand) for operand in operands]
+        try:
+            node = Node.create(primitive, inputs, params, user_line())
+        except StagedError as error:
+            name_arguments(error, operands)
+            raise
+        self._nodes.append(node)
+        return [Tracer(self, var, node.source) for var in node.outputs]
+
+    def finish(self, results: Sequence[Array]) -> Graph:
+        outputs = [self.var_of(result) for result in results]
+        return Graph.pruned([*self.inputs, *self.captured], self._nodes, outputs)
+
+
+def is_tracing() -> bool:
+    return _current.trace is not None
+
+
+def type_of(value: Array) -> TensorType:
+    return TensorType(value.shape, value.dtype)
+
+
+def bind(primitive: Primitive, *operands: Array, **params: Any) -> Array:
+    """Records the primitive if a trace is running, and otherwise evaluates it with NumPy."""
+    results: Sequence[Array]
+    if _current.trace is not None:
+        results = _current.trace.record(primitive, operands, params)
+    else:
+        for operand in operands:
+            _check_alive(operand)
+        primitive.result_types([type_of(operand) for operand in operands], params)
+        results = primitive.run(operands, params)
+    return results if primitive.several_results else results[0]
+
+
+def bind_constant(array: NDArray) -> Array:
+    """A value that is part of the program's text, and so may be folded."""
+    if not is_tracing() or array.size > LARGEST_LITERAL:
+        return array
+    return bind(literal, value=Literal.of(array))
+
+
+def as_traced(value: Array) -> Array:
+    """`value` as a tracer if a trace is running, so that it can be indexed by one."""
+    trace = _current.trace
+    if trace is None or isinstance(value, Tracer):
+        return value
+    return Tracer(trace, trace.var_of(value), user_line())
+
+
+def with_weak_type(value: Array, weak: bool) -> Array:
+    if isinstance(value, Tracer) and value.weak_type != weak:
+        return Tracer(value._trace, value._var, value._source, weak)
+    return value
+
+
+def passed_in_dtype(value: Array, dtype: DType) -> Tracer | None:
+    """A Python number argument, converted by the caller. None for any other value."""
+    if isinstance(value, Tracer) and value._in_dtype is not None:
+        _check_alive(value)
+        return value._in_dtype(dtype)
+    return None
+
+
+def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
+    """Copies `graph` into the running trace, with its source lines."""
+    trace = _current.trace
+    assert trace is not None
+    copies = dict(zip(graph.inputs, map(trace.var_of, arguments), strict=True))
+    for node in graph.nodes:
+        inputs = [copies[var] for var in node.inputs]
+        trace._nodes.append(Node.create(node.primitive, inputs, node.params, node.source))
+        copies.update(zip(node.outputs, trace._nodes[-1].outputs, strict=True))
+    source = user_line()
+    return [Tracer(trace, copies[var], source) for var in graph.outputs]
+
+
+def name_arguments(error: StagedError, operands: Sequence[Array]) -> None:
+    """Tells the user which of their arguments the failing operands are."""
+    for operand in operands:
+        if isinstance(operand, Tracer) and operand._var.name:
+            error._hints.append(f"The {operand._var.type} is the argument {operand._var.name}.")
+
+
+def snapshot(array: NDArray) -> NDArray:
+    """A row-major copy that nothing can change. A snapshot is its own snapshot."""
+    if _is_snapshot(array):
+        return array
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+def _is_snapshot(array: NDArray) -> bool:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        if owner.flags.writeable:  # Unpickled arrays write into their bytes object.
+            return False
+        owner = owner.base
+    return isinstance(owner, bytes) and array.flags.c_contiguous
+
+
+def _same_contents(kept: NDArray, array: NDArray) -> bool:
+    return kept is array or (type_of(kept) == type_of(array) and kept.tobytes() == array.tobytes())
+
+
+def _check_alive(value: Array) -> None:
+    if not isinstance(value, Tracer):
+        return
+    trace = _current.trace
+    while trace is not None and trace is not value._trace:
+        trace = trace.parent
+    if trace is None:
+        refuse_escaped(value)
+
+
+def refuse_escaped(value: Tracer) -> NoReturn:
+    made = f"It was made at {value._source.with_text()}\n  " if value._source else ""
+    raise TracerError(
+        f"{value} is used outside the trace that made it",
+        f"{made}Return the value from the compiled function instead of keeping it.",
+    )

@@ -1,0 +1,85 @@
+"""Normalisation. Statistics are at least float32, and the result has the input's dtype."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import staged.numpy as snp
+from staged.errors import ShapeError
+from staged.ir.tracing import Array, type_of
+from staged.numpy._promotion import as_axis
+from staged.numpy._reductions import widened
+from staged.ops.calls import composite
+
+
+def _inverse_root(x: Array, epsilon: float) -> Array:
+    return snp.reciprocal(snp.sqrt(snp.add(x, epsilon)))
+
+
+def _affine(x: Array, scale: Array | None, bias: Array | None, dtype: Any) -> Array:
+    x = x if scale is None else snp.multiply(x, scale)
+    return snp.astype(x if bias is None else snp.add(x, bias), dtype)
+
+
+@composite
+def layer_norm(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: Any = -1,
+    epsilon: float = 1e-5,
+) -> Array:
+    """Gives `x` mean 0 and variance 1 along `axis`. `scale` and `bias` broadcast against it."""
+    x, dtype = widened(snp.asarray(x))
+    centred = x - snp.mean(x, axis, keepdims=True)
+    variance = snp.mean(centred * centred, axis, keepdims=True)
+    return _affine(centred * _inverse_root(variance, epsilon), scale, bias, dtype)
+
+
+@composite
+def rms_norm(
+    x: Array, scale: Array | None = None, *, axis: Any = -1, epsilon: float = 1e-6
+) -> Array:
+    """Divides `x` by its root mean square along `axis`. `scale` broadcasts against it."""
+    x, dtype = widened(snp.asarray(x))
+    mean_square = snp.mean(x * x, axis, keepdims=True)
+    return _affine(x * _inverse_root(mean_square, epsilon), scale, None, dtype)
+
+
+def per_channel(values: Array, x: Array, axis: int, name: str) -> Array:
+    """A vector with one value per channel, shaped to broadcast along `axis` of `x`."""
+    values = snp.asarray(values)
+    if values.shape != (x.shape[axis],):
+        raise ShapeError(
+            f"{name} is {type_of(values)}, but {type_of(x)} has {x.shape[axis]} channels "
+            f"along axis {axis}",
+            "Give one value per channel.",
+        )
+    return snp.reshape(values, values.shape + (1,) * (x.ndim - axis - 1))
+
+
+@composite
+def batch_norm(
+    x: Array,
+    mean: Array,
+    variance: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+) -> Array:
+    """Batch norm at inference. The others hold one value for each channel along `axis`."""
+    x, dtype = widened(snp.asarray(x))
+    axis = as_axis(axis, x.ndim)
+
+    def channels(values: Array, name: str) -> Array:
+        return snp.astype(per_channel(values, x, axis, name), x.dtype)
+
+    # With frozen statistics, all but one subtraction, product and sum per element is prepared.
+    gain = _inverse_root(channels(variance, "variance"), epsilon)
+    if scale is not None:
+        gain = gain * channels(scale, "scale")
+    shift = None if bias is None else channels(bias, "bias")
+    return _affine(x - channels(mean, "mean"), gain, shift, dtype)

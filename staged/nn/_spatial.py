@@ -1,0 +1,141 @@
+"""Convolution and pooling, over any number of spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import staged.numpy as snp
+from staged.errors import ArgumentError, ShapeError
+from staged.ir import dtypes
+from staged.ir.dtypes import Shape
+from staged.ir.index import ceil_div
+from staged.ir.tracing import Array, bind, name_arguments, type_of
+from staged.nn._norms import per_channel
+from staged.numpy._promotion import as_integer, as_integers, promote
+from staged.numpy._reductions import widened
+from staged.ops import contractions, views
+from staged.ops.calls import composite
+
+_CHANNELS_FIRST = {"NCW": 3, "NCHW": 4, "NCDHW": 5}
+_CHANNELS_LAST = {"NWC": 3, "NHWC": 4, "NDHWC": 5}
+
+
+def _channel_axis(x: Array, layout: str | None) -> int:
+    ranks = {**_CHANNELS_FIRST, **_CHANNELS_LAST}
+    if layout is not None and (not isinstance(layout, str) or layout not in ranks):
+        raise ArgumentError(f"unknown layout {layout!r}", f"The layouts are {', '.join(ranks)}.")
+    if x.ndim < 3 or (layout is not None and x.ndim != ranks[layout]):
+        raise ShapeError(
+            f"{type_of(x)} does not have the layout {layout or 'NCW, NCHW or NCDHW'}",
+            "The input needs a batch axis, a channel axis and its spatial axes.",
+        )
+    return x.ndim - 1 if layout in _CHANNELS_LAST else 1
+
+
+def _per_axis(value: Any, count: int, name: str) -> Shape:
+    sizes = as_integers(value, name)
+    if len(sizes) not in (1, count) or min(sizes) < 1:
+        raise ArgumentError(f"{name}={value!r} is invalid", f"Give 1 or {count} positive integers.")
+    return sizes * (count // len(sizes))
+
+
+def _padding(padding: Any, space: Shape, spans: Sequence[int], strides: Shape) -> list[Shape]:
+    """(before, after) for each spatial axis."""
+    if not isinstance(padding, str):
+        each = padding if isinstance(padding, Sequence) else [padding] * len(space)
+        pairs = [as_integers(pair, "padding") for pair in each]
+        if len(pairs) == len(space) and all(len(p) in (1, 2) and min(p) >= 0 for p in pairs):
+            return [(pair[0], pair[-1]) for pair in pairs]
+    elif padding.upper() == "VALID":
+        return [(0, 0)] * len(space)
+    elif padding.upper() == "SAME":
+        sides = zip(space, spans, strides, strict=True)
+        totals = [max((ceil_div(n, step) - 1) * step + span - n, 0) for n, span, step in sides]
+        return [(total // 2, total - total // 2) for total in totals]
+    raise ArgumentError(
+        f"padding={padding!r} is invalid",
+        f"Give 'SAME', 'VALID', a width, or {len(space)} widths or (before, after) pairs.",
+    )
+
+
+def conv(
+    x: Array,
+    filters: Array,
+    bias: Array | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str | None = None,
+) -> Array:
+    """Cross-correlation, as in every deep-learning library.
+
+    Channels first (the default, "NCHW"):
+        x: [N, C, *space]. filters: [features, C / groups, *window].
+    Channels last ("NHWC"):
+        x: [N, *space, C]. filters: [*window, C / groups, features].
+    """
+    x, filters = given = promote(x, filters)
+    channel, groups = _channel_axis(x, layout), as_integer(groups, "groups")
+    if channel == 1 and filters.ndim == x.ndim:
+        x, filters = snp.moveaxis(x, 1, -1), snp.moveaxis(filters, (1, 0), (-2, -1))
+    if (
+        filters.ndim != x.ndim
+        or groups < 1
+        or x.shape[-1] != filters.shape[-2] * groups
+        or filters.shape[-1] % groups
+    ):
+        channels = given[0].shape[channel]
+        form = (
+            "[features, C / groups, *window]" if channel == 1 else "[*window, C / groups, features]"
+        )
+        error = ShapeError(
+            f"conv cannot apply the filters {type_of(given[1])} to {type_of(given[0])}",
+            f"The filters must be {form}, with C = {channels} and groups = {groups}, "
+            "which must divide the features too.",
+        )
+        name_arguments(error, given)
+        raise error
+
+    strides = _per_axis(stride, x.ndim - 2, "stride")
+    dilations = _per_axis(dilation, x.ndim - 2, "dilation")
+    spans = [(size - 1) * gap + 1 for size, gap in zip(filters.shape, dilations, strict=False)]
+    x = snp.pad(x, [(0, 0), *_padding(padding, x.shape[1:-1], spans, strides), (0, 0)])
+    y = bind(contractions.conv, x, filters, strides=strides, dilations=dilations, groups=groups)
+    y = snp.moveaxis(snp.astype(y, x.dtype), -1, channel)
+    return y if bias is None else snp.add(y, per_channel(bias, y, channel, "bias"))
+
+
+def _windows(
+    x: Array, window: Any, stride: Any, padding: Any, layout: str | None, fill: Any
+) -> tuple[Array, Shape]:
+    """The windows of `x`, and the axes that run within each."""
+    channel = _channel_axis(x, layout)
+    axes = tuple(axis for axis in range(1, x.ndim) if axis != channel)
+    sizes = _per_axis(window, len(axes), "window")
+    strides = sizes if stride is None else _per_axis(stride, len(axes), "stride")
+    widths = [(0, 0), *_padding(padding, tuple(x.shape[axis] for axis in axes), sizes, strides)]
+    widths.insert(channel, (0, 0))
+    padded = snp.pad(x, widths, constant_values=fill)
+    within = tuple(range(x.ndim, x.ndim + len(axes)))
+    return bind(views.windows, padded, axes=axes, window=sizes, strides=strides), within
+
+
+@composite
+def max_pool(
+    x: Array, window: Any, *, stride: Any = None, padding: Any = 0, layout: str | None = None
+) -> Array:
+    """The largest value in each window. `stride` defaults to the window. Padding never wins."""
+    x = snp.asarray(x)
+    return snp.max(*_windows(x, window, stride, padding, layout, dtypes.extremes(x.dtype)[0]))
+
+
+@composite
+def avg_pool(
+    x: Array, window: Any, *, stride: Any = None, padding: Any = 0, layout: str | None = None
+) -> Array:
+    """The mean of each window. `stride` defaults to the window. Padding counts, as zeros."""
+    x, dtype = widened(x)
+    return snp.astype(snp.mean(*_windows(x, window, stride, padding, layout, 0)), dtype)

@@ -1,0 +1,165 @@
+"""Arithmetic, comparisons and transcendental functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from staged.errors import DTypeError
+from staged.ir import dtypes
+from staged.ir.primitive import Primitive
+from staged.ir.tracing import Array, bind, with_weak_type
+from staged.numpy._promotion import (
+    broadcast,
+    common_shape,
+    is_number,
+    is_weak,
+    operand,
+    promote,
+)
+from staged.ops import elementwise as ops
+
+
+def _bind_broadcast(name: str, primitive: Primitive, *operands: Array) -> Array:
+    shape = common_shape(name, operands)
+    result = bind(primitive, *(broadcast(x, shape) if x.shape else x for x in operands))
+    return with_weak_type(result, is_weak(operands[-1]) and result.dtype != dtypes.BOOL)
+
+
+def _named(function: Callable[..., Array], name: str) -> Callable[..., Array]:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Elementwise `{name}`, with JAX's promotion and NumPy's broadcasting."
+    return function
+
+
+def _unary(name: str, primitive: Primitive, to_float: bool = False) -> Callable[[Array], Array]:
+    def function(x: Array, /) -> Array:
+        return _bind_broadcast(name, primitive, *promote(x, to_float=to_float))
+
+    return _named(function, name)
+
+
+def _binary(
+    name: str, primitive: Primitive, to_float: bool = False
+) -> Callable[[Array, Array], Array]:
+    def function(x: Array, y: Array, /) -> Array:
+        return _bind_broadcast(name, primitive, *promote(x, y, to_float=to_float))
+
+    return _named(function, name)
+
+
+add = _binary("add", ops.add)
+subtract = _binary("subtract", ops.sub)
+multiply = _binary("multiply", ops.mul)
+divide = _binary("divide", ops.div, to_float=True)
+floor_divide = _binary("floor_divide", ops.floor_div)
+remainder = _binary("remainder", ops.mod)
+maximum = _binary("maximum", ops.maximum)
+minimum = _binary("minimum", ops.minimum)
+negative = _unary("negative", ops.neg)
+absolute = _unary("absolute", ops.absolute)
+
+bitwise_and = _binary("bitwise_and", ops.bitwise_and)
+bitwise_or = _binary("bitwise_or", ops.bitwise_or)
+bitwise_xor = _binary("bitwise_xor", ops.bitwise_xor)
+invert = _unary("invert", ops.bitwise_not)
+
+equal = _binary("equal", ops.equal)
+not_equal = _binary("not_equal", ops.not_equal)
+less = _binary("less", ops.less)
+less_equal = _binary("less_equal", ops.less_equal)
+
+sqrt = _unary("sqrt", ops.sqrt, to_float=True)
+exp = _unary("exp", ops.exp, to_float=True)
+expm1 = _unary("expm1", ops.expm1, to_float=True)
+log = _unary("log", ops.log, to_float=True)
+log1p = _unary("log1p", ops.log1p, to_float=True)
+tanh = _unary("tanh", ops.tanh, to_float=True)
+sin = _unary("sin", ops.sin, to_float=True)
+cos = _unary("cos", ops.cos, to_float=True)
+
+
+def greater(x: Array, y: Array, /) -> Array:
+    return less(y, x)
+
+
+def greater_equal(x: Array, y: Array, /) -> Array:
+    return less_equal(y, x)
+
+
+def logical_and(x: Array, y: Array, /) -> Array:
+    return bitwise_and(operand(x, dtypes.BOOL), operand(y, dtypes.BOOL))
+
+
+def logical_or(x: Array, y: Array, /) -> Array:
+    return bitwise_or(operand(x, dtypes.BOOL), operand(y, dtypes.BOOL))
+
+
+def logical_not(x: Array, /) -> Array:
+    return invert(operand(x, dtypes.BOOL))
+
+
+def isnan(x: Array, /) -> Array:
+    return not_equal(x, x)
+
+
+def isinf(x: Array, /) -> Array:
+    return equal(absolute(x), math.inf)
+
+
+def isfinite(x: Array, /) -> Array:
+    return less(absolute(x), math.inf)
+
+
+def floor(x: Array, /) -> Array:
+    x = operand(x)
+    return _bind_broadcast("floor", ops.floor, x) if dtypes.is_float(x.dtype) else x
+
+
+def ceil(x: Array, /) -> Array:
+    x = operand(x)
+    return negative(floor(negative(x))) if dtypes.is_float(x.dtype) else x
+
+
+def square(x: Array, /) -> Array:
+    return multiply(x, x)
+
+
+def reciprocal(x: Array, /) -> Array:
+    return divide(1, x)
+
+
+def where(condition: Array, x: Array, y: Array, /) -> Array:
+    """`x` where `condition` holds, and `y` elsewhere."""
+    return _bind_broadcast("where", ops.select, operand(condition, dtypes.BOOL), *promote(x, y))
+
+
+def clip(x: Array, /, min: Array = None, max: Array = None) -> Array:
+    x = operand(x) if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def power(x: Array, y: Array, /) -> Array:
+    """`x ** y`. An integer base needs an exponent that is a Python integer, 0 or more."""
+    base, exponent = promote(x, y)
+    if dtypes.is_float(base.dtype):
+        # Each multiplication rounds, so only short chains stay within 4 ulp.
+        if is_number(y) and y in range(-2, 5) and base.dtype not in dtypes.NARROW_FLOATS:
+            return _repeated_product(reciprocal(base) if y < 0 else base, abs(int(y)))
+        return _bind_broadcast("power", ops.power, base, exponent)
+    if not is_number(y) or y < 0:
+        raise DTypeError(
+            "an integer can be raised only to a Python integer of 0 or more",
+            "Convert the base with x.astype(snp.float32).",
+        )
+    return _repeated_product(base, y)
+
+
+def _repeated_product(base: Array, count: Any) -> Array:
+    if count == 0:
+        return broadcast(operand(1, base.dtype), base.shape)
+    if count == 1:
+        return base
+    even = square(_repeated_product(base, count // 2))
+    return multiply(even, base) if count % 2 else even

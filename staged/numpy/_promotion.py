@@ -1,0 +1,214 @@
+"""Turns what users pass into operands of one dtype and one shape, by JAX's rules."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from staged.errors import DTypeError, ShapeError, TracerError
+from staged.ir import dtypes
+from staged.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape
+from staged.ir.tracing import (
+    Array,
+    Tracer,
+    bind,
+    bind_constant,
+    name_arguments,
+    passed_in_dtype,
+    type_of,
+    with_weak_type,
+)
+from staged.ops import elementwise, views
+
+
+def is_number(value: Any) -> bool:
+    """Whether this is a Python number. NumPy's float64 scalars are Python floats."""
+    return isinstance(value, int | float)
+
+
+def is_weak(value: Any) -> bool:
+    if isinstance(value, Tracer):
+        return value.weak_type
+    return is_number(value) and not isinstance(value, bool)
+
+
+def number_dtype(value: float) -> DType:
+    if isinstance(value, float):
+        return FLOAT32
+    if isinstance(value, bool):
+        return BOOL
+    if -(2**31) <= value < 2**31:
+        return INT32
+    return INT64 if value < 2**63 else dtypes.UINT64
+
+
+def number_as(value: float, dtype: DType) -> dtypes.NDArray:
+    """A Python number as a 0-d array, rounded once."""
+    if isinstance(value, int) and dtypes.is_integer(dtype):
+        low, high = dtypes.extremes(dtype)
+        if not low <= value <= high:
+            raise DTypeError(
+                f"the Python integer {value} does not fit in {dtypes.name(dtype)}",
+                "Convert the array to a wider dtype first.",
+            )
+        return np.asarray(value, dtype)
+    return dtypes.cast(np.asarray(value, FLOAT64), dtype)
+
+
+def operand(value: Any, dtype: DType | None = None) -> Array:
+    """`value` as a tracer or a NumPy array, converted to `dtype` if one is given."""
+    if is_number(value):
+        array = number_as(value, number_dtype(value) if dtype is None else dtype)
+        return with_weak_type(bind_constant(array), dtype is None and is_weak(value))
+    if isinstance(value, list | tuple):
+        return _from_nested(value, dtype)
+    if not isinstance(value, Tracer):
+        array = native_array(value)
+        value = bind_constant(array) if isinstance(value, np.generic) else array
+    return value if dtype is None else convert(value, dtype)
+
+
+def native_array(value: Any, subject: str = "an array") -> dtypes.NDArray:
+    """Anything array-like as a plain `ndarray` of a supported dtype, copied only if it must be."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise DTypeError(f"{subject} is a masked array", "Pass x.filled(value) instead.")
+    if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__array__"):
+        array = np.asarray(value)
+    elif hasattr(value, "__dlpack__"):
+        array = np.from_dlpack(value)
+    else:
+        raise DTypeError(f"expected an array or a real number, got {type(value).__name__}")
+    return array.astype(dtypes.canonical(array.dtype, subject), copy=False)
+
+
+def _from_nested(items: Sequence[Any], dtype: DType | None) -> Array:
+    try:
+        array = np.asarray(items)
+    except TracerError:
+        parts = promote(*(operand(item, dtype) for item in items))
+        rows = [bind(views.reshape, part, shape=(1, *part.shape)) for part in parts]
+        return bind(views.concatenate, *rows, axis=0)
+    except ValueError as error:
+        raise ShapeError("a nested list has rows of different lengths") from error
+    found = dtypes.canonical(array.dtype, "a list")
+    if dtype is None:
+        first: Any = items
+        while isinstance(first, list | tuple) and first:
+            first = first[0]
+        fits = found == FLOAT64 or (found == INT64 and np.array_equal(array.astype(INT32), array))
+        defaults = {FLOAT64: FLOAT32, INT64: INT32}
+        dtype = defaults[found] if fits and not isinstance(first, np.ndarray) else found
+    return bind_constant(dtypes.cast(array, dtype))
+
+
+def convert(value: Array, dtype: DType) -> Array:
+    if value.dtype == dtype:
+        return with_weak_type(value, False)
+    passed = passed_in_dtype(value, dtype)
+    return bind(elementwise.convert, value, dtype=dtype) if passed is None else passed
+
+
+def _rank(dtype: DType) -> int:
+    return 2 if dtypes.is_float(dtype) else int(dtype != BOOL)
+
+
+def _join(first: DType, second: DType) -> DType:
+    if first == second or _rank(first) != _rank(second):
+        return max(first, second, key=_rank)
+    if dtypes.is_float(first):
+        return FLOAT64 if FLOAT64 in (first, second) else FLOAT32
+    return np.promote_types(first, second)
+
+
+def result_dtype(*values: Any) -> tuple[DType, bool]:
+    """The dtype that arrays and numbers promote to, and whether it is weak."""
+    strong = weak = BOOL
+    for value in values:
+        dtype = number_dtype(value) if is_number(value) else value.dtype
+        if is_weak(value):
+            weak = _join(weak, dtype)
+        else:
+            strong = _join(strong, dtype)
+    if _rank(weak) <= _rank(strong):
+        return strong, False
+    return (inexact(strong) if dtypes.is_float(weak) else weak), True
+
+
+def inexact(dtype: DType) -> DType:
+    if dtypes.is_float(dtype):
+        return dtype
+    return FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
+def promote(*values: Any, to_float: bool = False) -> list[Array]:
+    """The values in their common dtype. All are weak if the result would be."""
+    values = tuple(value if is_number(value) else operand(value) for value in values)
+    dtype, weak = result_dtype(*values)
+    dtype = inexact(dtype) if to_float else dtype
+    return [with_weak_type(operand(value, dtype), weak) for value in values]
+
+
+def broadcast(value: Array, shape: Shape) -> Array:
+    if value.shape == shape:
+        return value
+    adds_ones_only = shape == (1,) * (len(shape) - value.ndim) + value.shape
+    result = bind(views.reshape if adds_ones_only else views.broadcast, value, shape=shape)
+    return with_weak_type(result, is_weak(value))
+
+
+def common_shape(name: str, values: Sequence[Array], shapes: Sequence[Shape] = ()) -> Shape:
+    try:
+        return np.broadcast_shapes(*(shapes or [value.shape for value in values]))
+    except ValueError:
+        types = " with ".join(str(type_of(value)) for value in values)
+        error = ShapeError(
+            f"{name} cannot broadcast {types}", "From the last axis back, sizes must match or be 1."
+        )
+        name_arguments(error, values)
+        raise error from None
+
+
+def as_integer(value: Any, subject: str) -> int:
+    try:
+        return operator.index(value)
+    except TracerError:
+        raise
+    except TypeError:
+        raise DTypeError(f"{subject} must be an integer, got {value!r}") from None
+
+
+def is_several(values: Any) -> bool:
+    return isinstance(values, list | tuple | range) or bool(getattr(values, "shape", ()))
+
+
+def as_integers(values: Any, subject: str) -> tuple[int, ...]:
+    several = is_several(values)
+    return tuple(as_integer(value, subject) for value in (values if several else [values]))
+
+
+def as_shape(sizes: Any) -> Shape:
+    shape = as_integers(sizes, "a size")
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"the shape {shape} has a negative size")
+    return shape
+
+
+def as_axis(axis: Any, rank: int) -> int:
+    position = as_integer(axis, "an axis")
+    if not -rank <= position < rank:
+        choices = f"The axes are {-rank} to {rank - 1}." if rank else "A scalar has no axes."
+        raise ShapeError(f"axis {position} is out of range for {rank} dimensions", choices)
+    return position % rank
+
+
+def as_axes(axes: Any, rank: int) -> tuple[int, ...]:
+    """Distinct axes from an integer, a sequence, or None for all."""
+    if axes is None:
+        return tuple(range(rank))
+    positions = tuple(as_axis(axis, rank) for axis in as_integers(axes, "an axis"))
+    if len(set(positions)) != len(positions):
+        raise ShapeError(f"the axes {axes} repeat one")
+    return positions

@@ -1,0 +1,1 @@
+"""One record per primitive, in a file per kind."""

@@ -1,0 +1,150 @@
+"""Matrix products and convolution. The result has the accumulator's dtype."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from staged.errors import DTypeError, ShapeError
+from staged.ir import dtypes, scalar
+from staged.ir.dtypes import DType, NDArray, Shape
+from staged.ir.graph import Node, TensorType
+from staged.ir.index import Axis
+from staged.ir.primitive import Element, Kind, Operand, Primitive, Role
+from staged.ir.scalar import Expr
+from staged.ops.views import window_count
+
+Factors = list[tuple[int, Role]]
+
+
+def extents(node: Node) -> tuple[int, int, int, int]:
+    """A contraction as a batch of matrix products: (batch, rows, columns, depth)."""
+    assert node.primitive.factors is not None
+    factors = node.primitive.factors(*(var.type for var in node.inputs), **node.params)
+    batch, rows, columns = (math.prod(n for n, its in factors if its is role) for role in Role)
+    return batch, rows, columns, node.inputs[1].type.size // max(batch * columns, 1)
+
+
+def _result_dtype(name: str, lhs: TensorType, rhs: TensorType) -> DType:
+    if lhs.dtype != rhs.dtype or lhs.dtype == dtypes.BOOL:
+        raise DTypeError(f"{name} needs numbers of one dtype, got {lhs} and {rhs}")
+    return dtypes.accumulator(lhs.dtype)
+
+
+def _sum_of_products(depth: Sequence[Axis], lhs: Expr, rhs: Expr) -> Expr:
+    dtype = dtypes.accumulator(lhs.dtype)
+    product = scalar.make("mul", dtype, scalar.convert(lhs, dtype), scalar.convert(rhs, dtype))
+    return scalar.reduce("add", depth, product)
+
+
+def _widened(array: NDArray) -> NDArray:
+    # Any order of summation is allowed, so the oracle takes the most accurate result.
+    return array.astype(dtypes.FLOAT64) if dtypes.is_float(array.dtype) else array
+
+
+# dot: lhs[*batch, *rows, k] with rhs[*batch, k, *columns], where `batch` counts the shared axes.
+
+
+def _dot_factors(lhs: TensorType, rhs: TensorType, batch: int) -> Factors:
+    return [
+        *((size, Role.BATCH) for size in lhs.shape[:batch]),
+        *((size, Role.ROW) for size in lhs.shape[batch:-1]),
+        *((size, Role.COLUMN) for size in rhs.shape[batch + 1 :]),
+    ]
+
+
+def _dot_type(lhs: TensorType, rhs: TensorType, batch: int) -> TensorType:
+    if lhs.shape[:batch] != rhs.shape[:batch] or lhs.shape[-1] != rhs.shape[batch]:
+        raise ShapeError(f"dot cannot contract {lhs} with {rhs}")
+    shape = tuple(size for size, _ in _dot_factors(lhs, rhs, batch))
+    return TensorType(shape, _result_dtype("dot", lhs, rhs))
+
+
+def _dot(lhs: NDArray, rhs: NDArray, batch: int) -> NDArray:
+    shared, rows, columns = lhs.shape[:batch], lhs.shape[batch:-1], rhs.shape[batch + 1 :]
+    product: NDArray = np.matmul(
+        _widened(lhs).reshape(*shared, math.prod(rows), lhs.shape[-1]),
+        _widened(rhs).reshape(*shared, lhs.shape[-1], math.prod(columns)),
+    )
+    return product.reshape((*shared, *rows, *columns)).astype(dtypes.accumulator(lhs.dtype))
+
+
+def _dot_index(element: Element, lhs: Operand, rhs: Operand, batch: int) -> Expr:
+    if not lhs.type.size:
+        return scalar.constant(0, element.type.dtype)
+    coords, split = element.coords, len(lhs.type.shape) - 1
+    (depth,) = element.reduction_axes(lhs.type.shape[-1:])
+    return _sum_of_products(
+        [depth],
+        lhs.at((*coords[:split], depth.index)),
+        rhs.at((*coords[:batch], depth.index, *coords[split:])),
+    )
+
+
+dot = Primitive("dot", Kind.CONTRACTION, _dot_type, _dot, _dot_index, factors=_dot_factors)
+
+
+# conv: x[n, *space, channels] with filters[*window, channels / groups, features], unpadded.
+# Padding and other layouts are views around it, which fold into its addresses.
+
+
+def _conv_factors(
+    x: TensorType, filters: TensorType, strides: Shape, dilations: Shape, groups: int
+) -> Factors:
+    space = map(window_count, x.shape[1:-1], filters.shape[:-2], strides, dilations)
+    rows = [(size, Role.ROW) for size in (x.shape[0], *space)]
+    return [*rows, (groups, Role.BATCH), (filters.shape[-1] // groups, Role.COLUMN)]
+
+
+def _conv_type(
+    x: TensorType, filters: TensorType, strides: Shape, dilations: Shape, groups: int
+) -> TensorType:
+    if x.shape[-1] != filters.shape[-2] * groups or filters.shape[-1] % groups:
+        raise ShapeError(f"conv cannot apply {filters} to {x} in {groups} groups")
+    rows = [size for size, _ in _conv_factors(x, filters, strides, dilations, groups)[:-2]]
+    if min(*rows[1:], *filters.shape[:-2]) < 1:
+        raise ShapeError(
+            f"conv's window {filters.shape[:-2]}, dilated by {dilations}, does not fit in "
+            f"the padded input {x.shape[1:-1]}",
+            "Use a larger input or more padding.",
+        )
+    return TensorType((*rows, filters.shape[-1]), _result_dtype("conv", x, filters))
+
+
+def _conv(x: NDArray, filters: NDArray, strides: Shape, dilations: Shape, groups: int) -> NDArray:
+    dtype = dtypes.accumulator(x.dtype)
+    x, filters = _widened(x), _widened(filters)
+    *window, channels, features = filters.shape
+    space = list(map(window_count, x.shape[1:-1], window, strides, dilations))
+    rows = len(x) * math.prod(space)
+    total = np.zeros((groups, rows, features // groups), x.dtype)
+    for tap in itertools.product(*map(range, window)):
+        sides = zip(tap, space, strides, dilations, strict=True)
+        taken = x[:, *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in sides)]
+        weights = filters[tap].reshape(channels, groups, features // groups)
+        total += taken.reshape(rows, groups, channels).swapaxes(0, 1) @ weights.swapaxes(0, 1)
+    return total.swapaxes(0, 1).reshape(len(x), *space, features).astype(dtype)
+
+
+def _conv_index(
+    element: Element, x: Operand, filters: Operand, strides: Shape, dilations: Shape, groups: int
+) -> Expr:
+    if not filters.type.size:
+        return scalar.constant(0, element.type.dtype)
+    sample, *space, feature = element.coords
+    *_, channels, features = filters.type.shape
+    depth = element.reduction_axes(filters.type.shape[:-1])
+    *taps, channel = (axis.index for axis in depth)
+    sides = zip(space, taps, strides, dilations, strict=True)
+    position = [start * stride + tap * dilation for start, tap, stride, dilation in sides]
+    return _sum_of_products(
+        depth,
+        x.at((sample, *position, feature // (features // groups) * channels + channel)),
+        filters.at((*taps, channel, feature)),
+    )
+
+
+conv = Primitive("conv", Kind.CONTRACTION, _conv_type, _conv, _conv_index, factors=_conv_factors)

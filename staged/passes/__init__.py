@@ -1,0 +1,1 @@
+"""Target-free passes, each from a graph to a graph."""

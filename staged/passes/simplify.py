@@ -1,0 +1,80 @@
+"""Rewrites that change no bit of any result.
+
+There is no algebra here: `x * 0` is not 0 for NaN, and `(x + a) + b` rounds differently from
+`x + (a + b)`. Equal nodes are shared and dead ones dropped by the rewriter itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from staged.ir import dtypes
+from staged.ir.graph import Graph, Node, Var
+from staged.ir.primitive import Kind
+from staged.ops import elementwise, views
+from staged.passes.rewrite import Rewriter, rewrite
+
+_LONGEST_HOIST = 16
+
+
+def simplify(graph: Graph) -> Graph:
+    return rewrite(graph, _simplify_node)
+
+
+def _simplify_node(new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var] | None:
+    if node.primitive is elementwise.convert and _narrows(inputs[0], node.output):
+        return [_hoist_narrowing(new, inputs[0], node.output.type.dtype)]
+    if node.primitive.kind is Kind.ELEMENTWISE:
+        return _before_broadcast(new, node, inputs)
+    earlier = new.producer(inputs[0], node.primitive) if inputs else None
+    if node.primitive is views.reshape:
+        return [new.reshape((earlier.inputs if earlier else inputs)[0], node.params["shape"])]
+    if earlier and node.primitive is views.transpose:
+        axes = [earlier.params["axes"][axis] for axis in node.params["axes"]]
+        return [new.transpose(earlier.inputs[0], axes)]
+    if earlier and node.primitive is views.broadcast:
+        return new.copy(node, earlier.inputs)
+    return None
+
+
+def _narrows(source: Var, result: Var) -> bool:
+    return result.type.dtype.itemsize < source.type.dtype.itemsize
+
+
+def _hoist_narrowing(new: Rewriter, var: Var, dtype: dtypes.DType) -> Var:
+    """Converts before the views that led to `var`, where the producer can store it narrow."""
+    passed: list[Node] = []
+    while (view := new.producers.get(var)) and view.primitive.keeps_all:
+        if len(passed) == _LONGEST_HOIST:
+            break
+        passed.append(view)
+        var = view.inputs[0]
+    widening = new.producer(var, elementwise.convert)
+    exact = dtypes.is_float(dtype) and dtypes.is_float(var.type.dtype)
+    if widening and exact and widening.inputs[0].type.dtype == dtype:
+        var = widening.inputs[0]
+    var = new.convert(var, dtype)
+    for view in reversed(passed):
+        (var,) = new.copy(view, [var, *(new.convert(fill, dtype) for fill in view.inputs[1:])])
+    return var
+
+
+def _before_broadcast(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
+    """Computes on broadcast operands before they are broadcast, and so on fewer elements."""
+    sources = []
+    for var in inputs:
+        spread = new.producer(var, views.broadcast)
+        sources.append(spread.inputs[0] if spread else var)
+    shape = np.broadcast_shapes(*(var.type.shape for var in sources))
+    if sources == inputs:
+        return None
+    operands = [
+        var if var.type.shape in ((), shape) else new.emit(views.broadcast, var, shape=shape)
+        for var in sources
+    ]
+    (result,) = new.copy(node, operands)
+    if shape != node.output.type.shape:
+        result = new.emit(views.broadcast, result, shape=node.output.type.shape)
+    return [result]

@@ -1,0 +1,1 @@
+"""Mixed precision. It knows no target."""

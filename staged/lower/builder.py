@@ -1,0 +1,250 @@
+"""Writes loop IR. Equal instructions are shared, and invariant ones leave their loops.
+
+Doing both here serves both emitters, and lets the CPU skip LLVM's IR optimiser.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from staged.ir import dtypes
+from staged.ir.dtypes import BOOL, DType
+from staged.ir.index import ZERO, Atom, Axis, Clamp, Index, Remainder
+from staged.lower import loops
+from staged.lower.loops import Address, Memory, Operand, Statement, Value, register_dtype
+
+
+@dataclass
+class _Block:
+    #: Whether the block may not run, so that a load in it may be valid only there.
+    conditional: bool = False
+    #: Whether even arithmetic stays inside, so that a branch not taken costs nothing.
+    is_branch: bool = False
+    statements: list[Statement] = field(default_factory=list)
+    keys: list[Any] = field(default_factory=list)
+
+
+class Builder:
+    def __init__(self, index_dtype: DType) -> None:
+        self.index_dtype = index_dtype
+        self._blocks = [_Block()]
+        self._numbers = itertools.count()
+        self._known: dict[Any, Value] = {}
+        self._axes: dict[Axis, Value] = {}
+        self._scratch: list[Memory] = []
+        self._task, self._tasks = self._new_value(index_dtype, 1, 0), 1
+
+    def tasks(self, count: int) -> Index:
+        """Divides the launch into `count` independent tasks, and returns this one's number."""
+        self._tasks = count
+        return self.as_index(self._task, count)
+
+    def scratch(self, dtype: DType, size: int) -> Memory:
+        self._scratch.append(Memory(f"scratch{len(self._scratch)}", dtype, size, written=True))
+        return self._scratch[-1]
+
+    def finish(self, name: str, buffers: Sequence[Memory]) -> loops.Loops:
+        body = tuple(self._blocks[0].statements)
+        return loops.Loops(
+            name, tuple(buffers), tuple(self._scratch), self._task, self._tasks, body
+        )
+
+    # Values
+
+    def _new_value(self, dtype: DType, lanes: int, depth: int) -> Value:
+        return Value(self, next(self._numbers), dtype, lanes, depth)
+
+    def _define(
+        self, key: Any, dtype: DType, lanes: int, depth: int, make: Callable[[Value], Statement]
+    ) -> Value:
+        value = self._known[key] = self._new_value(dtype, lanes, depth)
+        self._blocks[depth].statements.append(make(value))
+        self._blocks[depth].keys.append(key)
+        return value
+
+    def _outermost(self, args: Sequence[Value], is_load: bool = False) -> int:
+        depth = max(arg.depth for arg in args)
+        for at in range(len(self._blocks) - 1, depth, -1):
+            if self._blocks[at].is_branch or (is_load and self._blocks[at].conditional):
+                return at
+        return depth
+
+    def constant(self, number: Any, dtype: DType, lanes: int = 1) -> Value:
+        array = np.asarray(number, dtype)
+        key = ("const", dtype, lanes, array.tobytes())
+        if key not in self._known:
+            value = self._define(key, dtype, lanes, 0, lambda v: loops.Op(v, "const", (), key[3]))
+            value.constant = array[()]
+        return self._known[key]
+
+    def emit(self, name: str, dtype: DType, lanes: int, *args: Value, detail: Any = None) -> Value:
+        key = (name, dtype, lanes, args, detail)
+        if key not in self._known:
+            depth = self._outermost(args)
+            self._define(key, dtype, lanes, depth, lambda v: loops.Op(v, name, args, detail))
+        return self._known[key]
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        if value.lanes == lanes:
+            return value
+        if value.constant is not None:
+            return self.constant(value.constant, value.dtype, lanes)
+        return self.emit("splat", value.dtype, lanes, value)
+
+    def vector(self, elements: Sequence[Value], lanes: int) -> Value:
+        """The last element fills any lanes that are left."""
+        filled = [*elements, *[elements[-1]] * (lanes - len(elements))]
+        return self.emit("vector", filled[0].dtype, lanes, *filled) if lanes > 1 else filled[0]
+
+    def _matched(self, operands: Sequence[Operand], lanes: int = 1) -> list[Value]:
+        """Numbers become constants of the others' dtype, and scalars fill the others' lanes."""
+        values = [x for x in operands if isinstance(x, Value)]
+        lanes = max(lanes, *(value.lanes for value in values))
+        return [
+            self.splat(x, lanes)
+            if isinstance(x, Value)
+            else self.constant(x, values[0].dtype, lanes)
+            for x in operands
+        ]
+
+    def apply(self, name: str, *operands: Operand) -> Value:
+        args = self._matched(operands)
+        return self.emit(name, args[0].dtype, args[0].lanes, *args)
+
+    def compare(self, name: str, left: Operand, right: Operand) -> Value:
+        args = self._matched((left, right))
+        return self.emit(name, BOOL, args[0].lanes, *args)
+
+    def select(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+        args = self._matched((chosen, otherwise), condition.lanes)
+        if condition.constant is not None:
+            return args[0] if condition.constant else args[1]
+        lanes = args[0].lanes
+        return self.emit("select", args[0].dtype, lanes, self.splat(condition, lanes), *args)
+
+    # Indices
+
+    def as_index(self, value: Value, size: int) -> Index:
+        """A run-time integer that is known to lie in [0, size)."""
+        axis = Axis(f"v{value.number}", size)
+        self._axes[axis] = value
+        return axis.index
+
+    def value_of(self, index: Index | int) -> Value:
+        index = ZERO + index
+        terms = [(self._atom(atom), factor) for atom, factor in index.terms]
+        total = None
+        # Outer terms are summed first, so that their sum leaves the inner loops.
+        for value, factor in sorted(terms, key=lambda term: term[0].depth):
+            scaled = value if factor == 1 else value * factor
+            total = scaled if total is None else total + scaled
+        if total is None:
+            return self.constant(index.constant, self.index_dtype)
+        return total + index.constant if index.constant else total
+
+    def _atom(self, atom: Atom) -> Value:
+        if isinstance(atom, Axis):
+            return self._axes[atom]
+        value = self.value_of(atom.inner)
+        if isinstance(atom, Clamp):
+            if atom.inner.low < atom.low:
+                value = (value < atom.low).select(atom.low, value)
+            return (
+                (value > atom.high).select(atom.high, value)
+                if atom.inner.high > atom.high
+                else value
+            )
+        quotient = (self._unsigned(value) / atom.divisor).bitcast(self.index_dtype)
+        return value - quotient * atom.divisor if isinstance(atom, Remainder) else quotient
+
+    @staticmethod
+    def _unsigned(value: Value) -> Value:
+        return value.bitcast(dtypes.UINT64 if value.dtype == dtypes.INT64 else dtypes.UINT32)
+
+    def within(self, index: Index, size: int) -> Value:
+        """Whether `0 <= index < size`."""
+        if index.low >= size or index.high < 0 or (index.low >= 0 and index.high < size):
+            return self.constant(0 <= index.low < size, BOOL)
+        return self._unsigned(self.value_of(index)) < size
+
+    # Memory
+
+    def _address(self, memory: Memory, index: Index, lanes: int, active: int) -> Address:
+        offset = self.value_of(index - index.constant)
+        return Address(memory, offset, index.constant, active, index.is_multiple_of(lanes))
+
+    def load(self, memory: Memory, index: Index, lanes: int = 1, active: int = 0) -> Value:
+        address = self._address(memory, index, lanes, active or lanes)
+        dtype, key = register_dtype(memory.dtype), (address, lanes)
+        if memory.written:
+            value = self._new_value(dtype, lanes, len(self._blocks) - 1)
+            self._blocks[-1].statements.append(loops.Load(value, address))
+            return value
+        if key not in self._known:
+            depth = self._outermost([address.offset], is_load=True)
+            self._define(key, dtype, lanes, depth, lambda v: loops.Load(v, address))
+        return self._known[key]
+
+    def store(self, memory: Memory, index: Index, value: Value, active: int = 0) -> None:
+        address = self._address(memory, index, value.lanes, active or value.lanes)
+        self._blocks[-1].statements.append(loops.Store(address, value))
+
+    def prefetch(self, memory: Memory, index: Index) -> None:
+        address = self._address(memory, index, 1, 1)
+        self._blocks[-1].statements.append(loops.Prefetch(address))
+
+    # Control flow
+
+    def _leave(self) -> tuple[Statement, ...]:
+        block = self._blocks.pop()
+        for key in block.keys:
+            del self._known[key]
+        return tuple(block.statements)
+
+    def fold(
+        self,
+        trips: Index | int,
+        initial: Sequence[Value],
+        step: Callable[[Index, list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """A loop that carries values. `step` maps the counter and the values to the next ones."""
+        trips = ZERO + trips
+        if trips.high <= 0 or trips.low == trips.high == 1:
+            return list(step(ZERO, list(initial)) if trips.high == 1 else initial)
+        stop, depth = self.value_of(trips), len(self._blocks)
+        counter = self._new_value(self.index_dtype, 1, depth)
+        carried = [self._new_value(value.dtype, value.lanes, depth) for value in initial]
+        self._blocks.append(_Block(conditional=trips.low < 1))
+        stepped = step(self.as_index(counter, trips.high), list(carried))
+        updated = tuple(self.splat(v, c.lanes) for v, c in zip(stepped, carried, strict=True))
+        body = self._leave()
+        self._blocks[-1].statements.append(
+            loops.For(counter, stop, trips.high, tuple(carried), tuple(initial), updated, body)
+        )
+        for value in carried:
+            value.depth = depth - 1
+        return carried
+
+    def loop(self, trips: Index | int, body: Callable[[Index], None]) -> None:
+        def step(counter: Index, nothing: list[Value]) -> list[Value]:
+            body(counter)
+            return nothing
+
+        self.fold(trips, [], step)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        if condition.constant:
+            yield
+            return
+        self._blocks.append(_Block(conditional=True, is_branch=True))
+        yield
+        body = self._leave()
+        if condition.constant is None:
+            self._blocks[-1].statements.append(loops.If(condition, body))

@@ -1,0 +1,23 @@
+"""Groups a graph's nodes into kernels, in three linear passes.
+
+1. `anchors`, forwards: epilogues grow from each tiled contraction, and chains are bounded.
+2. `placement`, backwards: each other value is computed where it is read, or stored, with a reason.
+3. `assembly`: each group becomes a `Kernel`, and the launches are put in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from staged.ir.graph import Graph, Var
+from staged.lower.fusion.anchors import find_anchors
+from staged.lower.fusion.assembly import Fused, assemble
+from staged.lower.fusion.placement import Placement
+from staged.lower.layout import Layouts
+
+__all__ = ["Fused", "fuse"]
+
+
+def fuse(graph: Graph, panels: Mapping[Var, int]) -> list[Fused]:
+    """Every output of `graph` must be a distinct result of a node."""
+    return assemble(graph, Placement(graph, find_anchors(graph, panels), Layouts(graph)))

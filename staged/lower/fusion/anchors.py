@@ -1,0 +1,138 @@
+"""The forward pass of fusion: grows epilogues, and measures the chain behind each value."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from staged.ir.graph import Graph, Node, Var
+from staged.ir.index import Coords, ravel, unravel
+from staged.ir.primitive import Kind, Role
+from staged.lower.fusion.group import Group
+from staged.lower.probe import AxisPool
+from staged.ops import contractions, views
+
+# These bound a kernel's compile time and recursion, and its Vulkan bindings.
+_LONGEST_CHAIN = 48
+_MOST_BUFFERS = 14
+_COST_CEILING = 1000
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What computing one element of a value would take, if nothing more were stored."""
+
+    length: int
+    cost: int
+    reads: frozenset[Var]
+    has_reduction: bool = False
+
+    @staticmethod
+    def load(var: Var) -> Chain:
+        return Chain(0, 0, frozenset({var}))
+
+
+@dataclass
+class Anchors:
+    #: The contraction whose epilogue could compute a value.
+    groups: dict[Var, Group] = field(default_factory=dict)
+    #: Values that must be stored, and why.
+    forced: dict[Var, str] = field(default_factory=dict)
+    chains: dict[Var, Chain] = field(default_factory=dict)
+
+
+def find_anchors(graph: Graph, panels: Mapping[Var, int]) -> Anchors:
+    search = _Search(graph)
+    for node in graph.nodes:
+        search.visit(node, panels.get(node.output, 0))
+    return search.anchors
+
+
+class _Search:
+    def __init__(self, graph: Graph) -> None:
+        self.anchors = Anchors(forced=dict.fromkeys(graph.outputs, "result"))
+        self.anchors.chains.update((var, Chain.load(var)) for var in graph.inputs)
+        self._uses = Counter([*(v for n in graph.nodes for v in set(n.inputs)), *graph.outputs])
+        self._groups: list[Group] = []
+        self._buffers: dict[Group, int] = {}
+        # The number of the last contraction that a value depends on. A node joins only that
+        # one's epilogue, so two kernels can never wait for each other.
+        self._latest = dict.fromkeys(graph.inputs, -1)
+
+    def visit(self, node: Node, panel: int) -> None:
+        var = node.output
+        if node.primitive is views.store:
+            self.anchors.forced.setdefault(var, node.params["reason"])
+        self._latest[var] = max((self._latest[operand] for operand in node.inputs), default=-1)
+        if panel:
+            self._start_group(node, panel)
+        elif self._latest[var] >= 0:
+            self._join(node, self._groups[self._latest[var]])
+        joined = var in self.anchors.groups or var in self.anchors.forced
+        chain = self._chain(node)
+        self.anchors.chains[var] = Chain.load(var) if joined else chain
+
+    def _start_group(self, node: Node, panel: int) -> None:
+        assert node.primitive.factors is not None
+        factors = node.primitive.factors(*(var.type for var in node.inputs), **node.params)
+        pool = AxisPool()
+        axes = tuple(map(pool.new, "bmn", contractions.extents(node)))
+        parts = {
+            role: iter(unravel(axis.index, [size for size, its in factors if its is role]))
+            for role, axis in zip(Role, axes, strict=True)
+        }
+        position = ravel([next(parts[role]) for _, role in factors], [n for n, _ in factors])
+        group = Group(axes, pool, panel)
+        self._latest[node.output] = len(self._groups)
+        self._groups.append(group)
+        self._buffers[group] = 3
+        self._add_member(group, node.output, unravel(position, node.output.type.shape))
+
+    def _add_member(self, group: Group, var: Var, coords: Coords) -> None:
+        group.members[var] = coords
+        self.anchors.groups[var] = group
+        self._buffers[group] += self._uses[var] - 1  # Each further reader may need a store.
+
+    def _join(self, node: Node, group: Group) -> None:
+        inside = {group.members[var] for var in node.inputs if var in group.members}
+        outside = [var for var in node.inputs if var not in group.members]
+        if len(inside) != 1 or any(self._latest[v] == self._latest[node.output] for v in outside):
+            return
+        coords = inside.pop()
+        if node.primitive.place is not None:
+            coords = node.primitive.place(coords, node.inputs[0].type, **node.params)
+        elif node.primitive.kind is not Kind.ELEMENTWISE:
+            return
+        reads = sum(len(self.anchors.chains[var].reads) for var in outside)
+        buffers = self._buffers[group] + reads
+        if (
+            len(group.members) < _LONGEST_CHAIN
+            and buffers + self._uses[node.output] <= _MOST_BUFFERS
+        ):
+            self._buffers[group] = buffers
+            self._add_member(group, node.output, coords)
+
+    def _chain(self, node: Node) -> Chain:
+        """Stores operands, those with most behind them first, until the chain is within bounds."""
+        chains, kind = self.anchors.chains, node.primitive.kind
+        while True:
+            parts = [chains[var] for var in node.inputs]
+            length = 1 + max((part.length for part in parts), default=0)
+            reads = frozenset[Var]().union(*(part.reads for part in parts))
+            if length > _LONGEST_CHAIN:
+                cut, why = max(node.inputs, key=lambda v: chains[v].length), "ends a long chain"
+            elif len(reads) > _MOST_BUFFERS:
+                cut, why = (
+                    max(node.inputs, key=lambda v: len(chains[v].reads)),
+                    "reads many buffers",
+                )
+            else:
+                break
+            self.anchors.forced[cut], chains[cut] = why, Chain.load(cut)
+        reduces = kind in (Kind.REDUCTION, Kind.CONTRACTION)
+        cost = node.primitive.cost + (0 if reduces else sum(part.cost for part in parts))
+        after_reduction = node.primitive is not views.broadcast and any(
+            part.has_reduction for part in parts
+        )
+        return Chain(length, min(cost, _COST_CEILING), reads, reduces or after_reduction)

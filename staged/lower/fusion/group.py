@@ -1,0 +1,45 @@
+"""A kernel while fusion is deciding what goes into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from staged.ir.graph import Var
+from staged.ir.index import Axis, Coords, axes_of, volume
+from staged.lower.long_axes import LONGEST_REDUCTION
+from staged.lower.probe import AxisPool
+
+# What one row may loop through in all, which keeps within lavapipe's 65,535 iterations.
+_ROW_BUDGET = 3 * LONGEST_REDUCTION
+
+
+@dataclass(eq=False)
+class Group:
+    axes: tuple[Axis, ...]
+    pool: AxisPool
+    panel: int = 0
+    #: What it stores, and which element of it at each point of `axes`.
+    stores: dict[Var, Coords] = field(default_factory=dict)
+    #: A contraction and its epilogue, likewise.
+    members: dict[Var, Coords] = field(default_factory=dict)
+    #: How many leading axes pick a row, once something is computed once per row.
+    row_rank: int | None = None
+    _row_work: int = 0
+
+    def compute_per_row(self, coords: Coords, size: int, work: int = 0) -> bool:
+        """Takes on a value of `size` elements, if each row needs one of its own."""
+        rank = len(axes_of(coords))
+        rows, inner = self.axes[:rank], self.axes[rank:]
+        if (
+            self.panel
+            or self.row_rank not in (None, rank)
+            or axes_of(coords) != set(rows)
+            or volume(rows) > size
+            or volume(inner) > LONGEST_REDUCTION
+            or (self._row_work and self._row_work + work + volume(inner) > _ROW_BUDGET)
+        ):
+            return False
+        self.row_rank = rank
+        self._row_work += work
+        self.pool.share_with_reductions(inner)
+        return True

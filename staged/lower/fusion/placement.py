@@ -1,0 +1,156 @@
+"""The backward pass of fusion: decides which values are stored, and records why.
+
+Each value collects demands: the elements of it that kernels read. A value that is computed in
+place hands its demands on to its operands, through its index rule.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from staged.ir.graph import Graph, Node, Var
+from staged.ir.index import Coords, axes_of, volume
+from staged.ir.primitive import Kind
+from staged.lower.fusion.anchors import Anchors
+from staged.lower.fusion.group import Group
+from staged.lower.layout import Layouts
+from staged.lower.probe import AxisPool, NodeElement
+from staged.ops import contractions, elementwise
+
+_CHEAP = 4  # Recomputing this many instructions costs less than a store and a load.
+_MOST_COPIES = 8
+_LONGEST_INDEX = 1000  # In characters. Reshapes between transposes double an index each time.
+
+
+class Demand(NamedTuple):
+    group: Group
+    coords: Coords
+    #: A register tile reads its operands many times over, so they must come straight from memory.
+    feeds_tile: bool = False
+
+
+class Placement:
+    def __init__(self, graph: Graph, anchors: Anchors, layouts: Layouts) -> None:
+        self.layouts = layouts
+        self.owners: dict[Var, Group] = {}
+        self.reasons: dict[Var, str] = {}
+        self._anchors = anchors
+        self._demands: dict[Var, dict[Demand, None]] = defaultdict(dict)
+        self._in_epilogue: set[Var] = set()
+        self._readers: dict[Var, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for var in node.inputs:
+                self._readers[var].append(node)
+        for node in reversed(graph.nodes):
+            if node.output.type.size:
+                self._place(node, list(self._demands.pop(node.output, ())))
+
+    def _place(self, node: Node, demands: list[Demand]) -> None:
+        var = node.output
+        reason = self._anchors.forced.get(var)
+        if not (demands or reason or var in self._in_epilogue):
+            return
+        group = self._anchors.groups.get(var)
+        if group is not None and self._stays_in_epilogue(node, group, demands):
+            self._place_in_epilogue(node, group, demands)
+            return
+        if group is not None:
+            del group.members[var]
+        if reason := reason or self._why_store(node, demands):
+            demands = [self._store(var, reason)]
+        for demand in demands:
+            for operand, coords in NodeElement(node, demand.coords, demand.group.pool).reads():
+                self._demands[operand][demand._replace(coords=coords)] = None
+
+    def _stays_in_epilogue(self, node: Node, group: Group, demands: list[Demand]) -> bool:
+        var, kind = node.output, node.primitive.kind
+        if kind is Kind.CONTRACTION or var in self._in_epilogue or var in self._anchors.forced:
+            return True
+        if kind is Kind.VIEW:
+            return False
+        # A cheap function of what is stored anyway, such as a norm's squares, saves no traffic.
+        stored_anyway = all(
+            any(reader.output not in group.members for reader in self._readers[operand])
+            for operand in node.inputs
+            if operand.type.shape
+        ) and all(operand in group.members for operand in node.inputs if operand.type.shape)
+        feeds_tile = any(demand.feeds_tile for demand in demands)
+        return feeds_tile or node.primitive.cost > 1 or not stored_anyway
+
+    def _place_in_epilogue(self, node: Node, group: Group, demands: list[Demand]) -> None:
+        var, coords = node.output, group.members[node.output]
+        if demands or var in self._anchors.forced:
+            feeds_tile = any(demand.feeds_tile for demand in demands)
+            reason = "operand of a contraction" if feeds_tile else "read after the epilogue"
+            group.stores[var], self.owners[var] = coords, group
+            self.reasons[var] = self._anchors.forced.get(var, reason)
+        self._in_epilogue.update(operand for operand in node.inputs if operand in group.members)
+        is_anchor = node.primitive.kind is Kind.CONTRACTION
+        for operand, at in NodeElement(node, coords, group.pool).reads():
+            if operand not in group.members:
+                self._demands[operand][Demand(group, at, is_anchor)] = None
+
+    def _why_store(self, node: Node, demands: list[Demand]) -> str | None:
+        var, kind = node.output, node.primitive.kind
+        only_moves = kind is Kind.VIEW and not any(other.type.shape for other in node.inputs[1:])
+        if kind is Kind.CONSTANT:
+            return None
+        if any(len(index.key) > _LONGEST_INDEX for demand in demands for index in demand.coords):
+            return "read through a complicated index"
+        if only_moves:
+            return None
+        if any(demand.feeds_tile for demand in demands):
+            return "operand of a contraction"
+        if len(demands) > _MOST_COPIES:
+            return "read in many places"
+        if kind is Kind.VIEW:
+            return None
+        group, coords, _ = demands[0]
+        if kind is not Kind.ELEMENTWISE:
+            if len(demands) == 1 and group.compute_per_row(coords, var.type.size, _work(node)):
+                return None
+            return "a reduction that is not read once per row"
+        chain = self._anchors.chains[var]
+        evaluations = sum(volume(axes_of(d.coords).union(d.group.axes)) for d in demands)
+        if len(demands) > 1 and chain.has_reduction:
+            return "follows a reduction and is reused"
+        if evaluations <= var.type.size or self._is_cheap(node):
+            return None
+        if chain.has_reduction and group.compute_per_row(coords, var.type.size):
+            return None
+        return "costly and reused"
+
+    def _is_cheap(self, node: Node) -> bool:
+        chains = self._anchors.chains
+        return node.primitive.cost + sum(chains[var].cost for var in node.inputs) <= _CHEAP
+
+    def _store(self, var: Var, reason: str) -> Demand:
+        """Gives `var` a kernel of its own, which runs through it in the order of its memory."""
+        pool, shape = AxisPool(), var.type.shape
+        axes = {at: pool.new("i", shape[at]) for at in self.layouts.order(var)}
+        coords = tuple(axes[at].index for at in range(len(shape)))
+        group = Group(tuple(axis for axis in axes.values() if axis.size > 1), pool)
+        self.reasons[var] = reason
+        for stored in [var, *self._narrow_copies(var)]:
+            group.stores[stored], self.owners[stored] = coords, group
+        return Demand(group, coords)
+
+    def _narrow_copies(self, var: Var) -> list[Var]:
+        """Conversions of `var` that have a kernel to themselves, and can share that of `var`."""
+        return [
+            copy
+            for reader in self._readers[var]
+            if reader.primitive is elementwise.convert
+            and (copy := reader.output) in self.owners
+            and len(self.owners[copy].stores) == 1
+            and not self.owners[copy].panel
+            and self.layouts.order(copy) == self.layouts.order(var)
+        ]
+
+
+def _work(node: Node) -> int:
+    """How many terms go into one element of a reduction or a contraction."""
+    if node.primitive.kind is Kind.CONTRACTION:
+        return contractions.extents(node)[3]
+    return node.inputs[0].type.size // node.output.type.size

@@ -1,0 +1,1 @@
+"""From the loop IR to LLVM IR, and on to machine code."""

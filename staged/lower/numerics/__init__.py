@@ -1,0 +1,1 @@
+"""Each elementwise op in terms of the loop IR, written once for every target."""

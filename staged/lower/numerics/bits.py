@@ -1,0 +1,68 @@
+"""The layout of float32 and float64, and operations on their bits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from staged.ir import dtypes
+from staged.ir.dtypes import DType
+from staged.lower.loops import Value
+
+
+@dataclass(frozen=True)
+class Format:
+    width: int
+    fraction_bits: int
+    bias: int
+    signed: DType
+    unsigned: DType
+
+
+_FORMATS = {
+    dtypes.FLOAT32: Format(32, 23, 127, dtypes.INT32, dtypes.UINT32),
+    dtypes.FLOAT64: Format(64, 52, 1023, dtypes.INT64, dtypes.UINT64),
+}
+
+
+def format_of(x: Value) -> Format:
+    return _FORMATS[x.dtype]
+
+
+def bits(x: Value) -> Value:
+    return x.bitcast(format_of(x).unsigned)
+
+
+def sign_bit(x: Value) -> Value:
+    return bits(x) & (1 << (format_of(x).width - 1))
+
+
+def magnitude(x: Value) -> Value:
+    return (bits(x) & ((1 << (format_of(x).width - 1)) - 1)).bitcast(x.dtype)
+
+
+def with_sign_of(positive: Value, x: Value) -> Value:
+    return (bits(positive) | sign_bit(x)).bitcast(x.dtype)
+
+
+def is_nan(x: Value) -> Value:
+    return x.ne(x)
+
+
+def is_finite(x: Value) -> Value:
+    return magnitude(x) < math.inf
+
+
+def floor(x: Value) -> Value:
+    # Adding 2^fraction_bits pushes the fraction out. LLVM's own floor may call libm.
+    shift = 2.0 ** format_of(x).fraction_bits
+    nearest = with_sign_of((magnitude(x) + shift) - shift, x)
+    return (magnitude(x) < shift).select((nearest > x).select(nearest - 1, nearest), x)
+
+
+def polynomial(x: Value, coefficients: list[float]) -> Value:
+    """Horner's rule. The constant term comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total.mul_add(x, coefficient)
+    return total

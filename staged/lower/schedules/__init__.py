@@ -1,0 +1,1 @@
+"""Schedules: Python functions that write a kernel's loops."""

@@ -1,0 +1,54 @@
+"""A tiled kernel seen as a batch of matrix products. Both tile schedules start from this."""
+
+from __future__ import annotations
+
+from staged.ir.index import Axis, Index, ceil_div, volume
+from staged.lower.loops import Value
+from staged.lower.numerics import formats
+from staged.lower.schedules.evaluation import Lanes, Writer
+from staged.lower.schedules.general import positions_of
+
+
+class Contraction:
+    """The depth is `segments` runs along the axis `run`: for a convolution, taps of channels."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self.batch, self.rows, self.columns = writer.kernel.axes
+        self.panel = writer.kernel.panel
+        self.panels = ceil_div(self.columns.size, self.panel)
+        (self._total,) = writer.kernel.reductions
+        self.dtype = self._total.dtype
+        *self._outer_depth, self.run = self._total.bound
+        self.segments = volume(self._outer_depth)
+        self.depth = self.segments * self.run.size
+        self.lhs, rhs = self._total.args[0].args
+        rhs = rhs.args[0] if rhs.op == "convert" else rhs
+        self.packed, self._packed_dtype = writer.buffers[rhs.detail], rhs.dtype
+
+    def left(self, batch: Index, row: Index, segment: Index, at: Index, lanes: Lanes) -> Value:
+        """The left operand, padded and widened. Rows past the last repeat it."""
+        positions: dict[Axis, Index] = {
+            self.batch: batch,
+            self.rows: row.clamp(0, self.rows.size - 1),
+            self.run: at,
+            **positions_of(self._outer_depth, segment),
+        }
+        return self._writer.at(positions, lanes).value(self.lhs)
+
+    def packed_offset(self, batch: Index, panel: Index, depth: Index) -> Index:
+        return ((batch * self.panels + panel) * self.depth + depth) * self.panel
+
+    def right(self, offset: Index, lanes: int) -> list[Value]:
+        """One row of a panel, widened, as vectors."""
+        load = self._writer.builder.load
+        return [
+            formats.decoded(load(self.packed, offset + at, lanes), self._packed_dtype)
+            for at in range(0, self.panel, lanes)
+        ]
+
+    def finish(self, batch: Index, row: Index, column: Index, lanes: Lanes, total: Value) -> None:
+        """Runs the epilogue on finished sums."""
+        point = self._writer.at({self.batch: batch, self.rows: row, self.columns: column}, lanes)
+        point.provide(self._total, total)
+        point.store_results()

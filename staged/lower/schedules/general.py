@@ -1,0 +1,138 @@
+"""The schedules that every target shares: plain, pointwise and rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from staged.ir import scalar
+from staged.ir.index import ZERO, Axis, Index, ceil_div, ravel, unravel, volume
+from staged.ir.scalar import Expr
+from staged.lower.kernel import Kernel
+from staged.lower.loops import register_dtype
+from staged.lower.schedules.evaluation import Lanes, Point, Writer
+from staged.ops.elementwise import COSTS
+
+_WORTH_KEEPING = 8
+
+
+def positions_of(axes: Sequence[Axis], flat: Index) -> dict[Axis, Index]:
+    return dict(zip(axes, unravel(flat, [axis.size for axis in axes]), strict=True))
+
+
+def plain(writer: Writer) -> None:
+    """One task for each result. It takes any kernel, whatever its shape."""
+    axes = writer.kernel.axes + writer.kernel.inner
+    writer.at(positions_of(axes, writer.builder.tasks(volume(axes)))).store_results()
+
+
+def pointwise(writer: Writer) -> None:
+    """Vectors along the last axis. Any reduction runs in every lane by itself."""
+    kernel, machine = writer.kernel, writer.machine
+    *outer, last = kernel.axes
+    width = machine.lanes_for(last.size)
+    grain = max(machine.grain // _work(kernel), 1)
+    span = ceil_div(min(grain, last.size), width) * width
+    parts = ceil_div(last.size, span)
+
+    def piece(number: Index) -> None:
+        row, part = unravel(number, (volume(outer), parts))
+        positions = positions_of(outer, row)
+
+        def store(position: Index, lanes: Lanes) -> None:
+            writer.at({**positions, last: position}, lanes).store_results()
+
+        writer.sweep(last.size, part * span, span, width, store)
+
+    _in_tasks(writer, volume(outer) * parts, grain // span, piece)
+
+
+def rows(writer: Writer) -> None:
+    """Each row's reductions in turn, and then its results, with vectors along the row."""
+    kernel, machine, builder = writer.kernel, writer.machine, writer.builder
+    kept = _worth_keeping(kernel) if volume(kernel.inner) <= machine.row_cache else set()
+    in_row = ravel([axis.index for axis in kernel.inner], [axis.size for axis in kernel.inner])
+
+    def keep(row: Point, expr: Expr) -> None:
+        memory = builder.scratch(register_dtype(expr.dtype), volume(kernel.inner))
+        along(row, lambda at: at.write(memory, in_row.substitute(at.positions), at.value(expr)))
+        row.provided[expr] = lambda at: at.read(memory, in_row.substitute(at.positions))
+
+    def along(row: Point, body: Callable[[Point], None]) -> None:
+        *outer, last = kernel.inner
+        width = machine.lanes_for(last.size)
+
+        def line(number: Index) -> None:
+            start = row.moved(positions_of(outer, number))
+            span = ceil_div(last.size, width) * width
+            writer.sweep(
+                last.size, ZERO, span, width, lambda at, lanes: body(start.moved({last: at}, lanes))
+            )
+
+        builder.loop(volume(outer), line)
+
+    def one_row(number: Index) -> None:
+        row = writer.at(positions_of(kernel.axes, number))
+        for expr in kernel.exprs:
+            if expr.op == "reduce":
+                row.provide(expr, row.value(expr))
+            elif expr in kept:
+                keep(row, expr)
+        if kernel.inner:
+            along(row, Point.store_results)
+        else:
+            row.store_results()
+
+    _in_tasks(writer, volume(kernel.axes), machine.grain // _work(kernel), one_row)
+
+
+def choose(kernel: Kernel, lanes: int) -> Callable[[Writer], None]:
+    if kernel.inner or (kernel.reductions and _reads_along_reductions(kernel, lanes)):
+        return rows
+    return pointwise if kernel.axes else plain
+
+
+def _reads_along_reductions(kernel: Kernel, lanes: int) -> bool:
+    """Whether more memory is contiguous along the reduced axes than along the results."""
+    if not kernel.axes:
+        return True
+    balance = 0
+    for reduction in kernel.reductions:
+        for expr in scalar.walk(reduction.args):
+            if expr.op == "load" and expr.index is not None:
+                for sign, axis in ((1, reduction.bound[-1]), (-1, kernel.axes[-1])):
+                    if expr.index.stride(axis) == 1 and 2 * axis.size >= lanes:
+                        balance += sign * kernel.buffers[expr.detail].size
+    return balance > 0
+
+
+def _work(kernel: Kernel) -> int:
+    """About how many elements are visited at each point of the kernel's axes."""
+    return volume(kernel.inner) + sum(volume(expr.bound) for expr in kernel.reductions)
+
+
+def _in_tasks(writer: Writer, count: int, per_task: int, body: Callable[[Index], None]) -> None:
+    per_task = min(max(per_task, 1), count)
+    first = writer.builder.tasks(ceil_div(count, per_task)) * per_task
+    writer.builder.loop((count - first).clamp(1, per_task), lambda at: body(first + at))
+
+
+def _worth_keeping(kernel: Kernel) -> set[Expr]:
+    """Costly values that more than one pass over the row needs, such as softmax's exponentials."""
+    passes: Counter[Expr] = Counter()
+    for roots in [*(expr.args for expr in kernel.reductions), [s.value for s in kernel.stores]]:
+        reached, stack = set(), list(roots)
+        while stack:
+            expr = stack.pop()
+            if expr not in reached and expr.op not in ("reduce", "lookup"):
+                reached.add(expr)
+                stack += expr.args
+        passes.update(reached)
+    return {
+        expr
+        for expr, count in passes.items()
+        if count > 1
+        and COSTS.get(expr.op, 0) >= _WORTH_KEEPING
+        and set(kernel.inner) <= expr.free_axes <= {*kernel.axes, *kernel.inner}
+        and kernel.inner
+    }

@@ -1,0 +1,162 @@
+"""A SPIR-V module under construction, and its binary and text forms."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staged.ir import dtypes
+from staged.ir.dtypes import DType
+from staged.lower.spirv.grammar import ENUMERANTS, GLSL, OPCODES
+
+_MAGIC = 0x07230203
+_VERSION = 0x00010300  # SPIR-V 1.3, which every Vulkan 1.1 driver takes.
+_SECTIONS = ("capabilities", "extensions", "header", "decorations", "globals", "code")
+
+#: What a type of this kind and size needs: a capability, and the Vulkan feature behind it.
+_NEEDS = {
+    ("f", 8): ("Float64", "shaderFloat64"),
+    ("i", 8): ("Int64", "shaderInt64"),
+    ("f", 2): ("StorageBuffer16BitAccess", "storageBuffer16BitAccess"),
+    ("i", 2): ("StorageBuffer16BitAccess", "storageBuffer16BitAccess"),
+    ("i", 1): ("StorageBuffer8BitAccess", "storageBuffer8BitAccess"),
+}
+_EXTENSIONS = {
+    "StorageBuffer8BitAccess": "SPV_KHR_8bit_storage",
+    "SignedZeroInfNanPreserve": "SPV_KHR_float_controls",
+}
+
+
+class Id(int):
+    def __str__(self) -> str:
+        return f"%{int(self)}"
+
+
+class Words(NamedTuple):
+    """An operand that is spelled one way in text and another in binary."""
+
+    text: str
+    binary: bytes
+
+
+def named(kind: str, name: str) -> Words:
+    return Words(name, struct.pack("<I", GLSL[name] if kind == "GLSL" else ENUMERANTS[kind][name]))
+
+
+def string(text: str) -> Words:
+    return Words(f'"{text}"', text.encode().ljust(len(text) // 4 * 4 + 4, b"\0"))
+
+
+class _Instruction(NamedTuple):
+    name: str
+    type: Id | None
+    result: Id | None
+    operands: tuple[int | Words, ...]
+
+    def binary(self) -> bytes:
+        parts = [part for part in (self.type, self.result, *self.operands) if part is not None]
+        body = b"".join(p.binary if isinstance(p, Words) else struct.pack("<I", p) for p in parts)
+        return struct.pack("<HH", OPCODES[self.name], len(body) // 4 + 1) + body
+
+    def text(self) -> str:
+        parts = [part for part in (self.type, *self.operands) if part is not None]
+        spelled = [part.text if isinstance(part, Words) else str(part) for part in parts]
+        target = "" if self.result is None else f"{self.result} = "
+        return " ".join([f"{target:>9}Op{self.name}", *spelled])
+
+
+class Module:
+    def __init__(self) -> None:
+        #: The optional Vulkan features that the module needs.
+        self.features: set[str] = set()
+        self._ids = itertools.count(1)
+        self._sections: dict[str, list[_Instruction]] = {name: [] for name in _SECTIONS}
+        self._declared: dict[tuple[Any, ...], Id] = {}
+        self._capabilities: set[str] = set()
+        self.require("Shader")
+
+    def new_id(self) -> Id:
+        return Id(next(self._ids))
+
+    def add(
+        self,
+        section: str,
+        name: str,
+        *operands: int | Words,
+        type: Id | None = None,
+        result: Id | None = None,
+    ) -> None:
+        self._sections[section].append(_Instruction(name, type, result, operands))
+
+    def define(self, section: str, name: str, *operands: int | Words, type: Id | None = None) -> Id:
+        result = self.new_id()
+        self.add(section, name, *operands, type=type, result=result)
+        return result
+
+    def declare(self, name: str, *operands: int | Words, type: Id | None = None) -> Id:
+        """A type or a constant, made once."""
+        key = (name, type, operands)
+        if key not in self._declared:
+            self._declared[key] = self.define("globals", name, *operands, type=type)
+        return self._declared[key]
+
+    def require(self, capability: str, feature: str | None = None) -> None:
+        self.features.update([feature] if feature else [])
+        if capability not in self._capabilities:
+            self._capabilities.add(capability)
+            self.add("capabilities", "Capability", named("Capability", capability))
+            if capability in _EXTENSIONS:
+                self.add("extensions", "Extension", string(_EXTENSIONS[capability]))
+
+    def decorate(self, target: Id, decoration: str, *operands: int | Words) -> None:
+        self.add("decorations", "Decorate", target, named("Decoration", decoration), *operands)
+
+    def type(self, dtype: DType, lanes: int = 1) -> Id:
+        if lanes > 1:
+            return self.declare("TypeVector", self.type(dtype), lanes)
+        if dtype == dtypes.BOOL:
+            return self.declare("TypeBool")
+        if needs := _NEEDS.get(("f" if dtypes.is_float(dtype) else "i", dtype.itemsize)):
+            self.require(*needs)
+        if dtypes.is_float(dtype):
+            return self.declare("TypeFloat", 8 * dtype.itemsize)
+        return self.declare("TypeInt", 8 * dtype.itemsize, int(dtype.kind == "i"))
+
+    def pointer(self, storage: str, pointee: Id) -> Id:
+        return self.declare("TypePointer", named("StorageClass", storage), pointee)
+
+    def constant(self, value: Any, dtype: DType, lanes: int = 1) -> Id:
+        type = self.type(dtype, lanes)
+        if lanes > 1:
+            return self.declare(
+                "ConstantComposite", *[self.constant(value, dtype)] * lanes, type=type
+            )
+        if dtype == dtypes.BOOL:
+            return self.declare("ConstantTrue" if value else "ConstantFalse", type=type)
+        array = np.asarray(value, dtype)
+        return self.declare("Constant", Words(_spell(array), array.tobytes()), type=type)
+
+    def _instructions(self) -> list[_Instruction]:
+        return [instruction for section in self._sections.values() for instruction in section]
+
+    def binary(self) -> bytes:
+        instructions = self._instructions()
+        bound = 1 + max(instruction.result or 0 for instruction in instructions)
+        header = struct.pack("<5I", _MAGIC, _VERSION, 0, bound, 0)
+        return header + b"".join(instruction.binary() for instruction in instructions)
+
+    def text(self) -> str:
+        """In the syntax of `spirv-as`."""
+        return "\n".join(instruction.text() for instruction in self._instructions())
+
+
+def _spell(array: dtypes.NDArray) -> str:
+    if not dtypes.is_float(array.dtype) or np.isfinite(array):
+        return str(array[()])
+    beyond_largest = np.finfo(array.dtype).maxexp
+    return (
+        f"{'-' if np.signbit(array) else ''}0x1{'.8' if np.isnan(array) else ''}p+{beyond_largest}"
+    )

@@ -1,0 +1,68 @@
+"""What the compiler hands to a runtime: code, launches, and where each buffer lives."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from staged.ir.graph import TensorType
+
+#: Of arena offsets: a multiple of every cache line, and Vulkan's largest offset alignment.
+ALIGNMENT = 256
+
+
+class Space(enum.Enum):
+    ARGUMENT = "argument"
+    WEIGHT = "weight"
+    RESULT = "result"
+    ARENA = "arena"
+
+
+@dataclass(frozen=True)
+class Place:
+    space: Space
+    #: A byte offset in the arena, and a position in its list for the other spaces.
+    at: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: int
+    buffers: tuple[Place, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    arguments: tuple[TensorType, ...]
+    weights: tuple[TensorType, ...]
+    results: tuple[TensorType, ...]
+    arena_bytes: int
+    launches: tuple[Launch, ...]
+
+
+@dataclass(frozen=True)
+class NativeKernel:
+    """`void symbol(ptr bases, ptr places, ptr scratch, i64 task)`, for each task in any order.
+
+    Buffer i is at `bases[places[2 * i]] + places[2 * i + 1]`. Scratch is private to the thread.
+    """
+
+    symbol: str
+    tasks: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class NativeCode:
+    object_file: bytes
+    kernels: tuple[NativeKernel, ...]
+
+
+@dataclass(frozen=True)
+class Shader:
+    """A SPIR-V module whose `main` takes buffer i at binding i of set 0."""
+
+    binary: bytes
+    groups: tuple[int, int, int]
+    bindings: int

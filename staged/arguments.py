@@ -1,0 +1,129 @@
+"""Flattens a call's arguments, and gives the signature that compiled code is cached by."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from staged.errors import ArgumentError, StagedError
+from staged.frozen import Frozen
+from staged.ir import dtypes
+from staged.ir.tracing import Tracer, refuse_escaped
+from staged.leaves import leaf_key, leaf_names, normalised, static_key
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_SUPPORTED = frozenset(dtypes.ALL)
+
+
+@dataclass(frozen=True)
+class Static:
+    """Hides a static argument from flattening."""
+
+    value: Any
+
+
+class Parameters:
+    """A function's parameter names, and which are static. Either spelling implies the other."""
+
+    def __init__(
+        self, function: Callable[..., Any], static_argnums: Any, static_argnames: Any
+    ) -> None:
+        numbers = _as_tuple(static_argnums, int, "static_argnums")
+        names = _as_tuple(static_argnames, str, "static_argnames")
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            parameters = list(inspect.signature(lambda *args, **kwargs: None).parameters.values())
+        kinds = {parameter.kind for parameter in parameters}
+        self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
+        count, known = len(self._positional), [parameter.name for parameter in parameters]
+        any_number = inspect.Parameter.VAR_POSITIONAL in kinds
+        unknown: list[Any] = [n for n in numbers if not any_number and not -count <= n < count]
+        unknown += [
+            n for n in names if n not in known and inspect.Parameter.VAR_KEYWORD not in kinds
+        ]
+        if unknown:
+            raise ArgumentError(
+                f"the static argument {unknown[0]!r} is not a parameter of the function",
+                f"Its parameters are: {', '.join(known)}.",
+            )
+        self._static_numbers = {n if any_number else n % count for n in numbers}
+        self._static_numbers.update(at for at, name in enumerate(self._positional) if name in names)
+        self._static_names = {*names, *(self.name(at) for at in self._static_numbers if at >= 0)}
+
+    def without_first(self) -> Parameters:
+        """Those of the method, once it is bound to an instance."""
+        bound = copy.copy(self)
+        bound._positional = self._positional[1:]
+        bound._static_numbers = {n - (n > 0) for n in self._static_numbers if n}
+        return bound
+
+    def name(self, position: int) -> str:
+        return (
+            self._positional[position] if position < len(self._positional) else f"args[{position}]"
+        )
+
+    def mark_static(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if not (self._static_numbers or self._static_names):
+            return args, kwargs
+        static = {number + len(args) if number < 0 else number for number in self._static_numbers}
+        return (
+            tuple(Static(arg) if at in static else arg for at, arg in enumerate(args)),
+            {key: Static(arg) if key in self._static_names else arg for key, arg in kwargs.items()},
+        )
+
+
+def _as_tuple(values: Any, type: type, option: str) -> tuple[Any, ...]:
+    items = tuple(values) if isinstance(values, list | tuple | set | range) else (values,)
+    if values is not None and not all(isinstance(item, type) for item in items):
+        raise ArgumentError(f"{option}={values!r} must be one {type.__name__} or several")
+    return () if values is None else items
+
+
+class Arguments:
+    """The leaves are `Frozen`, `Static`, or as `leaves.normalised` leaves them."""
+
+    def __init__(
+        self, parameters: Parameters, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._parameters = parameters
+        self.leaves: list[Any]
+        tree: Any = parameters.mark_static(args, kwargs)
+        try:
+            self.leaves, self.structure = optree.tree_flatten(tree)
+        except RecursionError:
+            raise ArgumentError("an argument contains itself, or is nested too deeply") from None
+        try:
+            keys = [self._normalise(at, "") for at in range(len(self.leaves))]
+        except StagedError:  # Names are slow to spell, so they are made only for the error.
+            keys = [self._normalise(at, name) for at, name in enumerate(self.names())]
+        self.signature: Hashable = (self.structure, *keys)
+
+    def _normalise(self, position: int, name: str) -> Hashable:
+        leaf = self.leaves[position]
+        if type(leaf) is np.ndarray and leaf.dtype in _SUPPORTED:
+            return leaf.shape, leaf.dtype
+        if isinstance(leaf, Frozen):
+            return leaf._signature
+        if isinstance(leaf, Static):
+            return static_key(leaf.value, name)
+        if isinstance(leaf, Tracer):
+            refuse_escaped(leaf)
+        self.leaves[position] = normalised(leaf, f"the argument {name}")
+        return leaf_key(self.leaves[position], name)
+
+    def names(self) -> list[str]:
+        positional, keywords = self.structure.children()
+        roots = [*map(self._parameters.name, range(positional.num_children)), *keywords.entries()]
+        parts = [*positional.children(), *keywords.children()]
+        return [
+            name for part, root in zip(parts, roots, strict=True) for name in leaf_names(part, root)
+        ]

@@ -1,0 +1,104 @@
+"""Traces a Python function of pytrees into a flat graph, and records how to feed it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+
+from staged.arguments import Arguments, Static
+from staged.frozen import Frozen, _thawed, freeze
+from staged.ir.dtypes import DType
+from staged.ir.graph import Graph, TensorType, Var
+from staged.ir.tracing import Array, Trace, Tracer, type_of
+from staged.leaves import is_static, leaf_names, normalised
+from staged.numpy._promotion import is_weak, number_dtype, operand
+from staged.source import user_line
+
+
+class Feed(NamedTuple):
+    """Where an input's value is: a leaf of the call, or one `within` that frozen leaf."""
+
+    leaf: int
+    within: int | None = None
+
+
+@dataclass(frozen=True)
+class Results:
+    """The shape of what a function returned. Static leaves pass through, by their position."""
+
+    structure: optree.PyTreeSpec
+    static: dict[int, Any]
+
+    @staticmethod
+    def flatten(returned: Any) -> tuple[Results, list[Array]]:
+        leaves, structure = optree.tree_flatten(optree.tree_map(_thawed, returned))
+        arrays = [
+            leaf if isinstance(leaf, Tracer) else operand(normalised(leaf, name))
+            for leaf, name in zip(leaves, leaf_names(structure, "the result"), strict=True)
+            if not is_static(leaf)
+        ]
+        return Results(structure, {at: x for at, x in enumerate(leaves) if is_static(x)}), arrays
+
+    def unflatten(self, arrays: Sequence[Array]) -> Any:
+        leaves = list(arrays)
+        for position, value in self.static.items():
+            leaves.insert(position, value)
+        return self.structure.unflatten(leaves)
+
+
+@dataclass(frozen=True)
+class Capture:
+    graph: Graph
+    feeds: dict[Var, Feed]
+    #: The arrays that the function closed over. Feeds find them after the call's own leaves.
+    closed_over: Frozen
+    results: Results
+
+    @property
+    def frozen(self) -> list[Var]:
+        return [var for var, feed in self.feeds.items() if feed.within is not None]
+
+
+def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
+    feeds: dict[Var, Feed] = {}
+
+    def stand_in(leaf: Any, name: str, feed: Feed) -> Any:
+        if isinstance(leaf, Frozen):
+            names = enumerate(leaf_names(leaf._structure, name))
+            inner = [stand_in(leaf._leaves[at], its, Feed(feed.leaf, at)) for at, its in names]
+            return leaf._structure.unflatten(inner)
+        if isinstance(leaf, Static) or is_static(leaf):
+            return leaf.value if isinstance(leaf, Static) else leaf
+        if isinstance(leaf, np.ndarray):
+            return Tracer(trace, new_input(type_of(leaf), name, feed), source)
+        inputs: dict[DType, Var] = {}
+
+        def as_input(dtype: DType) -> Var:
+            if dtype not in inputs:
+                inputs[dtype] = new_input(TensorType((), dtype), name, feed)
+            return inputs[dtype]
+
+        var = as_input(number_dtype(leaf))
+        return Tracer(
+            trace, var, source, is_weak(leaf), lambda d: Tracer(trace, as_input(d), source)
+        )
+
+    def new_input(type: TensorType, name: str, feed: Feed) -> Var:
+        var = trace.new_input(type, name)
+        feeds[var] = feed
+        return var
+
+    source = user_line()
+    with Trace(nested=False) as trace:
+        named = enumerate(zip(arguments.leaves, arguments.names(), strict=True))
+        args, kwargs = arguments.structure.unflatten(
+            [stand_in(x, name, Feed(at)) for at, (x, name) in named]
+        )
+        results, arrays = Results.flatten(function(*args, **kwargs))
+        graph = trace.finish(arrays)
+    feeds.update((var, Feed(len(arguments.leaves), at)) for at, var in enumerate(trace.captured))
+    return Capture(graph, feeds, freeze(list(trace.captured.values())), results)

@@ -1,0 +1,82 @@
+"""Reads a Hugging Face checkpoint, from the hub or from a folder."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from staged.errors import ModelError
+
+_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+
+
+def optional_import(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ModelError(
+            f"this needs the package {name.partition('.')[0]}, which is not installed",
+            "Install staged with its `models` extra: in its folder, pip install '.[models]'.",
+        ) from error
+
+
+class Checkpoint:
+    def __init__(self, repository: str, folder: str | os.PathLike[str] | None) -> None:
+        if folder is None:
+            self._config, self._weights = (_download(repository, n) for n in (_CONFIG, _WEIGHTS))
+        else:
+            self._config, self._weights = (
+                Path(folder).expanduser() / n for n in (_CONFIG, _WEIGHTS)
+            )
+        safetensors = optional_import("safetensors")
+        try:
+            self._tensors = optional_import("safetensors.numpy").load_file(self._weights)
+        except (OSError, safetensors.SafetensorError) as error:
+            cause = _why_unreadable(self._weights) or error
+            raise ModelError(
+                f"cannot read {self._weights}: {cause}",
+                f"The folder needs {_WEIGHTS} and {_CONFIG} from huggingface.co/{repository}.",
+            ) from error
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Any:
+        found = self._tensors.get(name)
+        if found is None or found.shape != shape:
+            state = "is missing" if found is None else f"has the shape {found.shape}, not {shape}"
+            raise ModelError(f"{self._weights} is not this model's checkpoint: {name} {state}")
+        return found.astype(np.float32, copy=False)
+
+    def labels(self) -> tuple[str, ...]:
+        """Empty for a folder without a configuration."""
+        if not self._config.exists():
+            return ()
+        try:
+            names = json.loads(self._config.read_bytes()).get("id2label", {})
+            return tuple(names[str(number)] for number in range(len(names)))
+        except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+            raise ModelError(f"cannot read the labels in {self._config}: {error!r}") from error
+
+
+def _why_unreadable(path: Path) -> str | None:
+    if not path.is_file():
+        return "there is no such file"
+    if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer, so run `git lfs pull`"
+    return None
+
+
+def _download(repository: str, name: str) -> Path:
+    hub = optional_import("huggingface_hub")
+    # A file that is already here is used without asking the network.
+    cached = hub.try_to_load_from_cache(repository, name)
+    try:
+        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, name))
+    except Exception as error:  # The hub passes on the errors of whichever HTTP client it uses.
+        raise ModelError(
+            f"cannot download {name} from huggingface.co/{repository} ({type(error).__name__})",
+            "Check the network, or pass a folder that holds the checkpoint as `path`.",
+        ) from error

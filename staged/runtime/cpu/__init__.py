@@ -1,0 +1,1 @@
+"""Runs machine code on this processor."""

@@ -1,0 +1,187 @@
+; The launch walker and the workers' loop. Neither holds the GIL.
+;
+; A launch's tasks are dealt out as one range for each thread. A thread takes from the front of its
+; own range, then from the back of the others', so the caller never waits for a worker to wake.
+; A range is one word: its end in the high half, its next task in the low.
+
+%Launch = type { ptr, i64, ptr }              ; kernel, tasks, places
+%Call = type { ptr, i64, ptr, ptr, i64 }      ; launches, their count, bases, scratch, its stride
+%Line = type { i64, [15 x i64] }              ; one word, alone on its cache lines
+; threads, yield(), call, launch, padding, then: running, generation, finished, ranges
+%Pool = type { i64, ptr, ptr, ptr, [12 x i64], %Line, %Line, %Line, [0 x %Line] }
+
+define internal void @run_task(ptr %call, ptr %launch, i64 %thread, i64 %task) nounwind {
+  %l = load %Launch, ptr %launch
+  %c = load %Call, ptr %call
+  %kernel = extractvalue %Launch %l, 0
+  %places = extractvalue %Launch %l, 2
+  %bases = extractvalue %Call %c, 2
+  %all_scratch = extractvalue %Call %c, 3
+  %stride = extractvalue %Call %c, 4
+  %offset = mul i64 %thread, %stride
+  %scratch = getelementptr i8, ptr %all_scratch, i64 %offset
+  call void %kernel(ptr %bases, ptr %places, ptr %scratch, i64 %task)
+  ret void
+}
+
+; Runs tasks until no range has any left.
+define internal void @take_tasks(ptr %pool, i64 %thread) nounwind {
+entry:
+  %threads = load i64, ptr %pool
+  %call.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %launch.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  br label %visit
+visit:
+  %distance = phi i64 [0, %entry], [%further, %exhausted]
+  %unwrapped = add i64 %thread, %distance
+  %owner = urem i64 %unwrapped, %threads
+  %own = icmp eq i64 %distance, 0
+  %range.at = getelementptr %Pool, ptr %pool, i64 0, i32 8, i64 %owner
+  br label %look
+look:
+  %range = load atomic i64, ptr %range.at acquire, align 8
+  %next = and i64 %range, 4294967295
+  %end = lshr i64 %range, 32
+  %any = icmp ult i64 %next, %end
+  br i1 %any, label %claim, label %exhausted
+claim:
+  %change = select i1 %own, i64 1, i64 -4294967296
+  %shorter = add i64 %range, %change
+  %exchange = cmpxchg ptr %range.at, i64 %range, i64 %shorter acq_rel acquire, align 8
+  %claimed = extractvalue { i64, i1 } %exchange, 1
+  br i1 %claimed, label %run, label %look
+run:
+  ; Read only now: the launch cannot change while one of its tasks is unfinished.
+  %call = load ptr, ptr %call.at
+  %launch = load ptr, ptr %launch.at
+  %last = sub i64 %end, 1
+  %task = select i1 %own, i64 %next, i64 %last
+  call void @run_task(ptr %call, ptr %launch, i64 %thread, i64 %task)
+  %ignored = atomicrmw add ptr %finished, i64 1 release, align 8
+  br label %look
+exhausted:
+  %further = add i64 %distance, 1
+  %more = icmp ult i64 %further, %threads
+  br i1 %more, label %visit, label %done
+done:
+  ret void
+}
+
+; One turn of a waiting loop. Now and then it lets a descheduled thread have the core.
+define internal void @wait_a_moment(ptr %pool, i64 %turns) nounwind {
+entry:
+  call void @PAUSE
+  %low = and i64 %turns, 255
+  %due = icmp eq i64 %low, 255
+  br i1 %due, label %give_way, label %done
+give_way:
+  %yield.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %yield = load ptr, ptr %yield.at
+  call void %yield()
+  br label %done
+done:
+  ret void
+}
+
+define internal void @run_in_parallel(ptr %pool, ptr %call, ptr %launch, i64 %tasks) nounwind {
+entry:
+  %threads = load i64, ptr %pool
+  %call.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %launch.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
+  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  store ptr %call, ptr %call.at
+  store ptr %launch, ptr %launch.at
+  store atomic i64 0, ptr %finished monotonic, align 8
+  br label %deal
+deal:
+  %owner = phi i64 [0, %entry], [%dealt, %deal]
+  %start = phi i64 [0, %entry], [%end, %deal]
+  %dealt = add i64 %owner, 1
+  %share = mul i64 %dealt, %tasks
+  %end = udiv i64 %share, %threads
+  %high = shl i64 %end, 32
+  %range = or i64 %high, %start
+  %range.at = getelementptr %Pool, ptr %pool, i64 0, i32 8, i64 %owner
+  store atomic i64 %range, ptr %range.at release, align 8
+  %more = icmp ult i64 %dealt, %threads
+  br i1 %more, label %deal, label %work
+work:
+  %previous = load atomic i64, ptr %generation monotonic, align 8
+  %current = add i64 %previous, 1
+  store atomic i64 %current, ptr %generation release, align 8
+  call void @take_tasks(ptr %pool, i64 0)
+  br label %check
+check:
+  %turns = phi i64 [0, %work], [%turned, %wait]
+  %count = load atomic i64, ptr %finished acquire, align 8
+  %all = icmp eq i64 %count, %tasks
+  br i1 %all, label %done, label %wait
+wait:
+  call void @wait_a_moment(ptr %pool, i64 %turns)
+  %turned = add i64 %turns, 1
+  br label %check
+done:
+  ret void
+}
+
+; Runs every launch of a call in turn. With a null pool, all on this thread.
+define void @run(ptr %pool, ptr %call) nounwind {
+entry:
+  %c = load %Call, ptr %call
+  %launches = extractvalue %Call %c, 0
+  %count = extractvalue %Call %c, 1
+  %has_pool = icmp ne ptr %pool, null
+  br label %next_launch
+next_launch:
+  %position = phi i64 [0, %entry], [%following, %parallel], [%following, %serial]
+  %more = icmp ult i64 %position, %count
+  br i1 %more, label %choose, label %done
+choose:
+  %following = add i64 %position, 1
+  %launch = getelementptr %Launch, ptr %launches, i64 %position
+  %l = load %Launch, ptr %launch
+  %tasks = extractvalue %Launch %l, 1
+  %several = icmp ugt i64 %tasks, 1
+  %shared = and i1 %has_pool, %several
+  br i1 %shared, label %parallel, label %serial
+parallel:
+  call void @run_in_parallel(ptr %pool, ptr %call, ptr %launch, i64 %tasks)
+  br label %next_launch
+serial:
+  %task = phi i64 [0, %choose], [%next_task, %serial]
+  call void @run_task(ptr %call, ptr %launch, i64 0, i64 %task)
+  %next_task = add i64 %task, 1
+  %left = icmp ult i64 %next_task, %tasks
+  br i1 %left, label %serial, label %next_launch
+done:
+  ret void
+}
+
+; A worker's loop. It returns, to sleep, after `patience` turns in which no call was running.
+define void @serve(ptr %pool, i64 %thread, i64 %patience) nounwind {
+entry:
+  %running.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
+  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  br label %work
+work:
+  %served = load atomic i64, ptr %generation acquire, align 8
+  call void @take_tasks(ptr %pool, i64 %thread)
+  br label %check
+check:
+  %turns = phi i64 [0, %work], [%turned, %wait]
+  %current = load atomic i64, ptr %generation monotonic, align 8
+  %fresh = icmp ne i64 %current, %served
+  br i1 %fresh, label %work, label %wait
+wait:
+  call void @wait_a_moment(ptr %pool, i64 %turns)
+  %turned = add i64 %turns, 1
+  %running = load atomic i64, ptr %running.at monotonic, align 8
+  %busy = icmp ne i64 %running, 0
+  %patient = icmp ult i64 %turned, %patience
+  %stay = or i1 %busy, %patient
+  br i1 %stay, label %check, label %done
+done:
+  ret void
+}

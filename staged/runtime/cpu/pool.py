@@ -1,0 +1,141 @@
+"""The thread pool. Workers are Python threads that spend their waking time in `pool.ll`."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import functools
+import os
+import sys
+import threading
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from staged import machine_code
+from staged.runtime.cpu.jit import Library
+from staged.runtime.cpu.memory import aligned_bytes
+from staged.target import CpuTarget, Target
+
+_PAUSE = {
+    "x86_64": ("llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"),
+    "aarch64": ("llvm.aarch64.hint(i32 1)", "declare void @llvm.aarch64.hint(i32)"),
+}
+# Some hundred microseconds: enough to stay awake between the calls of a loop.
+_PATIENCE = 8192
+# Positions in %Pool, in words.
+_LINE = 16
+_THREADS, _YIELD, _RUNNING, _RANGES = 0, 1, _LINE, 4 * _LINE
+
+
+class _Native:
+    def __init__(self) -> None:
+        target = Target.cpu(threads=1)
+        assert isinstance(target, CpuTarget)
+        pause, declaration = _PAUSE[target.architecture]
+        text = resources.files(__package__).joinpath("pool.ll").read_text().replace("PAUSE", pause)
+        self._library = Library(
+            machine_code.object_file(text + declaration, target), ["run", "serve"]
+        )
+        pointer, word = ctypes.c_void_p, ctypes.c_int64
+        self.run = ctypes.CFUNCTYPE(None, pointer, pointer)(self._library.address("run"))
+        self.serve = ctypes.CFUNCTYPE(None, pointer, word, word)(self._library.address("serve"))
+
+
+_native = functools.cache(_Native)
+
+
+def _yield_address() -> int:
+    if sys.platform == "win32":
+        function: Any = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+class _Pool:
+    def __init__(self, threads: int) -> None:
+        self._native = _native()
+        self._state = aligned_bytes(8 * (_RANGES + threads * _LINE)).view(np.int64)
+        self._state[:] = 0
+        self._state[_THREADS], self._state[_YIELD] = threads, _yield_address()
+        self._address = self._state.ctypes.data
+        self._in_use = threading.Lock()
+        self._stopping = False
+        # A worker sleeps by acquiring its bell, and is woken by its release.
+        self._bells = [threading.Lock() for _ in range(threads - 1)]
+        self._workers: list[threading.Thread] = []
+        for number, bell in enumerate(self._bells, 1):
+            worker = threading.Thread(
+                target=self._serve, args=(number, bell), name=f"staged-{number}", daemon=True
+            )
+            try:
+                worker.start()
+            except RuntimeError:  # Out of threads: the others take this one's tasks.
+                break
+            self._workers.append(worker)
+
+    def _serve(self, number: int, bell: threading.Lock) -> None:
+        while bell.acquire() and not self._stopping:
+            self._native.serve(self._address, number, _PATIENCE)
+
+    def _wake(self) -> None:
+        for bell in self._bells:
+            if bell.locked():
+                bell.release()
+
+    def run(self, call: int) -> None:
+        if not self._in_use.acquire(blocking=False):
+            self._native.run(None, call)  # Another call has the workers, and the cores with them.
+            return
+        try:
+            self._state[_RUNNING] = 1
+            self._wake()
+            self._native.run(self._address, call)
+        finally:
+            self._state[_RUNNING] = 0
+            self._in_use.release()
+
+    def stop(self) -> None:
+        """No worker may be in generated code when the interpreter unloads it."""
+        with self._in_use:
+            self._stopping = True
+            self._wake()
+        for worker in self._workers:
+            worker.join()
+
+
+_pools: dict[int, _Pool] = {}
+_creating = threading.Lock()
+
+
+def run(call: int, threads: int) -> None:
+    """Runs the %Call at this address, without the GIL."""
+    pool = _pools.get(threads)
+    if pool is None:
+        with _creating:
+            if threads not in _pools:
+                _pools[threads] = _Pool(threads)
+            pool = _pools[threads]
+    if threads == 1:
+        pool._native.run(None, call)
+    else:
+        pool.run(call)
+
+
+@atexit.register
+def _stop_pools() -> None:
+    for pool in list(_pools.values()):
+        pool.stop()
+
+
+def _forget_pools() -> None:
+    """A forked child has none of its parent's workers."""
+    global _creating
+    _pools.clear()
+    _creating = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_pools)

@@ -1,0 +1,114 @@
+"""Finds the Vulkan loader, and calls its functions with their results checked."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from staged.errors import DeviceError
+from staged.runtime.vulkan import structs
+
+HOW_TO_INSTALL = (
+    "Install your GPU vendor's driver. On Debian or Ubuntu, "
+    "`sudo apt-get install libvulkan1 mesa-vulkan-drivers` covers Intel and AMD,\n  "
+    "and adds lavapipe, which needs no GPU. Or use target='cpu'."
+)
+
+_LIBRARY_NAMES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
+_FAILURES = {
+    -1: "the host is out of memory",
+    -2: "the device is out of memory",
+    -3: "the driver could not start",
+    -4: "the device was lost",
+    -6: "a layer is missing",
+    -7: "an extension is missing",
+    -9: "no compatible driver is installed",
+    -10: "there are too many objects",
+}
+
+#: Each function's arguments, as in `structs`. "!" marks those that return a VkResult.
+_SIGNATURES = {
+    "EnumerateInstanceExtensionProperties": "!PPP", "CreateInstance": "!PPP",
+    "EnumeratePhysicalDevices": "!PPP", "EnumerateDeviceExtensionProperties": "!PPPP",
+    "GetPhysicalDeviceProperties": "PP", "GetPhysicalDeviceProperties2": "PP",
+    "GetPhysicalDeviceFeatures2": "PP", "GetPhysicalDeviceQueueFamilyProperties": "PPP",
+    "GetPhysicalDeviceMemoryProperties": "PP", "CreateDevice": "!PPPP", "GetDeviceQueue": "PIIP",
+    "GetBufferMemoryRequirements": "PPP", "AllocateMemory": "!PPPP", "FreeMemory": "PPP",
+    "BindBufferMemory": "!PPPQ", "MapMemory": "!PPQQIP", "CreateComputePipelines": "!PPIPPP",
+    "DestroyPipeline": "PPP", "AllocateDescriptorSets": "!PPP", "UpdateDescriptorSets": "PIPIP",
+    "AllocateCommandBuffers": "!PPP", "BeginCommandBuffer": "!PP", "EndCommandBuffer": "!P",
+    "CmdBindPipeline": "PIP", "CmdBindDescriptorSets": "PIPIIPIP", "CmdDispatch": "PIII",
+    "CmdPipelineBarrier": "PIIIIPIPIP", "CmdCopyBuffer": "PPPIP", "QueueSubmit": "!PIPP",
+    "WaitForFences": "!PIPIQ", "ResetFences": "!PIP", "QueueWaitIdle": "!P",
+}  # fmt: skip
+for _kind in (
+    "Buffer", "ShaderModule", "DescriptorSetLayout", "PipelineLayout", "DescriptorPool",
+    "CommandPool", "Fence",
+):  # fmt: skip
+    _SIGNATURES.update({f"Create{_kind}": "!PPPP", f"Destroy{_kind}": "PPP"})
+_ARGUMENTS = {"P": ctypes.c_void_p, "I": ctypes.c_uint32, "Q": ctypes.c_uint64}
+
+
+def _check(result: int, function: Any, arguments: Any) -> int:
+    if result < 0:
+        cause = _FAILURES.get(result, f"error {result}")
+        raise DeviceError(f"{function.__name__} failed: {cause}")
+    return result
+
+
+class Loader:
+    """`loader.CreateBuffer(...)` calls vkCreateBuffer."""
+
+    def __init__(self) -> None:
+        name = _LIBRARY_NAMES.get(sys.platform, "libvulkan.so.1")
+        try:
+            self._library = ctypes.CDLL(name)
+        except OSError as error:
+            raise DeviceError(
+                f"no Vulkan driver was found: {name} is missing", HOW_TO_INSTALL
+            ) from error
+
+    def __getattr__(self, name: str) -> Any:
+        signature = _SIGNATURES[name]
+        function = getattr(self._library, f"vk{name}")
+        function.argtypes = [_ARGUMENTS[letter] for letter in signature.lstrip("!")]
+        function.restype = None
+        if signature.startswith("!"):
+            function.restype, function.errcheck = ctypes.c_int32, _check
+        setattr(self, name, function)
+        return function
+
+    def extension_function(self, instance: int, name: bytes, type: Any) -> Any:
+        find = self._library.vkGetInstanceProcAddr
+        find.argtypes, find.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
+        return type(find(instance, name))
+
+
+loader = functools.cache(Loader)
+
+
+def handle_from(function: Callable[..., Any], *arguments: Any) -> int:
+    """Calls a function whose last argument receives a handle. Structures go by reference."""
+    result = ctypes.c_void_p()
+    passed = [ctypes.byref(x) if isinstance(x, structs.Struct) else x for x in arguments]
+    function(*passed, ctypes.byref(result))
+    assert result.value is not None
+    return result.value
+
+
+def list_from(function: Callable[..., Any], type: Any, *arguments: Any) -> list[Any]:
+    """Calls a function whose last arguments are a count and an array."""
+    count = ctypes.c_uint32()
+    function(*arguments, ctypes.byref(count), None)
+    items = (type * count.value)()
+    function(*arguments, ctypes.byref(count), items)
+    return list(items[: count.value])
+
+
+def extension_names(function: Callable[..., Any], *arguments: Any) -> set[bytes]:
+    return {
+        item.extensionName for item in list_from(function, structs.ExtensionProperties, *arguments)
+    }

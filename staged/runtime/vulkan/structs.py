@@ -1,0 +1,205 @@
+"""The Vulkan structures and constants that the runtime uses, for ctypes.
+
+A field is written `name:type` or `name:type*count`, with the types of Python's `struct` module
+(P is a pointer or a handle), or another structure's name.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+_TYPES: dict[str, Any] = {
+    "c": ctypes.c_char, "B": ctypes.c_uint8, "i": ctypes.c_int32, "I": ctypes.c_uint32,
+    "Q": ctypes.c_uint64, "f": ctypes.c_float, "P": ctypes.c_void_p,
+}  # fmt: skip
+
+
+class Struct(ctypes.Structure):
+    """Sets its own `sType`. A pointer field takes a ctypes object or bytes, and keeps it alive."""
+
+    structure_type: int | None = None
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__()
+        self._referents = list(values.values())
+        if self.structure_type is not None:
+            self.sType = self.structure_type
+        types = {field[0]: field[1] for field in self._fields_}
+        for name, value in values.items():
+            if types[name] is ctypes.c_void_p and isinstance(
+                value, ctypes.Structure | ctypes.Array
+            ):
+                setattr(self, name, ctypes.addressof(value))
+            elif types[name] is ctypes.c_void_p and value is not None:
+                setattr(self, name, ctypes.cast(value, ctypes.c_void_p))
+            else:
+                setattr(self, name, value)
+
+
+def _struct(name: str, structure_type: int | None, fields: str) -> Any:
+    declared = []
+    for field in (("" if structure_type is None else "sType:I pNext:P ") + fields).split():
+        field_name, _, spelled = field.partition(":")
+        base, _, count = spelled.partition("*")
+        declared.append((field_name, _TYPES[base] * int(count) if count else _TYPES[base]))
+    _TYPES[name] = type(name, (Struct,), {"_fields_": declared, "structure_type": structure_type})
+    return _TYPES[name]
+
+
+def array(items: list[Any], type: Any = None) -> Any:
+    """A C array, which keeps alive whatever its items point to."""
+    result = ((type or items[0].__class__) * len(items))(*items)
+    result._referents = items
+    return result
+
+
+# fmt: off
+ApplicationInfo = _struct(
+    "ApplicationInfo", 0,
+    "pApplicationName:P applicationVersion:I pEngineName:P engineVersion:I apiVersion:I",
+)
+InstanceCreateInfo = _struct(
+    "InstanceCreateInfo", 1,
+    "flags:I pApplicationInfo:P enabledLayerCount:I ppEnabledLayerNames:P enabledExtensionCount:I "
+    "ppEnabledExtensionNames:P",
+)
+ExtensionProperties = _struct("ExtensionProperties", None, "extensionName:c*256 specVersion:I")
+ValidationFeatures = _struct(
+    "ValidationFeatures", 1000247000,
+    "enabledCount:I pEnabled:P disabledCount:I pDisabled:P",
+)
+MessengerCreateInfo = _struct(
+    "MessengerCreateInfo", 1000128004,
+    "flags:I messageSeverity:I messageType:I pfnUserCallback:P pUserData:P",
+)
+MessageData = _struct(
+    "MessageData", 1000128003,
+    "flags:I pMessageIdName:P messageIdNumber:i pMessage:P",
+)
+
+# Only the leading limits are named. The rest of the structure is room for the driver to write.
+Properties = _struct(
+    "Properties", None,
+    "apiVersion:I driverVersion:I vendorID:I deviceID:I deviceType:I deviceName:c*256 "
+    "pipelineCacheUUID:B*16 padding:I imageLimits:I*6 maxUniformBufferRange:I "
+    "maxStorageBufferRange:I maxPushConstantsSize:I maxMemoryAllocationCount:I "
+    "maxSamplerAllocationCount:I bufferImageGranularity:Q sparseAddressSpaceSize:Q "
+    "maxBoundDescriptorSets:I maxPerStageDescriptorSamplers:I "
+    "maxPerStageDescriptorUniformBuffers:I maxPerStageDescriptorStorageBuffers:I rest:Q*56",
+)
+Properties2 = _struct("Properties2", 1000059001, "properties:Properties")
+FloatControlsProperties = _struct(
+    "FloatControlsProperties", 1000197000,
+    "independence:I*2 shaderSignedZeroInfNanPreserveFloat16:I "
+    "shaderSignedZeroInfNanPreserveFloat32:I shaderSignedZeroInfNanPreserveFloat64:I rest:I*12",
+)
+Features2 = _struct("Features2", 1000059000, "before:I*39 shaderFloat64:I shaderInt64:I after:I*14")
+Storage16BitFeatures = _struct(
+    "Storage16BitFeatures", 1000083000,
+    "storageBuffer16BitAccess:I rest:I*3",
+)
+Storage8BitFeatures = _struct(
+    "Storage8BitFeatures", 1000177000,
+    "storageBuffer8BitAccess:I rest:I*2",
+)
+QueueFamilyProperties = _struct("QueueFamilyProperties", None, "queueFlags:I queueCount:I rest:I*4")
+MemoryType = _struct("MemoryType", None, "propertyFlags:I heapIndex:I")
+MemoryProperties = _struct(
+    "MemoryProperties", None,
+    "memoryTypeCount:I memoryTypes:MemoryType*32 memoryHeapCount:I memoryHeaps:Q*32",
+)
+
+DeviceQueueCreateInfo = _struct(
+    "DeviceQueueCreateInfo", 2,
+    "flags:I queueFamilyIndex:I queueCount:I pQueuePriorities:P",
+)
+DeviceCreateInfo = _struct(
+    "DeviceCreateInfo", 3,
+    "flags:I queueCreateInfoCount:I pQueueCreateInfos:P enabledLayerCount:I ppEnabledLayerNames:P "
+    "enabledExtensionCount:I ppEnabledExtensionNames:P pEnabledFeatures:P",
+)
+SubmitInfo = _struct(
+    "SubmitInfo", 4,
+    "waitSemaphoreCount:I pWaitSemaphores:P pWaitDstStageMask:P commandBufferCount:I "
+    "pCommandBuffers:P signalSemaphoreCount:I pSignalSemaphores:P",
+)
+MemoryAllocateInfo = _struct("MemoryAllocateInfo", 5, "allocationSize:Q memoryTypeIndex:I")
+MemoryRequirements = _struct("MemoryRequirements", None, "size:Q alignment:Q memoryTypeBits:I")
+FenceCreateInfo = _struct("FenceCreateInfo", 8, "flags:I")
+BufferCreateInfo = _struct(
+    "BufferCreateInfo", 12,
+    "flags:I size:Q usage:I sharingMode:I queueFamilyIndexCount:I pQueueFamilyIndices:P",
+)
+BufferCopy = _struct("BufferCopy", None, "srcOffset:Q dstOffset:Q size:Q")
+ShaderModuleCreateInfo = _struct("ShaderModuleCreateInfo", 16, "flags:I codeSize:Q pCode:P")
+ShaderStageCreateInfo = _struct(
+    "ShaderStageCreateInfo", 18,
+    "flags:I stage:I module:P pName:P pSpecializationInfo:P",
+)
+ComputePipelineCreateInfo = _struct(
+    "ComputePipelineCreateInfo", 29,
+    "flags:I stage:ShaderStageCreateInfo layout:P basePipelineHandle:P basePipelineIndex:i",
+)
+PipelineLayoutCreateInfo = _struct(
+    "PipelineLayoutCreateInfo", 30,
+    "flags:I setLayoutCount:I pSetLayouts:P pushConstantRangeCount:I pPushConstantRanges:P",
+)
+DescriptorSetLayoutBinding = _struct(
+    "DescriptorSetLayoutBinding", None,
+    "binding:I descriptorType:I descriptorCount:I stageFlags:I pImmutableSamplers:P",
+)
+DescriptorSetLayoutCreateInfo = _struct(
+    "DescriptorSetLayoutCreateInfo", 32,
+    "flags:I bindingCount:I pBindings:P",
+)
+DescriptorPoolSize = _struct("DescriptorPoolSize", None, "type:I descriptorCount:I")
+DescriptorPoolCreateInfo = _struct(
+    "DescriptorPoolCreateInfo", 33,
+    "flags:I maxSets:I poolSizeCount:I pPoolSizes:P",
+)
+DescriptorSetAllocateInfo = _struct(
+    "DescriptorSetAllocateInfo", 34,
+    "descriptorPool:P descriptorSetCount:I pSetLayouts:P",
+)
+DescriptorBufferInfo = _struct("DescriptorBufferInfo", None, "buffer:P offset:Q range:Q")
+WriteDescriptorSet = _struct(
+    "WriteDescriptorSet", 35,
+    "dstSet:P dstBinding:I dstArrayElement:I descriptorCount:I descriptorType:I pImageInfo:P "
+    "pBufferInfo:P pTexelBufferView:P",
+)
+CommandPoolCreateInfo = _struct("CommandPoolCreateInfo", 39, "flags:I queueFamilyIndex:I")
+CommandBufferAllocateInfo = _struct(
+    "CommandBufferAllocateInfo", 40,
+    "commandPool:P level:I commandBufferCount:I",
+)
+CommandBufferBeginInfo = _struct("CommandBufferBeginInfo", 42, "flags:I pInheritanceInfo:P")
+MemoryBarrier = _struct("MemoryBarrier", 46, "srcAccessMask:I dstAccessMask:I")
+# fmt: on
+
+VERSION_1_1 = 1 << 22 | 1 << 12
+DEVICE_INTEGRATED, DEVICE_DISCRETE, DEVICE_VIRTUAL, DEVICE_CPU = 1, 2, 3, 4
+QUEUE_COMPUTE = 0x2
+MEMORY_DEVICE_LOCAL, MEMORY_HOST_VISIBLE, MEMORY_HOST_COHERENT, MEMORY_HOST_CACHED = (
+    0x1,
+    0x2,
+    0x4,
+    0x8,
+)
+USAGE_TRANSFER, USAGE_STORAGE = 0x1 | 0x2, 0x20
+DESCRIPTOR_STORAGE_BUFFER = 7
+SHADER_COMPUTE = 0x20
+BIND_COMPUTE = 1
+STAGE_COMPUTE, STAGE_TRANSFER, STAGE_HOST = 0x800, 0x1000, 0x4000
+SHADER_READ, SHADER_WRITE, TRANSFER_READ, TRANSFER_WRITE, HOST_READ = (
+    0x20,
+    0x40,
+    0x800,
+    0x1000,
+    0x2000,
+)
+ENUMERATE_PORTABILITY = 0x1
+VALIDATE_SYNCHRONIZATION = 4
+SEVERITY_WARNING, SEVERITY_ERROR = 0x100, 0x1000
+MESSAGE_VALIDATION, MESSAGE_PERFORMANCE = 0x2, 0x4
+WHOLE = FOREVER = 2**64 - 1

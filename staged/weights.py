@@ -1,0 +1,51 @@
+"""Runs the prepare graph, and shares its results among all the programs that need the same ones."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from staged.ir.dtypes import NDArray
+from staged.ir.graph import Graph
+from staged.ir.interpreter import interpret
+from staged.ir.literal import Literal
+from staged.runtime import Executable
+
+_resident: weakref.WeakValueDictionary[tuple[Hashable, bytes], Any] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def prepare_weights(
+    prepare: Graph, inputs: Sequence[NDArray], names: Sequence[str], executable: Executable
+) -> list[Any]:
+    """The graph's results, resident on the device. `names` identify the inputs' values for good."""
+    keys = [(executable.memory, digest) for digest in _digests(prepare, names)]
+    with _lock:
+        found = {key: weight for key in keys if (weight := _resident.get(key)) is not None}
+    missing = {key: var for key, var in zip(keys, prepare.outputs, strict=True) if key not in found}
+    values = interpret(Graph.pruned(prepare.inputs, prepare.nodes, missing.values()), inputs)
+    for key in reversed(missing):
+        found[key] = executable.upload(values.pop())
+    with _lock:
+        _resident.update(found)
+    return [found[key] for key in keys]
+
+
+def _digests(graph: Graph, names: Sequence[str]) -> list[bytes]:
+    """For each result, a digest of how it is computed and from what."""
+
+    def digest(*parts: object) -> bytes:
+        return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
+
+    known = {
+        var: digest(name, str(var.type)) for var, name in zip(graph.inputs, names, strict=True)
+    }
+    for node in graph.nodes:
+        params = [p.bits if isinstance(p, Literal) else p for p in node.params.values()]
+        for position, var in enumerate(node.outputs):
+            operands = [known[operand] for operand in node.inputs]
+            known[var] = digest(node.primitive.name, params, operands, position, str(var.type))
+    return [known[var] for var in graph.outputs]

@@ -1,0 +1,146 @@
+"""The bundled ResNet-50 in the peers' own formats, with batch norm folded as their tools do."""
+
+import os
+
+import numpy as np
+
+
+def _folded(layer):
+    gain = layer["scale"] / np.sqrt(layer["variance"] + np.float32(1e-5))
+    return layer["filters"] * gain[:, None, None, None], layer["bias"] - layer["mean"] * gain
+
+
+def _build(params, graph):
+    x = graph.max_pool(graph.conv("input", *_folded(params["stem"]), stride=2, relu=True))
+    for depth, stage in enumerate(params["stages"]):
+        for position, block in enumerate(stage):
+            stride = 2 if depth and not position else 1
+            x, shortcut = graph.fork(x)
+            if "shortcut" in block:
+                shortcut = graph.conv(shortcut, *_folded(block["shortcut"]), stride, relu=False)
+            x = graph.conv(x, *_folded(block["reduce"]), 1, relu=True)
+            x = graph.conv(x, *_folded(block["spatial"]), stride, relu=True)
+            x = graph.add_relu(graph.conv(x, *_folded(block["expand"]), 1, relu=False), shortcut)
+    return graph.classify(x, params["classifier"]["weight"], params["classifier"]["bias"])
+
+
+class _OnnxGraph:
+    def __init__(self):
+        import onnx
+
+        self.onnx, self.nodes, self.weights = onnx, [], []
+
+    def node(self, op, *inputs, **attributes):
+        names = []
+        for value in inputs:
+            if not isinstance(value, str):
+                self.weights.append(
+                    self.onnx.numpy_helper.from_array(value, f"w{len(self.weights)}")
+                )
+            names.append(value if isinstance(value, str) else self.weights[-1].name)
+        self.nodes.append(
+            self.onnx.helper.make_node(op, names, [f"t{len(self.nodes)}"], **attributes)
+        )
+        return self.nodes[-1].output[0]
+
+    def conv(self, x, filters, bias, stride, relu):
+        x = self.node(
+            "Conv", x, filters, bias, strides=[stride] * 2, pads=[filters.shape[-1] // 2] * 4
+        )
+        return self.node("Relu", x) if relu else x
+
+    def max_pool(self, x):
+        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+
+    def fork(self, x):
+        return x, x
+
+    def add_relu(self, x, y):
+        return self.node("Relu", self.node("Add", x, y))
+
+    def classify(self, x, weight, bias):
+        pooled = self.node("Flatten", self.node("GlobalAveragePool", x))
+        return self.node("Gemm", pooled, weight, bias, transB=1)
+
+
+def onnxruntime_runner(params, shape, threads):
+    import onnxruntime
+
+    graph = _OnnxGraph()
+    output, helper, float32 = _build(params, graph), graph.onnx.helper, graph.onnx.TensorProto.FLOAT
+    inputs = [helper.make_tensor_value_info("input", float32, shape)]
+    outputs = [helper.make_tensor_value_info(output, float32, None)]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "resnet50", inputs, outputs, graph.weights),
+        opset_imports=[helper.make_opsetid("", 17)],
+        ir_version=8,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
+    return lambda x: session.run(None, {"input": x})[0]
+
+
+class _NcnnGraph:
+    def __init__(self):
+        self.lines, self.blobs, self.weights = ["Input input 0 1 input"], 1, []
+
+    def layer(self, kind, inputs, settings="", outputs=1):
+        names = [f"t{self.blobs + at}" for at in range(outputs)]
+        self.blobs += outputs
+        self.lines.append(
+            f"{kind} {names[0]} {len(inputs)} {outputs} {' '.join(inputs + names)} {settings}"
+        )
+        return names if outputs > 1 else names[0]
+
+    def weighted(self, kind, x, settings, weight, bias):
+        self.weights += [bytes(4), weight.tobytes(), bias.tobytes()]  # A tag of 0 means float32.
+        return self.layer(kind, [x], f"0={len(weight)} {settings}")
+
+    def conv(self, x, filters, bias, stride, relu):
+        side = filters.shape[-1]
+        settings = f"1={side} 3={stride} 4={side // 2} 5=1 6={filters.size} 9={int(relu)}"
+        return self.weighted("Convolution", x, settings, filters, bias)
+
+    def max_pool(self, x):
+        return self.layer("Pooling", [x], "0=0 1=3 2=2 3=1 5=1")
+
+    def fork(self, x):
+        return self.layer("Split", [x], outputs=2)
+
+    def add_relu(self, x, y):
+        return self.layer("ReLU", [self.layer("BinaryOp", [x, y], "0=0")])
+
+    def classify(self, x, weight, bias):
+        pooled = self.layer("Pooling", [x], "0=1 4=1")
+        return self.weighted("InnerProduct", pooled, f"1=1 2={weight.size}", weight, bias)
+
+
+def ncnn_runner(params, folder, threads, float16_storage):
+    import ncnn
+
+    if not ncnn.get_gpu_count():
+        raise RuntimeError("ncnn found no Vulkan device, and would run on the CPU")
+    graph = _NcnnGraph()
+    output = _build(params, graph)
+    structure, weights = folder / "resnet50.param", folder / "resnet50.bin"
+    structure.write_text(
+        "\n".join(["7767517", f"{len(graph.lines)} {graph.blobs}", *graph.lines, ""])
+    )
+    weights.write_bytes(b"".join(graph.weights))
+
+    net = ncnn.Net()
+    net.opt.use_vulkan_compute, net.opt.num_threads = True, threads
+    net.opt.use_fp16_storage = net.opt.use_fp16_packed = float16_storage
+    net.opt.use_fp16_arithmetic = False
+    if net.load_param(os.fspath(structure)) or net.load_model(os.fspath(weights)):
+        raise RuntimeError("ncnn could not load the model")
+
+    def run(x):
+        with net.create_extractor() as extractor:
+            extractor.input("input", ncnn.Mat(x[0]).clone())
+            return np.array(extractor.extract(output)[1])[None]
+
+    return run, ncnn.get_gpu_info(ncnn.get_default_gpu_index()).device_name()

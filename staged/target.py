@@ -108,7 +108,8 @@ class VulkanTarget(Target):
 
 
 def check_target(target: Any) -> None:
-    if not isinstance(target, CpuTarget | VulkanTarget) and target not in ("cpu", "vulkan"):
+    is_name = isinstance(target, str) and target in ("cpu", "vulkan")
+    if not is_name and not isinstance(target, CpuTarget | VulkanTarget):
         raise TargetError(
             f"unknown target {target!r}",
             "The choices are 'cpu', 'vulkan', Target.cpu(...) and Target.vulkan().",

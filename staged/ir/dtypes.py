@@ -88,6 +88,6 @@ def cast(array: NDArray, dtype: DType) -> NDArray:
             too_high = wide >= float(high + 1)
             inside = np.where(too_high, 0, np.maximum(wide, float(low))).astype(dtype)
             return np.where(too_high, dtype.type(high), inside)
-        if BFLOAT16 in (array.dtype, dtype) and array.dtype != dtype:
+        if BFLOAT16 in (array.dtype, dtype) and array.dtype not in (dtype, FLOAT64):
             array = array.astype(FLOAT32, copy=False)
         return array.astype(dtype, copy=False)

@@ -59,6 +59,8 @@ class Placement:
             del group.members[var]
         if reason := reason or self._why_store(node, demands):
             demands = [self._store(var, reason)]
+            if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION):
+                demands[0].group.compute_per_row(demands[0].coords, var.type.size, _work(node))
         for demand in demands:
             for operand, coords in NodeElement(node, demand.coords, demand.group.pool).reads():
                 self._demands[operand][demand._replace(coords=coords)] = None

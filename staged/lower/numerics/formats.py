@@ -96,7 +96,7 @@ def converted(value: Value, source: DType, dtype: DType, half: HalfSupport) -> V
         return value.select(value.builder.constant(1, register), 0)
     if dtypes.is_float(source) and dtypes.is_integer(dtype):
         return _saturated(value, dtype)
-    if source == FLOAT64 and dtype == FLOAT16:
+    if source == FLOAT64 and dtype in dtypes.NARROW_FLOATS:
         value = _float32_rounded_to_odd(value)
     same_bits = dtypes.is_integer(register) and register.itemsize == value.dtype.itemsize
     return rounded(value.bitcast(register) if same_bits else value.convert(register), dtype, half)

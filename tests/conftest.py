@@ -1,0 +1,48 @@
+"""Every shader that a test compiles goes through spirv-val, and runs under validation."""
+
+import os
+import subprocess
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from staged.lower.spirv.module import Module
+from staged.runtime.vulkan.device import shared_device
+from tests.harness import tool
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    print_blob=True,
+)
+settings.register_profile(
+    "long", settings.get_profile("quick"), max_examples=400, derandomize=False
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Without a driver or the validation layers this raises, and the tests fail."""
+    return shared_device(validate=True)
+
+
+@pytest.fixture(autouse=True)
+def validated(device, monkeypatch):
+    unchecked = Module.binary
+
+    def binary(module):
+        words = unchecked(module)
+        command = [tool("spirv-val"), "--target-env", "vulkan1.1", "-"]
+        done = subprocess.run(command, input=words, capture_output=True, check=False)
+        assert done.returncode == 0, done.stderr.decode()
+        return words
+
+    monkeypatch.setattr(Module, "binary", binary)
+    yield
+    messages, device.instance.messages[:] = list(device.instance.messages), []
+    assert messages == []

@@ -1,0 +1,114 @@
+"""Targets to test on, and comparison with the interpreter."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import optree
+import pytest
+
+import staged
+from staged import Target, host
+from staged.ir import dtypes
+from staged.ir.interpreter import interpret
+from staged.numpy._promotion import number_as
+
+ROOT = Path(__file__).parent.parent
+_HOST = Target.cpu(threads=2)
+
+#: Tile shapes and caches are data, so other machines' schedules run here, on our instructions.
+TARGETS = {
+    "cpu": _HOST,
+    "vulkan": Target.vulkan(),
+    "avx512-tiles": replace(_HOST, vector_bytes=64, registers=32),
+    "neon-tiles": replace(_HOST, vector_bytes=16, registers=32),
+    "tiny-caches": replace(_HOST, l1_bytes=2048, l2_bytes=8192, threads=3),
+}
+if host.processor()[0] == "x86_64":
+    TARGETS["baseline"] = Target.cpu(features="baseline", threads=2)
+
+
+def on(*names):
+    chosen = [name for name in names if name in TARGETS]
+    return pytest.mark.parametrize("target", [TARGETS[name] for name in chosen], ids=chosen)
+
+
+on_both = on("cpu", "vulkan")
+on_each_instruction_set = on("cpu", "baseline", "vulkan")
+on_all = on(*TARGETS)
+
+
+def tool(name):
+    found = shutil.which(
+        name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    )
+    assert found, f"{name} is not installed"
+    return found
+
+
+def run_python(program, *arguments, cwd=ROOT, **environment):
+    """Runs a program, or with "-m" a module, in a new process."""
+    command = [program] if program == "-m" else ["-c", textwrap.dedent(program)]
+    return subprocess.run(
+        [sys.executable, *command, *map(str, arguments)],
+        env={**os.environ, **environment},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+
+
+def interpreted(function, *args, precision=None):
+    """The interpreter's results for the graph as traced, with only the precision rule applied."""
+    traced = staged.compile(function, precision=precision).trace(*args)
+    graph = staged.precision.rule.apply_precision(traced.graph, traced._precision)
+    leaves = [*optree.tree_leaves(args), traced._capture.closed_over]
+    inputs = []
+    for var in graph.inputs:
+        position, within = traced._capture.feeds[var]
+        leaf = leaves[position] if within is None else leaves[position]._leaves[within]
+        inputs.append(leaf if isinstance(leaf, np.ndarray) else number_as(leaf, var.type.dtype))
+    return traced._capture.results.unflatten(interpret(graph, inputs))
+
+
+def assert_same(actual, expected, tolerance=0.0):
+    """Equal types, and values within `tolerance` of the largest finite one. NaN equals NaN."""
+    actual, structure = optree.tree_flatten(actual)
+    expected, expected_structure = optree.tree_flatten(expected)
+    assert structure == expected_structure
+    for got, wanted in zip(actual, map(np.asarray, expected), strict=True):
+        assert type(got) is np.ndarray
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if not dtypes.is_float(got.dtype):
+            np.testing.assert_array_equal(got, wanted)
+            continue
+        with np.errstate(invalid="ignore"):
+            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+
+
+def check(function, *args, target, precision=None, tolerance=0.0):
+    actual = staged.compile(function, target=target, precision=precision)(*args)
+    assert_same(actual, interpreted(function, *args, precision=precision), tolerance)
+    return actual
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def small_integers(*shape, dtype=np.float32, seed=0):
+    """Sums of their products are exact in any order, so results can be compared bit for bit."""
+    return np.random.default_rng([seed, *shape]).integers(-4, 5, shape).astype(dtype)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(np.float64(actual) - expected) / np.linalg.norm(expected)

@@ -1,0 +1,78 @@
+"""ResNet-50 with its trained weights, against transformers. This downloads 102 MB once."""
+
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import staged
+from staged.errors import ModelError
+from tests.harness import on, relative_error
+from tests.resnet_inputs import INPUTS
+
+REFERENCES = np.load(Path(__file__).parent / "data/resnet50.npz")
+each_precision = pytest.mark.parametrize(
+    ("precision", "bound"), [("float32", 5e-5), ("float16", 5e-3)]
+)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return staged.models.load("resnet50")
+
+
+@pytest.fixture(scope="module")
+def params(model):
+    return staged.freeze(model.params)
+
+
+@on("cpu", "vulkan", "avx512-tiles", "baseline")
+@each_precision
+def test_a_photo(model, params, target, precision, bound):
+    x = INPUTS["photo"]()
+    lowered = staged.compile(model.apply, target=target, precision=precision).lower(params, x)
+    logits = lowered.compile()(params, x)
+    assert relative_error(logits, REFERENCES["photo"]) <= bound
+    assert model.labels[logits.argmax()] == "Egyptian cat"
+    assert len(lowered.kernels) <= 65
+    weight_bytes = sum(type.nbytes for type in lowered._lowering.program.weights)
+    assert weight_bytes < 26e6 * np.dtype(precision).itemsize
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
+@each_precision
+def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
+    f = staged.compile(model.apply, target=target, precision=precision)
+    assert relative_error(f(model.params, INPUTS["odd_batch"]()), REFERENCES["odd_batch"]) <= bound
+
+
+def test_outside_a_trace(model):
+    logits = model.apply(model.params, INPUTS["odd_batch"]())
+    assert relative_error(logits, REFERENCES["odd_batch"]) <= 5e-5
+
+
+def test_a_local_folder(model):
+    folder = Path(
+        huggingface_hub.try_to_load_from_cache("microsoft/resnet-50", "config.json")
+    ).parent
+    local = staged.models.load("resnet50", folder)
+    assert local.labels == model.labels
+    np.testing.assert_array_equal(local.params["stem"]["filters"], model.params["stem"]["filters"])
+    assert [x.shape for x in local.example_inputs()] == [(1, 3, 224, 224)]
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: None, "no such file"),
+        (lambda path: path.write_bytes(b"\x10\0\0\0\0\0\0\0{"), "cannot read"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "LFS pointer"),
+        (lambda path: save_file({"other": np.zeros(1)}, path), "not this model's checkpoint"),
+    ],
+)
+def test_a_bad_folder(tmp_path, write, message):
+    write(tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=message):
+        staged.models.load("resnet50", tmp_path)

@@ -1,0 +1,187 @@
+"""Each schedule against the interpreter, at sizes below, at and above the edges of its tiles."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import staged
+import staged.numpy as snp
+from staged import nn
+from staged.lower import backends
+from staged.lower.schedules import general
+from staged.lower.schedules.evaluation import Writer
+from tests.harness import check, normal, on, on_all, on_both, small_integers
+
+
+def around(*edges):
+    return st.sampled_from(sorted({n for edge in edges for n in (edge - 1, edge, edge + 1) if n}))
+
+
+ROWS = around(1, 4, 6, 8, 12, 16, 48)
+COLUMNS = around(1, 4, 8, 16, 32, 64, 128)
+DEPTHS = around(1, 4, 8, 16, 32, 64, 512, 768, 1024)
+LENGTHS = around(1, 4, 8, 16, 32, 64, 128, 256)
+PRECISIONS = st.sampled_from([None, "float16", "bfloat16"])
+
+
+def maybe_frozen(array, frozen):
+    return staged.freeze(array) if frozen else array
+
+
+@on_all
+@given(ROWS, DEPTHS, COLUMNS, PRECISIONS, st.booleans())
+def test_matmul_with_an_epilogue(target, rows, depth, columns, precision, frozen):
+    def f(x, weights, bias, residual):
+        y = x @ weights
+        return y, nn.relu(y * 0.5 + bias) + residual
+
+    weights = maybe_frozen(small_integers(depth, columns), frozen)
+    others = small_integers(columns), small_integers(rows, columns)
+    check(f, small_integers(rows, depth), weights, *others, target=target, precision=precision)
+
+
+@on_all
+def test_matmul_at_every_edge_of_the_register_tile(target):
+    """Hypothesis samples the combinations. This takes each height and width at least once."""
+    widths = [3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 48, 63, 64, 65]
+    shapes = [(rows, 2 + rows % 7, columns) for rows, columns in enumerate(widths, 1)]
+    pairs = [(small_integers(m, k), staged.freeze(small_integers(k, n))) for m, k, n in shapes]
+    check(lambda pairs: [x @ w for x, w in pairs], pairs, target=target)
+
+
+@on_both
+@given(st.integers(1, 3), ROWS, around(2, 8, 33), COLUMNS, st.booleans(), st.booleans(), st.data())
+def test_batched_and_transposed_matmul(target, batch, rows, depth, columns, left, right, data):
+    dtype = data.draw(st.sampled_from([np.float32, np.float16, np.float64, np.int32, np.int8]))
+    x = small_integers(batch, *((depth, rows) if left else (rows, depth)), dtype=dtype)
+    y = small_integers(batch, *((columns, depth) if right else (depth, columns)), dtype=dtype)
+    check(lambda x, y: (x.mT if left else x) @ (y.mT if right else y), x, y, target=target)
+
+
+@on("cpu", "tiny-caches", "avx512-tiles")
+@pytest.mark.parametrize("shape", [(301, 130, 70), (13, 1100, 530), (200, 600, 200)])
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_matmul_in_many_blocks_and_tasks(target, shape, precision):
+    rows, depth, columns = shape
+    x, y = small_integers(rows, depth), small_integers(depth, columns)
+    check(snp.matmul, x, y, target=target, precision=precision)
+
+
+@on_all
+@given(st.data())
+def test_convolution(target, data):
+    draw = data.draw
+    rank, groups = draw(st.sampled_from([1, 2, 2, 2, 3])), draw(st.sampled_from([1, 1, 1, 2, 5]))
+    channels, features = draw(around(2, 8, 16, 32, 64)), draw(around(2, 4, 8, 16, 64))
+
+    def per_axis(low, high):
+        return draw(st.tuples(*[st.integers(low, high)] * rank))
+
+    space, window = per_axis(1, 12 // rank + 2), per_axis(1, 3)
+    stride, dilation = per_axis(1, 3), per_axis(1, 2)
+    padding = list(zip(per_axis(0, 2), per_axis(0, 2), strict=True))
+    sides = zip(space, padding, window, dilation, strict=True)
+    assume(all(size + sum(pad) > (taps - 1) * gap for size, pad, taps, gap in sides))
+    batch, last = draw(st.integers(1, 2)), draw(st.booleans())
+    if last:
+        x = small_integers(batch, *space, channels * groups)
+        filters = small_integers(*window, channels, features * groups)
+    else:
+        x = small_integers(batch, channels * groups, *space)
+        filters = small_integers(features * groups, channels, *window)
+    layout = ("NWC", "NHWC", "NDHWC")[rank - 1] if last else None
+
+    def f(x, filters, bias):
+        options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        return nn.relu(nn.conv(x, filters, bias, layout=layout, **options))
+
+    filters, bias = maybe_frozen(filters, draw(st.booleans())), small_integers(features * groups)
+    check(f, x, filters, bias, target=target, precision=draw(PRECISIONS))
+
+
+@on_all
+@given(
+    st.integers(1, 3), LENGTHS | around(16384), st.sampled_from([np.float32, np.float16, np.int8])
+)
+def test_pointwise(target, rows, length, dtype):
+    def f(x, row, column, transposed):
+        return (
+            x * row + column,
+            x - transposed.T,
+            snp.flip(x, 1),
+            x[:, ::2] + snp.arange(rows)[:, None],
+        )
+
+    shapes = (rows, length), (length,), (rows, 1), (length, rows)
+    check(f, *(small_integers(*shape, dtype=dtype) for shape in shapes), target=target)
+
+
+@on_all
+@given(st.integers(1, 5), LENGTHS)
+def test_rows(target, rows, length):
+    def f(x, scale):
+        return nn.softmax(x), nn.layer_norm(x, scale), snp.argmax(x, -1), snp.var(x, -1)
+
+    check(f, normal(rows, length), normal(length), target=target, tolerance=2e-6)
+
+
+@on_all
+@given(
+    st.tuples(around(2), around(4, 16), LENGTHS), st.sets(st.integers(0, 2), min_size=1), st.data()
+)
+def test_reductions_over_any_axes(target, shape, axes, data):
+    dtype = data.draw(st.sampled_from([np.float32, np.float16, np.int32, np.uint8, np.bool_]))
+    axes = tuple(axes)
+
+    def f(x):
+        return x.sum(axes), x.min(axes), x == x.max(axes, keepdims=True)
+
+    check(f, small_integers(*shape).astype(np.int32).astype(dtype), target=target)
+
+
+@on_both
+@pytest.mark.parametrize("length", [16383, 16384, 16385, 20480, 1_000_003])
+def test_long_reductions_are_divided(target, length):
+    x, y = small_integers(2, length), small_integers(length, 5)
+    check(lambda x, y: (x.sum(), x.max(1), y.sum(0), x @ y, x[0] @ x[1]), x, y, target=target)
+    check(nn.softmax, normal(2, length), target=target, tolerance=1e-5)
+
+
+@on_both
+@given(around(4, 8, 16), st.integers(3, 9), st.integers(1, 3), st.integers(1, 2), st.booleans())
+def test_pooling(target, channels, side, window, stride, last):
+    x = small_integers(2, side, side + 1, channels)
+    options = {"stride": stride, "padding": window // 2, "layout": "NHWC" if last else "NCHW"}
+
+    def f(x):
+        return nn.max_pool(x, window, **options), nn.avg_pool(x, window, **options)
+
+    check(f, x, target=target, tolerance=1e-6)
+
+
+@on_all
+@given(around(1, 8, 16), around(1, 4, 16), st.sampled_from([np.int32, np.int64, np.uint8]))
+def test_lookups(target, count, width, dtype):
+    positions = np.random.default_rng(count).integers(-30, 30, count).astype(dtype)
+
+    def f(table, positions):
+        return table[positions] * 2, table.T[:, positions] - table.sum(0)[:, None]
+
+    check(f, small_integers(11, width), positions, target=target)
+
+
+@on_both
+@given(ROWS, around(2, 8), around(4, 16), PRECISIONS)
+def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, precision):
+    def schedule_plainly(backend, kernel, name):
+        writer = Writer(kernel, backend.machine)
+        general.plain(writer)
+        return writer.finish(name)
+
+    assert staged.lower.pipeline.schedule is backends.schedule
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(staged.lower.pipeline, "schedule", schedule_plainly)
+        x, w = small_integers(rows, depth), staged.freeze(small_integers(depth, columns))
+        f = lambda x, w: nn.softmax(nn.relu(x @ w))  # noqa: E731
+        check(f, x, w, target=target, precision=precision, tolerance=1e-6)

@@ -58,7 +58,8 @@ FUNCTIONS = {
             for name in ("sum", "max", "mean", "var", "argmin", "any")
             for array, axis in [(x, None), (x, 1), (i, -1)]
         ),
-        m.prod(x, 0), m.min(i, (0, 2)), m.std(x, 2, ddof=1), m.all(i, 0), m.argmax(x, keepdims=True),
+        m.prod(x, 0), m.min(i, (0, 2)), m.std(x, 2, ddof=1), m.all(i, 0),
+        m.argmax(x, keepdims=True),
         m.sum(m.less(x, 0)), m.sum(m.astype(i, m.int8)), m.mean(m.astype(i, m.float16), 1),
     ],
     "products": lambda m, x, y, i: [

@@ -75,6 +75,6 @@ def test_importing_loads_neither_llvm_nor_vulkan_nor_jax():
     done = run_python("""
         import sys, staged
         maps = open("/proc/self/maps").read()
-        print([name for name in ("jax", "torch", "llvmlite") if name in sys.modules], "vulkan" in maps)
+        print(sorted({"jax", "torch", "llvmlite"} & set(sys.modules)), "vulkan" in maps)
     """)
     assert done.stdout == "[] False\n", done.stderr

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import venv
 import zipfile
 
 import numpy as np
@@ -66,3 +67,15 @@ def test_photos_as_cameras_and_editors_save_them(tmp_path):
     grey = read_image(path)
     Image.fromarray(np.asarray(photo.convert("L")).astype(np.uint16) * 257).save(path)
     np.testing.assert_array_equal(read_image(path), grey)
+
+
+@pytest.mark.long
+def test_the_demo_runs_after_installing_from_git(tmp_path):
+    venv.create(tmp_path, with_pip=True)
+    python = tmp_path / "bin/python"
+    subprocess.run(
+        [python, "-m", "pip", "install", f"staged[models] @ git+{ROOT.as_uri()}"], check=True
+    )
+    command = [python, "-I", "-m", "staged", "demo"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert [row[3] for row in rows(done.stdout)] == ["Egyptian cat"] * 4

@@ -1,0 +1,42 @@
+# Shared by scripts/demo and scripts/test. Set PYTHON to choose the interpreter.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv="$root/.venv"
+python=${PYTHON:-python3}
+
+# install_packages NAME...: installs those Debian or Ubuntu packages that are missing.
+install_packages() {
+    if ! command -v apt-get >/dev/null; then
+        echo "Without apt-get, install your system's counterparts of: $*" >&2
+        return 0
+    fi
+    local name missing=() as_root=()
+    for name in "$@"; do
+        [ "$(dpkg-query -W -f='${db:Status-Status}\n' "$name" 2>/dev/null | sort -u)" = installed ] ||
+            missing+=("$name")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    echo "Installing system packages: ${missing[*]}" >&2
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq >&2 || true # One unreachable source should not stop us.
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
+}
+
+# install_staged EXTRA: puts this checkout, with that extra, into .venv.
+install_staged() {
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "staged needs Python 3.11 or later. Set PYTHON to one." >&2
+        return 1
+    fi
+    if [ ! -x "$venv/bin/pip" ]; then
+        "$python" -c 'import ensurepip' 2>/dev/null ||
+            install_packages "$("$python" -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])')"
+        "$python" -m venv --clear "$venv"
+    fi
+    if ! cmp -s "$root/pyproject.toml" "$venv/installed-$1"; then
+        echo "Installing staged[$1] into $venv" >&2
+        "$venv/bin/pip" install --quiet --editable "$root[$1]" >&2
+        cp "$root/pyproject.toml" "$venv/installed-$1"
+    fi
+}

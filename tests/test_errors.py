@@ -28,6 +28,8 @@ WHILE_TRACING = [
     (lambda x: x[:0][0], ShapeError, "outside"),
     (lambda x: x[:0].max(), ShapeError, "no elements"),
     (lambda x: snp.concatenate([x, x.T]), ShapeError, "other axes must be equal"),
+    (lambda x: x[0, 0].reshape((1,) * 70), ShapeError, "at most 64 axes"),
+    (lambda x: snp.zeros((10**7,) * 3), ShapeError, "too large"),
     (lambda x: snp.zeros((-1, 2)), ShapeError, "negative"),
     (lambda x: snp.einsum("ij,ij", x, x.T), ShapeError, "sizes 2 and 3"),
     (lambda x: nn.conv(IMAGE, normal(8, 4, 3, 3)), ShapeError, "C = 3 and groups = 1"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,17 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{dtypes.name(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape | None:
+    """NumPy's rule, without its limits on rank and size. None where the shapes do not fit."""
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            return None
+        result.append(others.pop() if others else 1)
+    return tuple(reversed(result))
 
 
 @dataclass(frozen=True, eq=False)

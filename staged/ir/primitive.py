@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
+from staged.errors import ShapeError
 from staged.ir.dtypes import NDArray, Shape
 from staged.ir.graph import TensorType
 from staged.ir.index import Axis, Coords
 from staged.ir.scalar import Expr
+
+_MOST_AXES = 64  # NumPy's limit.
+_MOST_ELEMENTS = 2**56  # So that every byte offset fits in 64 bits.
 
 
 class Kind(enum.Enum):
@@ -99,7 +104,14 @@ class Primitive:
         self, types: Sequence[TensorType], params: Mapping[str, Any]
     ) -> tuple[TensorType, ...]:
         inferred = self.infer(*types, **params)
-        return tuple(inferred) if self.several_results else (inferred,)
+        results = tuple(inferred) if self.several_results else (inferred,)
+        for type in results:
+            if len(type.shape) > _MOST_AXES or math.prod(filter(None, type.shape)) > _MOST_ELEMENTS:
+                raise ShapeError(
+                    f"{self.name} would give {type}, which is too large",
+                    f"An array has at most {_MOST_AXES} axes and 2^56 elements.",
+                )
+        return results
 
     def run(self, arrays: Sequence[NDArray], params: Mapping[str, Any]) -> list[NDArray]:
         with np.errstate(all="ignore"):

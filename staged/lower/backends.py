@@ -13,7 +13,7 @@ from staged.lower.kernel import Kernel
 from staged.lower.llvm.emit import emit_module
 from staged.lower.loops import Loops, most_iterations
 from staged.lower.numerics.formats import HalfSupport
-from staged.lower.schedules import general, gpu_tile, simd_tile
+from staged.lower.schedules import blocking, general, gpu_tile, simd_tile
 from staged.lower.schedules.evaluation import Machine, Writer
 from staged.lower.spirv.emit import emit_shader, group_counts
 from staged.lower.spirv.module import Module
@@ -67,7 +67,7 @@ class _Cpu:
         )
 
     def panel_width(self, columns: int, dtype: DType) -> int:
-        return simd_tile.panel_width(self._target, columns, dtype)
+        return blocking.panel_width(self._target, columns, dtype)
 
     def tile(self, writer: Writer) -> None:
         simd_tile.contraction(writer, self._target)

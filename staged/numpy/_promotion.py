@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from staged.errors import DTypeError, ShapeError, TracerError
 from staged.ir import dtypes
 from staged.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape
+from staged.ir.graph import broadcast_shapes
 from staged.ir.tracing import (
     Array,
     Tracer,
@@ -55,6 +57,8 @@ def number_as(value: float, dtype: DType) -> dtypes.NDArray:
                 "Convert the array to a wider dtype first.",
             )
         return np.asarray(value, dtype)
+    if isinstance(value, int) and value.bit_length() > 1023:
+        value = math.inf if value > 0 else -math.inf
     return dtypes.cast(np.asarray(value, FLOAT64), dtype)
 
 
@@ -160,15 +164,15 @@ def broadcast(value: Array, shape: Shape) -> Array:
 
 
 def common_shape(name: str, values: Sequence[Array], shapes: Sequence[Shape] = ()) -> Shape:
-    try:
-        return np.broadcast_shapes(*(shapes or [value.shape for value in values]))
-    except ValueError:
+    shape = broadcast_shapes(*(shapes or [value.shape for value in values]))
+    if shape is None:
         types = " with ".join(str(type_of(value)) for value in values)
         error = ShapeError(
             f"{name} cannot broadcast {types}", "From the last axis back, sizes must match or be 1."
         )
         name_arguments(error, values)
-        raise error from None
+        raise error
+    return shape
 
 
 def as_integer(value: Any, subject: str) -> int:

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from staged.ir import dtypes
-from staged.ir.graph import Graph, Node, Var
+from staged.ir.graph import Graph, Node, Var, broadcast_shapes
 from staged.ir.primitive import Kind
 from staged.ops import elementwise, views
 from staged.passes.rewrite import Rewriter, rewrite
@@ -67,8 +65,8 @@ def _before_broadcast(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var]
     for var in inputs:
         spread = new.producer(var, views.broadcast)
         sources.append(spread.inputs[0] if spread else var)
-    shape = np.broadcast_shapes(*(var.type.shape for var in sources))
-    if sources == inputs:
+    shape = broadcast_shapes(*(var.type.shape for var in sources))
+    if sources == inputs or shape is None:
         return None
     operands = [
         var if var.type.shape in ((), shape) else new.emit(views.broadcast, var, shape=shape)

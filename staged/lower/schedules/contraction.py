@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from staged.ir.dtypes import FLOAT16
 from staged.ir.index import Axis, Index, ceil_div, volume
 from staged.lower.loops import Value
 from staged.lower.numerics import formats
@@ -25,6 +26,13 @@ class Contraction:
         self.lhs, rhs = self._total.args[0].args
         rhs = rhs.args[0] if rhs.op == "convert" else rhs
         self.packed, self._packed_dtype = writer.buffers[rhs.detail], rhs.dtype
+        self.widens_in_software = rhs.dtype == FLOAT16 and self.packed.dtype != FLOAT16
+
+    @property
+    def has_contiguous_rows(self) -> bool:
+        """Whether the left operand can be read where it lies, with no padding or widening."""
+        index = self.lhs.index if self.lhs.op == "load" and self.segments == 1 else None
+        return index is not None and index.stride(self.run) == 1
 
     def left(self, batch: Index, row: Index, segment: Index, at: Index, lanes: Lanes) -> Value:
         """The left operand, padded and widened. Rows past the last repeat it."""

@@ -1,0 +1,96 @@
+"""Sizes a contraction's register tile, cache blocks and tasks from the processor's description."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from staged.ir.dtypes import DType
+from staged.ir.index import ceil_div
+from staged.lower.schedules.contraction import Contraction
+from staged.target import CpuTarget
+
+_TASKS_PER_THREAD = 4
+_SMALLEST_TASK = 200_000  # Multiply-adds: below this, handing work over costs more than doing it.
+_FMA_IN_FLIGHT = 8  # Two units with a latency of four cycles.
+_TALLEST_TILE = 8
+
+
+def lanes_of(target: CpuTarget, dtype: DType) -> int:
+    return target.vector_bytes // dtype.itemsize
+
+
+def panel_width(target: CpuTarget, columns: int, dtype: DType) -> int:
+    """Two vectors with 16 registers, and four with 32. It ignores the number of rows, so that
+    every batch size shares one packed copy of the weights."""
+    lanes = lanes_of(target, dtype)
+    return min(target.registers // 8, ceil_div(columns, lanes)) * lanes
+
+
+@dataclass(frozen=True)
+class Blocking:
+    #: Of a register tile.
+    rows: int
+    #: A block of depth is this many whole segments, or this long a part of one.
+    segments: int
+    run: int
+    #: Of a task.
+    tiles: int
+    panels: int
+    #: Whether a block of narrow weights is widened once for all its tiles. It pays only where
+    #: the processor has no instruction for that.
+    widens: bool
+
+    @property
+    def depth(self) -> int:
+        return self.segments * self.run
+
+
+def choose_blocking(product: Contraction, target: CpuTarget) -> Blocking:
+    lanes, itemsize = lanes_of(target, product.dtype), product.dtype.itemsize
+    rows = _tile_rows(product.rows.size, product.panel // lanes, target)
+    all_tiles = ceil_div(product.rows.size, rows)
+
+    # The tallest tile's rows take half of the level 1 cache.
+    deepest = target.l1_bytes // 2 // (_TALLEST_TILE * itemsize)
+    run = product.run.size
+    if run > deepest:
+        run = ceil_div(_balanced(run, deepest), lanes) * lanes
+    segments = _balanced(product.segments, deepest // product.run.size)
+
+    # The weights take half of the level 2 cache, and waiting partial sums a quarter.
+    widens = product.widens_in_software and all_tiles > 1
+    weight_bytes = product.packed.dtype.itemsize + (itemsize if widens else 0)
+    panel_bytes = segments * run * product.panel * weight_bytes
+    panels, tiles = _balanced(product.panels, target.l2_bytes // 2 // panel_bytes), all_tiles
+    if segments * run < product.depth:
+        tiles = _balanced(tiles, target.l2_bytes // 4 // (rows * panels * product.panel * itemsize))
+
+    def tasks() -> int:
+        return product.batch.size * ceil_div(all_tiles, tiles) * ceil_div(product.panels, panels)
+
+    work = product.batch.size * product.rows.size * product.columns.size * product.depth
+    while tasks() < min(_TASKS_PER_THREAD * target.threads, work // _SMALLEST_TASK):
+        if tiles > 1 and (2 * tiles * rows > panels * product.panel or panels == 1):
+            tiles = ceil_div(tiles, 2)
+        elif panels > 1:
+            panels = ceil_div(panels, 2)
+        else:
+            break
+    return Blocking(rows, segments, run, tiles, panels, widens)
+
+
+def _balanced(total: int, most: int) -> int:
+    """The size of the fewest equal parts that are no larger than `most`."""
+    return ceil_div(total, ceil_div(total, max(most, 1)))
+
+
+def _tile_rows(total: int, vectors: int, target: CpuTarget) -> int:
+    """The height that wastes least, of those that fit in the registers."""
+    spare = vectors + (1 if target.has_fma else 2)
+    tallest = min((target.registers - spare) // vectors, _TALLEST_TILE, total)
+
+    def cost(rows: int) -> int:
+        multiply_adds = max(rows * vectors, _FMA_IN_FLIGHT + 1)
+        return ceil_div(total, rows) * (4 * multiply_adds + vectors)
+
+    return min(range(tallest, 0, -1), key=cost)

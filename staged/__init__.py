@@ -7,8 +7,32 @@ module is internal.
 from staged import errors, models, nn, numpy, stages
 from staged.api import compile
 from staged.frozen import freeze
+from staged.resident import DeviceArray
 from staged.target import Target
+from staged.transforms.autodiff import grad, jvp, stop_gradient, value_and_grad, vjp
+from staged.transforms.batching import vmap
+from staged.transforms.control_flow import cond, fori_loop, scan, while_loop
 
 __version__ = "0.1.0"
 
-__all__ = ["Target", "compile", "errors", "freeze", "models", "nn", "numpy", "stages"]
+__all__ = [
+    "DeviceArray",
+    "Target",
+    "compile",
+    "cond",
+    "errors",
+    "fori_loop",
+    "freeze",
+    "grad",
+    "jvp",
+    "models",
+    "nn",
+    "numpy",
+    "scan",
+    "stages",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]

@@ -8,14 +8,18 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, ParamSpec, overload
 
 from staged.arguments import Arguments, Parameters
-from staged.capture import Results, capture
+from staged.capture import capture
 from staged.errors import ArgumentError
-from staged.ir.dtypes import DType
-from staged.ir.tracing import Trace, is_tracing, replay
+from staged.ir.dtypes import DType, NDArray
+from staged.ir.graph import Graph
+from staged.ir.structure import structure_of
+from staged.ir.tracing import Trace, is_tracing, outermost_trace, replay
 from staged.precision.rule import apply_precision, parse_precision
+from staged.results import Results
 from staged.stages import Compiled, Lowered, Traced
 from staged.target import Target, as_target, check_target
 
@@ -80,6 +84,8 @@ class CompiledFunction(Generic[_Params]):
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside another trace, the function keeps its precision and takes the caller's target."""
+        outermost = outermost_trace()
+        outermost.runner = outermost.runner or functools.partial(_run_graph, self._target)
         if self._precision is None:
             return self._function(*args, **kwargs)
         with Trace() as trace:
@@ -116,8 +122,30 @@ class CompiledFunction(Generic[_Params]):
         method._cache = self._instance_caches[key][0]
         return method
 
+    def __deepcopy__(self, memo: Any) -> CompiledFunction[_Params]:
+        return self  # As for any function.
+
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__name__', self._function)} for {self._target}>"
+
+
+@dataclass(frozen=True)
+class _ByStructure:
+    structure: Hashable
+    graph: Graph = field(compare=False)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled_graph(target: str | Target, key: _ByStructure) -> CompiledFunction[...]:
+    return compile(lambda *arrays: replay(key.graph, arrays), target=target)
+
+
+def _run_graph(target: str | Target, graph: Graph, arrays: list[NDArray]) -> list[NDArray]:
+    """For `grad(compiled)` and its kin, which trace at every call but compile only once."""
+    results: list[NDArray] = _compiled_graph(target, _ByStructure(structure_of(graph), graph))(
+        *arrays
+    )
+    return results
 
 
 @overload
@@ -128,6 +156,7 @@ def compile(
     precision: str | None = ...,
     static_argnums: int | Iterable[int] = ...,
     static_argnames: str | Iterable[str] = ...,
+    donate_argnums: int | Iterable[int] = ...,
 ) -> CompiledFunction[_Params]: ...
 
 
@@ -139,6 +168,7 @@ def compile(
     precision: str | None = ...,
     static_argnums: int | Iterable[int] = ...,
     static_argnames: str | Iterable[str] = ...,
+    donate_argnums: int | Iterable[int] = ...,
 ) -> Callable[[Callable[_Params, Any]], CompiledFunction[_Params]]: ...
 
 
@@ -149,6 +179,7 @@ def compile(
     precision: str | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    donate_argnums: int | Iterable[int] = (),
 ) -> Any:
     """Compiles a function of pytrees of arrays. Use it as a decorator, or call it.
 
@@ -158,6 +189,8 @@ def compile(
         those or "float32", float64 is computed as float32. Results keep their dtypes.
     static_argnums, static_argnames: arguments that are Python values while tracing. Each new
         value compiles again. Strings, None and callables are always static.
+    donate_argnums: arguments to update in place. A result of the same shape and dtype takes over
+        each one's buffer, and stays on the device as a `DeviceArray`, to be donated again.
     """
     check_target(target)
     narrow = parse_precision(precision)
@@ -168,7 +201,7 @@ def compile(
                 f"compile needs a function, got {function!r}",
                 "Options go by keyword, as in @compile(target='cpu').",
             )
-        parameters = Parameters(function, static_argnums, static_argnames)
+        parameters = Parameters(function, static_argnums, static_argnames, donate_argnums)
         return CompiledFunction(function, target, narrow, parameters)
 
     return decorate if fn is None else decorate(fn)

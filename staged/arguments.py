@@ -16,6 +16,7 @@ from staged.frozen import Frozen
 from staged.ir import dtypes
 from staged.ir.tracing import Tracer, refuse_escaped
 from staged.leaves import leaf_key, leaf_names, normalised, static_key
+from staged.resident import DeviceArray
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _SUPPORTED = frozenset(dtypes.ALL)
@@ -29,12 +30,17 @@ class Static:
 
 
 class Parameters:
-    """A function's parameter names, and which are static. Either spelling implies the other."""
+    """A function's parameter names, and which are static or donated."""
 
     def __init__(
-        self, function: Callable[..., Any], static_argnums: Any, static_argnames: Any
+        self,
+        function: Callable[..., Any],
+        static_argnums: Any,
+        static_argnames: Any,
+        donate_argnums: Any = (),
     ) -> None:
         numbers = _as_tuple(static_argnums, int, "static_argnums")
+        donated = _as_tuple(donate_argnums, int, "donate_argnums")
         names = _as_tuple(static_argnames, str, "static_argnames")
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -44,24 +50,30 @@ class Parameters:
         self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         count, known = len(self._positional), [parameter.name for parameter in parameters]
         any_number = inspect.Parameter.VAR_POSITIONAL in kinds
-        unknown: list[Any] = [n for n in numbers if not any_number and not -count <= n < count]
+        unknown: list[Any] = [
+            n for n in numbers + donated if not any_number and not -count <= n < count
+        ]
         unknown += [
             n for n in names if n not in known and inspect.Parameter.VAR_KEYWORD not in kinds
         ]
         if unknown:
             raise ArgumentError(
-                f"the static argument {unknown[0]!r} is not a parameter of the function",
+                f"the argument {unknown[0]!r} is not a parameter of the function",
                 f"Its parameters are: {', '.join(known)}.",
             )
         self._static_numbers = {n if any_number else n % count for n in numbers}
         self._static_numbers.update(at for at, name in enumerate(self._positional) if name in names)
         self._static_names = {*names, *(self.name(at) for at in self._static_numbers if at >= 0)}
+        self.donated = {n if any_number else n % count for n in donated}
+        if both := self.donated & self._static_numbers:
+            raise ArgumentError(f"the argument {self.name(min(both))} is both static and donated")
 
     def without_first(self) -> Parameters:
         """Those of the method, once it is bound to an instance."""
         bound = copy.copy(self)
         bound._positional = self._positional[1:]
         bound._static_numbers = {n - (n > 0) for n in self._static_numbers if n}
+        bound.donated = {n - (n > 0) for n in self.donated if n}
         return bound
 
     def name(self, position: int) -> str:
@@ -89,7 +101,7 @@ def _as_tuple(values: Any, type: type, option: str) -> tuple[Any, ...]:
 
 
 class Arguments:
-    """The leaves are `Frozen`, `Static`, or as `leaves.normalised` leaves them."""
+    """The leaves are `Frozen`, `Static`, `DeviceArray`, or as `leaves.normalised` leaves them."""
 
     def __init__(
         self, parameters: Parameters, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -113,12 +125,32 @@ class Arguments:
             return leaf.shape, leaf.dtype
         if isinstance(leaf, Frozen):
             return leaf._signature
+        if isinstance(leaf, DeviceArray):
+            leaf._check_alive()
+            return leaf.shape, leaf.dtype
         if isinstance(leaf, Static):
             return static_key(leaf.value, name)
         if isinstance(leaf, Tracer):
             refuse_escaped(leaf)
         self.leaves[position] = normalised(leaf, f"the argument {name}")
         return leaf_key(self.leaves[position], name)
+
+    def donated_leaves(self) -> set[int]:
+        """Frozen weights and Python numbers have no buffer to give."""
+        positional, keywords = self.structure.children()
+        numbers = {n + positional.num_children if n < 0 else n for n in self._parameters.donated}
+        names = set(map(self._parameters.name, numbers))
+        marks = [
+            *(at in numbers for at in range(positional.num_children)),
+            *(k in names for k in keywords.entries()),
+        ]
+        parts = zip(marks, [*positional.children(), *keywords.children()], strict=True)
+        flags = enumerate(mark for mark, part in parts for _ in range(part.num_leaves))
+        return {
+            at
+            for at, mark in flags
+            if mark and isinstance(self.leaves[at], np.ndarray | DeviceArray)
+        }
 
     def names(self) -> list[str]:
         positional, keywords = self.structure.children()

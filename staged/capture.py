@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
 from staged.arguments import Arguments, Static
-from staged.frozen import Frozen, _thawed, freeze
+from staged.frozen import Frozen, freeze
 from staged.ir.dtypes import DType
 from staged.ir.graph import Graph, TensorType, Var
-from staged.ir.tracing import Array, Trace, Tracer, type_of
-from staged.leaves import is_static, leaf_names, normalised
-from staged.numpy._promotion import is_weak, number_dtype, operand
+from staged.ir.tracing import Trace, Tracer, type_of
+from staged.leaves import is_static, leaf_names
+from staged.numpy._promotion import is_weak, number_dtype
+from staged.resident import DeviceArray
+from staged.results import Results
 from staged.source import user_line
 
 
@@ -27,36 +28,13 @@ class Feed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Results:
-    """The shape of what a function returned. Static leaves pass through, by their position."""
-
-    structure: optree.PyTreeSpec
-    static: dict[int, Any]
-
-    @staticmethod
-    def flatten(returned: Any) -> tuple[Results, list[Array]]:
-        leaves, structure = optree.tree_flatten(optree.tree_map(_thawed, returned))
-        arrays = [
-            leaf if isinstance(leaf, Tracer) else operand(normalised(leaf, name))
-            for leaf, name in zip(leaves, leaf_names(structure, "the result"), strict=True)
-            if not is_static(leaf)
-        ]
-        return Results(structure, {at: x for at, x in enumerate(leaves) if is_static(x)}), arrays
-
-    def unflatten(self, arrays: Sequence[Array]) -> Any:
-        leaves = list(arrays)
-        for position, value in self.static.items():
-            leaves.insert(position, value)
-        return self.structure.unflatten(leaves)
-
-
-@dataclass(frozen=True)
 class Capture:
     graph: Graph
     feeds: dict[Var, Feed]
     #: The arrays that the function closed over. Feeds find them after the call's own leaves.
     closed_over: Frozen
     results: Results
+    donated: list[Var]
 
     @property
     def frozen(self) -> list[Var]:
@@ -73,7 +51,7 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
             return leaf._structure.unflatten(inner)
         if isinstance(leaf, Static) or is_static(leaf):
             return leaf.value if isinstance(leaf, Static) else leaf
-        if isinstance(leaf, np.ndarray):
+        if isinstance(leaf, np.ndarray | DeviceArray):
             return Tracer(trace, new_input(type_of(leaf), name, feed), source)
         inputs: dict[DType, Var] = {}
 
@@ -101,4 +79,6 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
         results, arrays = Results.flatten(function(*args, **kwargs))
         graph = trace.finish(arrays)
     feeds.update((var, Feed(len(arguments.leaves), at)) for at, var in enumerate(trace.captured))
-    return Capture(graph, feeds, freeze(list(trace.captured.values())), results)
+    given = arguments.donated_leaves()
+    donated = [var for var in trace.inputs if feeds[var].leaf in given]
+    return Capture(graph, feeds, freeze(list(trace.captured.values())), results, donated)

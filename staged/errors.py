@@ -14,6 +14,7 @@ __all__ = [
     "StagedError",
     "TargetError",
     "TracerError",
+    "UnsupportedError",
 ]
 
 
@@ -40,6 +41,10 @@ class DTypeError(StagedError, TypeError):
 
 class ArgumentError(StagedError, ValueError, TypeError):
     """An option or an argument is not one of those allowed."""
+
+
+class UnsupportedError(StagedError, AttributeError, TypeError):
+    """A function or a method that NumPy or JAX has, and staged does not."""
 
 
 class TracerError(StagedError, TypeError):

@@ -15,6 +15,8 @@ class Space(enum.Enum):
     ARGUMENT = "argument"
     WEIGHT = "weight"
     RESULT = "result"
+    #: An argument that stays on the device, and holds a result afterwards.
+    DONATED = "donated"
     ARENA = "arena"
 
 
@@ -33,12 +35,21 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Jump:
+    """Goes on at the step `to`: always, or only where the int32 at `unless` is 0."""
+
+    to: int
+    unless: Place | None
+
+
+@dataclass(frozen=True)
 class Program:
     arguments: tuple[TensorType, ...]
     weights: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
+    donated: tuple[TensorType, ...]
     arena_bytes: int
-    launches: tuple[Launch, ...]
+    steps: tuple[Launch | Jump, ...]
 
 
 @dataclass(frozen=True)
@@ -61,8 +72,9 @@ class NativeCode:
 
 @dataclass(frozen=True)
 class Shader:
-    """A SPIR-V module whose `main` takes buffer i at binding i of set 0."""
+    """A SPIR-V module whose `main` takes its buffers in set 0."""
 
     binary: bytes
     groups: tuple[int, int, int]
-    bindings: int
+    #: For each binding, the launch's buffer and the bytes of it that are bound.
+    bindings: tuple[tuple[int, range], ...]

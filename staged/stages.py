@@ -21,9 +21,11 @@ from staged.lower.backends import backend_for
 from staged.lower.listing import describe_launches
 from staged.lower.pipeline import lower
 from staged.numpy._promotion import number_as
+from staged.passes.donation import match_donations
 from staged.passes.pipeline import PASSES
 from staged.precision.rule import apply_precision
 from staged.program import NativeCode
+from staged.resident import DeviceArray
 from staged.runtime import Executable, Runner
 from staged.runtime.cpu.executable import CpuExecutable
 from staged.runtime.vulkan.device import shared_device
@@ -81,7 +83,8 @@ class Lowered:
         self._graph = graph
         self._target = _with_device_profile(traced._target)
         self._backend = backend_for(self._target)
-        self._lowering = lower(graph, traced._capture.frozen, self._backend)
+        self._donations = match_donations(graph, traced._capture.donated)
+        self._lowering = lower(graph, traced._capture.frozen, self._donations, self._backend)
         self._graphs.update(prepare=self._lowering.prepare, main=self._lowering.main)
 
     @property
@@ -135,8 +138,7 @@ class Compiled:
         self._lowered, self._capture = lowered, lowered._traced._capture
         lowering = lowered._lowering
         self._code = lowered._backend.code(lowering.functions)
-        inputs = lowering.main.inputs[: len(lowering.program.arguments)]
-        self._feeds = [(self._capture.feeds[var].leaf, var.type.dtype) for var in inputs]
+        self._feeds = [(self._capture.feeds[v].leaf, v.type.dtype) for v in lowering.arguments]
         self._frozen_leaves = sorted(
             {self._capture.feeds[var].leaf for var in self._capture.frozen}
         )
@@ -150,6 +152,9 @@ class Compiled:
 
     def __repr__(self) -> str:
         return self.as_text()
+
+    def __deepcopy__(self, memo: Any) -> Compiled:
+        return self  # A copy of loaded code would unload it twice.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         traced = self._lowered._traced
@@ -174,7 +179,16 @@ class Compiled:
             with self._lock:
                 slot.runner = slot.runner or self._bind(leaves)
         arrays = [_as_buffer(leaves[position], dtype) for position, dtype in self._feeds]
-        return self._capture.results.unflatten(slot.runner(arrays))
+        donations, executable = self._lowered._donations, self._executable
+        if not donations or executable is None:
+            return self._capture.results.unflatten(slot.runner(arrays, ()))
+        buffers = _take_buffers(
+            [leaves[self._capture.feeds[v].leaf] for v in donations.values()], executable
+        )
+        results: list[Any] = slot.runner(arrays, buffers)
+        for (position, var), buffer in zip(donations.items(), buffers, strict=True):
+            results.insert(position, DeviceArray(buffer, var.type, executable))
+        return self._capture.results.unflatten(results)
 
     def _bind(self, leaves: list[Any]) -> Runner:
         lowering, target = self._lowered._lowering, self._lowered._target
@@ -205,8 +219,17 @@ class _Runners:
         return self._next.get(frozen) or self._next.setdefault(frozen, _Runners())
 
 
+def _take_buffers(leaves: list[Any], executable: Executable) -> list[Any]:
+    """A NumPy array is copied to the device, and stays as it is. A `DeviceArray` is used up."""
+    handles = [leaf for leaf in leaves if isinstance(leaf, DeviceArray)]
+    if len(set(handles)) != len(handles):
+        raise ArgumentError("the same array is donated twice in one call")
+    copies = iter([executable.upload(leaf) for leaf in leaves if isinstance(leaf, np.ndarray)])
+    return [x._take(executable) if isinstance(x, DeviceArray) else next(copies) for x in leaves]
+
+
 def _as_buffer(leaf: Any, dtype: DType) -> NDArray:
     if not isinstance(leaf, np.ndarray):
-        return number_as(leaf, dtype)
+        return np.asarray(leaf) if isinstance(leaf, DeviceArray) else number_as(leaf, dtype)
     flags = leaf.flags
     return leaf if flags.c_contiguous and flags.aligned else leaf.copy()

@@ -42,6 +42,7 @@ class _DlpackOnly:
 
 
 @on_both
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
 def test_any_array_works_as_it_is(target):
     f, x = staged.compile(lambda x: x @ x + x, target=target), small_integers(6, 6)
     swapped = x.astype(x.dtype.newbyteorder())

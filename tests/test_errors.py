@@ -6,7 +6,14 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged import Target, nn
-from staged.errors import ArgumentError, DTypeError, ShapeError, TargetError, TracerError
+from staged.errors import (
+    ArgumentError,
+    DTypeError,
+    ShapeError,
+    TargetError,
+    TracerError,
+    UnsupportedError,
+)
 from tests.harness import normal
 
 X = normal(2, 3)
@@ -40,6 +47,13 @@ WHILE_TRACING = [
     (lambda x: nn.max_pool(IMAGE, 2, stride=0), ArgumentError, "positive integers"),
     (lambda x: nn.avg_pool(IMAGE, 2, padding="full"), ArgumentError, "'SAME', 'VALID'"),
     (lambda x: x.astype("complex64"), DTypeError, "dtypes are bool, int8"),
+    (lambda x: snp.fft, UnsupportedError, "staged.numpy.fft is not supported"),
+    (lambda x: np.unique(x), UnsupportedError, "numpy.unique(?s:.*)depends on the data"),
+    (lambda x: np.linalg.svd(x), UnsupportedError, "numpy.linalg.svd is not"),
+    (lambda x: staged.grad(snp.sin)(x), ShapeError, "one scalar result"),
+    (lambda x: staged.vmap(snp.add)(x, x.T), ShapeError, r"\[2, 3\]"),
+    (lambda x: staged.cond(True, lambda: x, lambda: x.T), ShapeError, "branches of cond differ"),
+    (lambda x: staged.fori_loop(0, 2, lambda i, c: c.T, x), ShapeError, "carry"),
     (lambda x: x & x, DTypeError, "takes bool, int8"),
     (lambda x: x[x], DTypeError, "must be integers"),
     (lambda x: x + "1", DTypeError, "got str"),

@@ -148,6 +148,17 @@ def test_long_chains_and_wide_sums_stay_within_limits(target):
     check(f, [small_integers(3, 3, seed=seed) for seed in range(70)], target=target)
 
 
+def test_a_graph_of_20000_nodes_compiles():
+    def f(x):
+        for step in range(5000):
+            x = snp.maximum(x * 0.5 + step, x)
+        return x
+
+    x = normal(16)
+    assert len(staged.compile(f).trace(x).graph.nodes) >= 20_000
+    check(f, x, target="cpu")
+
+
 @on_both
 def test_reshapes_between_transposes_do_not_blow_up(target):
     def f(x):

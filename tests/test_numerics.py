@@ -45,7 +45,10 @@ def test_exact_ops_match_the_interpreter_bit_for_bit(target, dtype):
     else:
         ops += [snp.bitwise_and, snp.bitwise_or, snp.bitwise_xor, lambda x, y: ~x]
     if dtypes.is_integer(dtype):
-        ops += [snp.floor_divide, snp.remainder]
+        ops += [snp.floor_divide, snp.remainder, snp.left_shift, snp.right_shift]
+    if dtypes.is_float(dtype):
+        ops += [snp.floor_divide, snp.remainder, lambda x, y: snp.rint(x)]
+        ops += [lambda x, y: snp.nextafter(snp.where(x == 0, 1, x), y), lambda x, y: snp.signbit(y)]
     x, y = np.meshgrid(edge_values(dtype), edge_values(dtype))
     check(lambda x, y: [op(x, y) for op in ops], x, y, target=target)
 
@@ -54,6 +57,16 @@ def test_exact_ops_match_the_interpreter_bit_for_bit(target, dtype):
 @each_dtype
 def test_conversions_match_the_interpreter_bit_for_bit(target, dtype):
     check(lambda x: [x.astype(to) for to in dtypes.ALL], edge_values(dtype), target=target)
+
+
+@on_both
+@each_dtype
+def test_a_cast_there_and_back_is_kept(target, dtype):
+    check(
+        lambda x: [x.astype(to).astype(dtype) for to in dtypes.ALL],
+        edge_values(dtype),
+        target=target,
+    )
 
 
 @on_both
@@ -120,6 +133,10 @@ FUNCTIONS = {
     "tanh": (snp.tanh, np.tanh),
     "sin": (snp.sin, np.sin),
     "cos": (snp.cos, np.cos),
+    "tan": (snp.tan, np.tan),
+    "atan": (snp.atan, np.arctan),
+    "log2": (snp.log2, np.log2),
+    "log10": (snp.log10, np.log10),
     "sqrt": (snp.sqrt, np.sqrt),
     "erf": (_erf, lambda x: _erf(x.astype(np.float64))),
 }

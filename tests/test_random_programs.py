@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import staged
 import staged.numpy as snp
 from staged import nn
-from tests.harness import check, on, small_integers
+from tests.harness import assert_same, check, interpreted, on, small_integers
 
 SIZES = [1, 2, 3, 4, 5, 8, 9, 16]
 MOST_ELEMENTS = 6000
@@ -110,6 +110,46 @@ class Program:
     def pool(self, x):
         return nn.max_pool(x, 2, padding="SAME") if x.ndim > 2 else x
 
+    def scalar(self):
+        return self.pick(self.values).ravel()[0].astype(snp.int32)
+
+    def update(self, x):
+        positions = self.pick(self.values).ravel()[: self.pick(SIZES)].astype(snp.int32)
+        place = x.at[(slice(None),) * self.axis(x) + (self.pick([positions, self.scalar()]),)]
+        return self.pick([place.set, place.add, place.max])(
+            place.get()[::-1] + 1 if place.get().ndim else 2
+        )
+
+    def order(self, x):
+        return self.pick([snp.sort, snp.cumsum])(x, self.axis(x))
+
+    def same_shape(self, x):
+        """A body that reads values from outside it, some of them computed only for it."""
+        outer, square = self.like(x) + 1, self.weights(x.shape[-1], x.shape[-1])
+        bodies = [
+            lambda y: y + outer * snp.exp(outer - outer),
+            lambda y: snp.flip(y) @ square + x @ square,
+            lambda y: y.at[0].add(x[-1]) - y.max(),
+            lambda y: staged.cond(y.sum() > 0, lambda: x, lambda: y.at[-1].set(y[0]) - outer),
+            lambda y: staged.fori_loop(0, 2, lambda i, z: snp.roll(z, 1) + y, x),
+        ]
+        body = self.pick(bodies)
+        return lambda y: snp.clip(body(y), -6, 6)
+
+    def branch(self, x):
+        return staged.cond(self.scalar() > 0, self.same_shape(x), self.same_shape(x), x)
+
+    def loop(self, x):
+        body, trips = self.same_shape(x), self.pick([0, 3, self.scalar() % 4])
+        return staged.fori_loop(0, trips, lambda i, pair: (pair[1], body(pair[0])), (x, -x))[0]
+
+    def scan(self, x):
+        body = self.same_shape(x)
+        last, sums = staged.scan(
+            lambda y, row: (body(y - row), y.max(0)), x, x[:3], reverse=self.pick([True, False])
+        )
+        return last + sums[0]
+
     def run(self, inputs, steps):
         self.values = list(inputs)
         bounds = [4] * len(inputs)
@@ -134,6 +174,7 @@ def _fits(shape, wanted):
 
 MOVES = ["transpose", "reshape", "slice", "pad", "concatenate", "roll", "repeat", "take", "pool"]
 GROWS = ["binary", "reduce", "centre", "dense", "gram", "conv"]
+GROWS += ["update", "order", "branch", "loop", "scan"]
 STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", "conv"]
 
 
@@ -145,8 +186,9 @@ STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", 
     st.integers(0, 2**32),
     st.sampled_from([None, "float16"]),
     st.booleans(),
+    st.sampled_from([False, False, False, True]),
 )
-def test_random_programs(target, shape, steps, seed, precision, frozen):
+def test_random_programs(target, shape, steps, seed, precision, frozen, donated):
     def f(x, y):
         return Program(seed).run([y, x], steps)
 
@@ -154,3 +196,6 @@ def test_random_programs(target, shape, steps, seed, precision, frozen):
     y = staged.freeze(y) if frozen else y
     note(str(staged.compile(f).trace(x, y)))
     check(f, x, y, target=target, precision=precision)
+    if donated:
+        results = staged.compile(f, target=target, precision=precision, donate_argnums=0)(x, y)
+        assert_same(tuple(map(np.asarray, results)), interpreted(f, x, y, precision=precision))

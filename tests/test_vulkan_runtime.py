@@ -53,6 +53,18 @@ def test_a_large_launch_folds_its_grid():
     np.testing.assert_array_equal(compiled(x), x + 1)
 
 
+@pytest.mark.parametrize("width", [24, 23])
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_tensor_larger_than_one_binding_is_split(device, width, precision):
+    target = VulkanTarget(replace(device.profile, binding_bytes=2048))
+    table, positions = small_integers(70, width), np.int32([0, 69, 21, 22, 43, 5])
+
+    def f(table, positions):
+        return table[positions] @ table.T, table + 1, table.at[positions].add(2)
+
+    check(f, table, positions, target=target, precision=precision)
+
+
 def test_activations_saturate():
     f = staged.compile(lambda x: (nn.gelu(x[:2]), nn.silu(x[2:])), target="vulkan")
     actual = f(np.float32([-13.24, 20.62, -100, 0, 100]))
@@ -64,8 +76,7 @@ def test_activations_saturate():
     [
         ({"features": frozenset()}, normal(4, dtype=np.float64), "feature shaderFloat64"),
         ({"features": frozenset()}, normal(3, dtype=np.float16), "storageBuffer16BitAccess"),
-        ({"binding_bytes": 1024}, normal(300), "1,200 bytes in one tensor"),
-        ({"bindings": 1}, normal(4), "2 buffers"),
+        ({"bindings": 1}, normal(4), "2 bindings"),
         ({"loop_iterations": 10}, normal(1001), "loop iterations"),
     ],
 )

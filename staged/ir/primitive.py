@@ -28,7 +28,9 @@ class Kind(enum.Enum):
     VIEW = "picks elements of its operands without arithmetic"
     REDUCTION = "combines elements along axes"
     CONTRACTION = "sums products of two operands"
+    UPDATE = "changes some elements of its first operand"
     CALL = "runs nested graphs"
+    CONTROL = "marks a loop or a branch whose nested graphs have been inlined"
 
 
 class Role(enum.Enum):
@@ -69,7 +71,8 @@ class Primitive:
 
     Params are hashable and known while tracing. A param that is a `Graph` is a nested graph,
     which the printer, the verifier and the passes enter by themselves. Whatever is known only
-    at run time, such as a loop's bound, is an operand.
+    at run time, such as a loop's bound, is an operand. Derivatives and batching of calls
+    transform their nested graphs, and so are in `staged.transforms`.
     """
 
     name: str
@@ -78,7 +81,8 @@ class Primitive:
     infer: Callable[..., Any]
     #: (*arrays) -> the result, computed by NumPy. This defines the meaning.
     evaluate: Callable[..., Any]
-    #: (element, *operands) -> an expression for that element. None for calls.
+    #: (element, *operands) -> an expression for that element. An update's element
+    #: is one of its last operand. None for calls.
     index: Callable[..., Expr] | None = None
     #: Whether `infer` and `evaluate` return a sequence.
     several_results: bool = False
@@ -90,15 +94,16 @@ class Primitive:
     place: Callable[..., Coords] | None = None
     #: For a contraction: (*operand types) -> its result's shape as (size, role) factors.
     factors: Callable[..., Sequence[tuple[int, Role]]] | None = None
-    #: (primals, results, tangents) -> result tangents, by binding primitives. None is a zero.
+    #: (xp, position, tangent, result, *operands) -> what the tangent of the operand at `position`
+    #: adds to the result's. `xp` is `staged.numpy`. None where the derivative is zero.
     derivative: Callable[..., Any] | None = None
-    #: For a linear primitive: (cotangents, operands) -> cotangents of the linear operands, which
-    #: are passed as their types. Reverse mode is `derivative`, then this.
-    transpose: Callable[..., Any] | None = None
-    #: (operands, batch axes) -> (results, batch axes), by binding primitives.
+    #: (xp, position, cotangent, result, *operands) -> the cotangent of the operand at `position`.
+    pullback: Callable[..., Any] | None = None
+    #: (xp, batched, *operands) -> the result, with a batch axis first. `batched` says which
+    #: operands have one.
     batching: Callable[..., Any] | None = None
-    #: (result, operand) positions where the result may overwrite a donated or dead operand.
-    in_place: tuple[tuple[int, int], ...] = ()
+    #: Whether it must run where it stands, at every call: never folded, prepared or hoisted.
+    pinned: bool = False
 
     def result_types(
         self, types: Sequence[TensorType], params: Mapping[str, Any]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -65,7 +66,7 @@ class Tracer:
     def __bool__(self) -> bool:
         self._refuse(
             "a Python condition",
-            "Write snp.where(condition, a, b), or name the argument in static_argnums.",
+            "Write snp.where, staged.cond or staged.while_loop, or use static_argnums.",
         )
 
     def __float__(self) -> float:
@@ -77,7 +78,7 @@ class Tracer:
     def __index__(self) -> int:
         self._refuse(
             "a size, an axis or a Python index",
-            "Name the argument in static_argnums, or index with snp.take(array, index, axis).",
+            "Name the argument in static_argnums, or use snp.take or snp.dynamic_slice.",
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NDArray:
@@ -94,6 +95,7 @@ class Tracer:
 
 class _Current(threading.local):
     trace: Trace | None = None
+    source: SourceLine | None = None
 
 
 _current = _Current()
@@ -114,6 +116,8 @@ class Trace:
         self._nodes: list[Node] = []
         self._outer_vars: dict[Var, Var] = {}
         self._seen_arrays: dict[int, Var] = {}
+        #: Runs the graph, if this trace is a transform's outside any compiled function.
+        self.runner: Callable[[Graph, list[NDArray]], list[NDArray]] | None = None
 
     def __enter__(self) -> Trace:
         _current.trace = self
@@ -150,7 +154,7 @@ class Trace:
     ) -> list[Tracer]:
         inputs = [self.var_of(operand) for operand in operands]
         try:
-            node = Node.create(primitive, inputs, params, user_line())
+            node = Node.create(primitive, inputs, params, _current.source or user_line())
         except StagedError as error:
             name_arguments(error, operands)
             raise
@@ -164,6 +168,36 @@ class Trace:
 
 def is_tracing() -> bool:
     return _current.trace is not None
+
+
+def outermost_trace() -> Trace:
+    trace = _current.trace
+    assert trace is not None
+    while trace.parent is not None:
+        trace = trace.parent
+    return trace
+
+
+@contextmanager
+def on_behalf_of(node: Node) -> Iterator[None]:
+    """What a transform binds for a node keeps that node's source line."""
+    previous, _current.source = _current.source, node.source
+    try:
+        yield
+    finally:
+        _current.source = previous
+
+
+def trace_function(
+    function: Callable[..., Sequence[Array]], like: Sequence[TensorType], weak: Sequence[bool] = ()
+) -> tuple[Graph, list[Array]]:
+    """A nested graph, and the values for the inputs that it has after those in `like`."""
+    with Trace() as trace:
+        source, flags = user_line(), weak or [False] * len(like)
+        inputs = [trace.new_input(type, "") for type in like]
+        tracers = [Tracer(trace, var, source, w) for var, w in zip(inputs, flags, strict=True)]
+        graph = trace.finish(function(*tracers))
+    return graph, list(trace.captured.values())
 
 
 def type_of(value: Array) -> TensorType:

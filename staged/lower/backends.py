@@ -16,6 +16,7 @@ from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules import blocking, general, gpu_tile, simd_tile
 from staged.lower.schedules.evaluation import Machine, Writer
 from staged.lower.spirv.emit import emit_shader, group_counts
+from staged.lower.spirv.memory import bindings_of
 from staged.lower.spirv.module import Module
 from staged.program import NativeCode, Shader
 from staged.target import CpuTarget, Target, VulkanProfile, VulkanTarget
@@ -103,15 +104,18 @@ class _Vulkan:
 
     def _module(self, function: Loops) -> Module:
         if function.name not in self._modules:
-            self._modules[function.name] = emit_shader(function, self._profile.features)
+            self._modules[function.name] = emit_shader(function, self._profile)
         return self._modules[function.name]
 
     def check(self, function: Loops) -> None:
         profile = self._profile
-        largest = max(memory.size * memory.dtype.itemsize for memory in function.buffers)
+        largest = max(memory.size for memory in function.buffers)
         limits = {
-            "bytes in one tensor": (largest, min(profile.binding_bytes, 2**31 - 1)),
-            "buffers in one kernel": (len(function.buffers), profile.bindings),
+            "elements in one tensor": (largest, 2**31 - 1),
+            "bindings in one kernel": (
+                len(bindings_of(function, profile.binding_bytes)),
+                profile.bindings,
+            ),
             "loop iterations in one invocation": (
                 most_iterations(function.body),
                 profile.loop_iterations,
@@ -135,6 +139,10 @@ class _Vulkan:
 
     def code(self, functions: Sequence[Loops]) -> tuple[Shader, ...]:
         return tuple(
-            Shader(self._module(f).binary(), group_counts(f.tasks), len(f.buffers))
+            Shader(
+                self._module(f).binary(),
+                group_counts(f.tasks),
+                bindings_of(f, self._profile.binding_bytes),
+            )
             for f in functions
         )

@@ -51,6 +51,17 @@ class Kernel:
         """Each comes after those that it reads."""
         return [expr for expr in self.exprs if expr.op == "reduce"]
 
+    @property
+    def is_update(self) -> bool:
+        """Whether it changes a buffer in place, at each point of `inner` in order."""
+        return self.stores[0].value.op == "update"
+
+    @property
+    def is_copy(self) -> bool:
+        store, *others = self.stores
+        same_place = store.value.op == "load" and store.value.index == store.index
+        return not others and same_place and self.buffers[0] == self.buffers[-1]
+
     def __repr__(self) -> str:
         return "\n".join(_lines(self))
 
@@ -107,7 +118,8 @@ def verify_kernel(kernel: Kernel) -> None:
             raise InternalError(f"b{number}[{index}] does not fit its buffer in\n{kernel}")
     loops = {*kernel.axes, *kernel.inner}
     for store in kernel.stores:
-        if not store.value.free_axes <= loops or volume(loops) != kernel.buffers[store.buffer].size:
+        covered = kernel.is_update or volume(loops) == kernel.buffers[store.buffer].size
+        if not store.value.free_axes <= loops or not covered:
             raise InternalError(f"the axes do not cover b{store.buffer} in\n{kernel}")
     if any(not expr.free_axes <= set(kernel.axes) for expr in kernel.reductions):
         raise InternalError(f"a reduction varies within a row in\n{kernel}")
@@ -134,6 +146,7 @@ def _lines(kernel: Kernel) -> Iterator[str]:
             "within": f"0 <= {expr.index} < {expr.detail}",
             "reduce": f"{expr.detail} of {''.join(args)} over [{_declare(expr.bound)}]",
             "lookup": f"{''.join(args[1:])} where [{_declare(expr.bound)}] is {''.join(args[:1])}",
+            "update": f"update({', '.join(args)}) by {expr.detail or 'replacing'}",
         }.get(expr.op, f"{expr.op}({', '.join(args)})")
         names[expr] = f"v{next(numbers)}"
         yield f"  {names[expr]}: {dtypes.name(expr.dtype)} = {text}"

@@ -30,13 +30,19 @@ class Layouts:
         for var in graph.inputs:
             self._preferences[var] = _last_axis(var.type.shape)
         for node in graph.nodes:
-            self._preferences[node.output] = self._infer(node)
+            self._preferences.update(
+                (var, self._infer(node, var.type.shape)) for var in node.outputs
+            )
 
-    def _infer(self, node: Node) -> _Preference | None:
-        shape, kind = node.output.type.shape, node.primitive.kind
-        if kind is Kind.CONTRACTION or node.primitive is views.store:
+    def _infer(self, node: Node, shape: Shape) -> _Preference | None:
+        kind = node.primitive.kind
+        if (
+            kind in (Kind.CONTRACTION, Kind.UPDATE)
+            or node.primitive is views.store
+            or node.primitive.pinned
+        ):
             return _last_axis(shape, kind is Kind.CONTRACTION)
-        if node.primitive is views.broadcast or not node.output.type.size:
+        if node.primitive is views.broadcast or 0 in shape:
             return None
         wishes = [(wish, var) for var in node.inputs if (wish := self._preferences[var])]
         if not wishes:

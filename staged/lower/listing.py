@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from staged.ir.printing import name_values
 from staged.lower.pipeline import Lowering
-from staged.program import Space
+from staged.program import Jump, Space
 
 
 def describe_launches(lowering: Lowering) -> tuple[str, ...]:
-    """Tensors have the names that they have in the main graph."""
+    """Tensors have the names that they have in the main graph. A jump follows its launch."""
     names = name_values(lowering.main)
     descriptions: list[str] = []
-    for fused, launch in zip(lowering.launches, lowering.program.launches, strict=True):
+    steps, launches = lowering.program.steps, iter(lowering.launches)
+    for position, launch in enumerate(steps):
+        if isinstance(launch, Jump):
+            flag = f" if the flag at arena + {launch.unless.at} is 0" if launch.unless else ""
+            descriptions[-1] += f"\n\nstep {position}: go to step {launch.to}{flag}"
+            continue
+        fused = next(launches)
         sources = f"  # {', '.join(map(str, fused.sources))}" if fused.sources else ""
-        lines = [f"launch {len(descriptions)}: {lowering.functions[launch.kernel].name}{sources}"]
+        lines = [f"step {position}: {lowering.functions[launch.kernel].name}{sources}"]
         for number, (var, place) in enumerate(zip(fused.buffers, launch.buffers, strict=True)):
             where = f"arena + {place.at}" if place.space is Space.ARENA else place.space.value
             why = f", stored: {fused.reasons[var]}" if var in fused.reasons else ""
+            why = ", updated in place" if var is fused.overwrites else why
             lines.append(f"  b{number} = {names[var]}: {var.type} ({where}){why}")
         lines += [f"  {line}" for line in repr(fused.kernel).splitlines()]
         descriptions.append("\n".join(lines))

@@ -1,4 +1,4 @@
-"""Divides what is too long for one work item: reductions, dot products and concatenations.
+"""Divides what is too long for one work item: reductions, dots, scatters, concatenations.
 
 Parts run in parallel and round less. They also keep Mesa's lavapipe right, which silently ends
 an invocation's loops after 65,535 iterations.
@@ -11,7 +11,8 @@ import math
 from staged.ir.dtypes import Shape
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.primitive import Primitive
-from staged.ops import contractions, elementwise, reductions, views
+from staged.ops import contractions, elementwise, indexing, reductions, views
+from staged.ops.rules import replaced
 from staged.passes.rewrite import Rewriter, rewrite
 
 LONGEST_REDUCTION = 16384
@@ -30,12 +31,16 @@ def divide_long_axes(graph: Graph) -> Graph:
 
 
 def _divide(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
+    if node.primitive is indexing.scatter and not inputs[2].type.size:
+        return inputs[:1]
     if any(not var.type.size for var in inputs) and node.primitive is not views.concatenate:
         return None
     if node.primitive in reductions.COMBINERS:
         return [_reduce(new, node.primitive, inputs[0], node.params["axes"])]
     if node.primitive is contractions.dot and inputs[0].type.shape[-1] > LONGEST_REDUCTION:
         return [_dot_in_parts(new, inputs[0], inputs[1], node.params["batch"])]
+    if node.primitive is indexing.scatter and not node.params["unique"]:
+        return _scatter_in_parts(new, node, inputs)
     if node.primitive is views.concatenate:
         while len(inputs) > _WIDEST_CONCATENATION:
             starts = range(0, len(inputs), _WIDEST_CONCATENATION)
@@ -44,18 +49,33 @@ def _divide(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
     return None
 
 
+def _cut(new: Rewriter, var: Var, axis: int, taken: range) -> Var:
+    ranges = replaced(tuple(map(range, var.type.shape)), axis, taken)
+    return new.emit(views.strided_slice, var, ranges=ranges)
+
+
+def _scatter_in_parts(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
+    (x, positions, updates), axis, batch = inputs, node.params["axis"], node.params["batch"]
+    count = math.prod(positions.type.shape[batch:])
+    if count <= LONGEST_REDUCTION:
+        return None
+    positions = new.reshape(positions, (*x.type.shape[:batch], count))
+    updates = new.reshape(updates, replaced(x.type.shape, axis, count))
+    for start in range(0, count, LONGEST_REDUCTION):
+        part = range(count)[start : start + LONGEST_REDUCTION]
+        (x,) = new.copy(
+            node, [x, _cut(new, positions, batch, part), _cut(new, updates, axis, part)]
+        )
+    return [x]
+
+
 def _in_parts(new: Rewriter, var: Var, axis: int) -> tuple[Var, Var | None]:
     """`axis` as (parts, _PART), and whatever is left over."""
     shape = var.type.shape
     parts, left_over = divmod(shape[axis], _PART)
-
-    def cut(taken: range) -> Var:
-        ranges = tuple(taken if at == axis else range(size) for at, size in enumerate(shape))
-        return new.emit(views.strided_slice, var, ranges=ranges)
-
-    whole = cut(range(parts * _PART)) if left_over else var
+    whole = _cut(new, var, axis, range(parts * _PART)) if left_over else var
     whole = new.reshape(whole, (*shape[:axis], parts, _PART, *shape[axis + 1 :]))
-    return whole, cut(range(parts * _PART, shape[axis])) if left_over else None
+    return whole, _cut(new, var, axis, range(parts * _PART, shape[axis])) if left_over else None
 
 
 def _reduce(new: Rewriter, primitive: Primitive, var: Var, axes: Shape) -> Var:

@@ -4,40 +4,71 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from staged.ir.graph import Graph, Var
+from staged.ir.graph import Var
 from staged.ir.index import ceil_div
+from staged.lower.coalescing import Buffers
 from staged.lower.fusion import Fused
 from staged.lower.kernel import Kernel
-from staged.program import ALIGNMENT, Launch, Place, Program, Space
+from staged.lower.ordering import Goto, Label, Step
+from staged.program import ALIGNMENT, Jump, Launch, Place, Program, Space
 
 
 def plan_program(
-    graph: Graph, weight_count: int, launches: Sequence[Fused], numbers: Mapping[Kernel, int]
+    steps: Sequence[Step],
+    external: Mapping[Space, Sequence[Var]],
+    buffers: Buffers,
+    numbers: Mapping[Kernel, int],
 ) -> Program:
-    """The last `weight_count` inputs of `graph` are prepared weights."""
-    split = len(graph.inputs) - weight_count
-    external = {
-        Space.ARGUMENT: graph.inputs[:split],
-        Space.WEIGHT: graph.inputs[split:],
-        Space.RESULT: graph.outputs,
-    }
     places = {
         var: Place(space, position, var.type.nbytes)
         for space, variables in external.items()
         for position, var in enumerate(variables)
     }
-    lifetimes: dict[Var, range] = {}
-    for step, fused in enumerate(launches):
-        for var in fused.buffers:
-            if var not in places:
-                lifetimes[var] = range(lifetimes[var].start if var in lifetimes else step, step + 1)
+    lifetimes = {var: life for var, life in _lifetimes(steps, buffers).items() if var not in places}
     offsets, arena_bytes = _plan_arena(lifetimes)
     places.update((var, Place(Space.ARENA, at, var.type.nbytes)) for var, at in offsets.items())
-    arguments, weights, results = (tuple(var.type for var in part) for part in external.values())
-    planned = [Launch(numbers[f.kernel], tuple(places[var] for var in f.buffers)) for f in launches]
-    return Program(arguments, weights, results, arena_bytes, tuple(planned))
+
+    labels: dict[Label, int] = {}
+    for position, step in enumerate(steps):
+        if isinstance(step, Label):
+            labels[step] = position - len(labels)
+    planned: list[Launch | Jump] = []
+    for step in steps:
+        if isinstance(step, Goto):
+            planned.append(
+                Jump(labels[step.label], places[buffers[step.unless]] if step.unless else None)
+            )
+        elif isinstance(step, Fused):
+            planned.append(
+                Launch(numbers[step.kernel], tuple(places[buffers[v]] for v in step.buffers))
+            )
+    arguments, weights, results, donated = (
+        tuple(var.type for var in external[space])
+        for space in (Space.ARGUMENT, Space.WEIGHT, Space.RESULT, Space.DONATED)
+    )
+    return Program(arguments, weights, results, donated, arena_bytes, tuple(planned))
+
+
+def _lifetimes(steps: Sequence[Step], buffers: Buffers) -> dict[Var, range]:
+    lifetimes: dict[Var, range] = {}
+    passed: dict[Label, int] = {}
+    for position, step in enumerate(steps):
+        used: Iterable[Var] = ()
+        if isinstance(step, Label):
+            passed[step] = position
+        elif isinstance(step, Fused):
+            used = step.buffers
+        elif step.unless is not None:
+            used = [step.unless]
+        elif step.label in passed:  # What a loop reads from before it, the next trip reads again.
+            used = [var for var, life in lifetimes.items() if passed[step.label] in life]
+        for var in (buffers[var] for var in used):
+            lifetimes[var] = range(
+                lifetimes[var].start if var in lifetimes else position, position + 1
+            )
+    return lifetimes
 
 
 def _plan_arena(lifetimes: Mapping[Var, range]) -> tuple[dict[Var, int], int]:

@@ -7,9 +7,10 @@ from typing import Any
 import staged.numpy as snp
 from staged.errors import ShapeError
 from staged.ir.tracing import Array, type_of
-from staged.numpy._promotion import as_axis
+from staged.numpy._promotion import as_axis, as_integer
 from staged.numpy._reductions import widened
 from staged.ops.calls import composite
+from staged.ops.rules import replaced
 
 
 def _inverse_root(x: Array, epsilon: float) -> Array:
@@ -57,6 +58,32 @@ def per_channel(values: Array, x: Array, axis: int, name: str) -> Array:
             "Give one value per channel.",
         )
     return snp.reshape(values, values.shape + (1,) * (x.ndim - axis - 1))
+
+
+@composite
+def group_norm(
+    x: Array,
+    groups: int,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    *,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+) -> Array:
+    """Layer norm of each sample's groups of channels. `scale` and `bias` are one per channel."""
+    x, dtype = widened(snp.asarray(x))
+    axis, groups = as_axis(axis, x.ndim), as_integer(groups, "groups")
+    if not axis or groups < 1 or x.shape[axis] % groups:
+        raise ShapeError(
+            f"cannot divide axis {axis} of {type_of(x)} into {groups} groups of channels"
+        )
+    grouped = snp.reshape(x, replaced(x.shape, axis, groups, x.shape[axis] // groups))
+    within = [at for at in range(1, grouped.ndim) if at != axis]
+    normed = snp.reshape(layer_norm(grouped, axis=within, epsilon=epsilon), x.shape)
+    scale = None if scale is None else per_channel(scale, x, axis, "scale")
+    return _affine(
+        normed, scale, None if bias is None else per_channel(bias, x, axis, "bias"), dtype
+    )
 
 
 @composite

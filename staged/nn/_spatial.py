@@ -108,6 +108,69 @@ def conv(
     return y if bias is None else snp.add(y, per_channel(bias, y, channel, "bias"))
 
 
+def conv_transpose(
+    x: Array,
+    filters: Array,
+    bias: Array | None = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    layout: str | None = None,
+) -> Array:
+    """The transpose of `conv` with the same filters and options, as in PyTorch.
+
+    So the filters are [C, features / groups, *window], or with channels last
+    [*window, features / groups, C]. `output_padding` lengthens the end of each spatial axis.
+    With padding="SAME", each axis grows by its stride.
+    """
+    x, filters = given = promote(x, filters)
+    channel, groups = _channel_axis(x, layout), as_integer(groups, "groups")
+    if channel == 1 and filters.ndim == x.ndim:
+        x, filters = snp.moveaxis(x, 1, -1), snp.moveaxis(filters, (1, 0), (-2, -1))
+    if (
+        filters.ndim != x.ndim
+        or groups < 1
+        or x.shape[-1] != filters.shape[-1]
+        or x.shape[-1] % groups
+    ):
+        raise ShapeError(
+            f"conv_transpose cannot apply the filters {type_of(given[1])} "
+            f"to {type_of(given[0])} in {groups} groups",
+            "The filters are those of the convolution that has this input as its result.",
+        )
+    rank = x.ndim - 2
+    strides, dilations = _per_axis(stride, rank, "stride"), _per_axis(dilation, rank, "dilation")
+    spans = [(size - 1) * gap + 1 for size, gap in zip(filters.shape, dilations, strict=False)]
+    grown = tuple(size * step for size, step in zip(x.shape[1:], strides, strict=False))
+    widths, extras = (
+        _padding(padding, grown, spans, strides),
+        _padding(output_padding, grown, spans, strides),
+    )
+    is_same = isinstance(padding, str) and padding.upper() == "SAME"
+    full = tuple(
+        (size + sum(pair) if is_same else size - step + span) + extra
+        for size, step, span, pair, (_, extra) in zip(
+            grown, strides, spans, widths, extras, strict=True
+        )
+    )
+    if any(size <= sum(pair) for size, pair in zip(full, widths, strict=True)) or 0 in grown:
+        raise ShapeError(
+            f"conv_transpose of {type_of(given[0])} with padding={padding} leaves nothing"
+        )
+    y = contractions.conv_adjoint(snp, x, filters, full, strides, dilations, groups)
+    y = y[
+        (
+            slice(None),
+            *(slice(before, n - after) for n, (before, after) in zip(full, widths, strict=True)),
+        )
+    ]
+    y = snp.moveaxis(snp.astype(y, x.dtype), -1, channel)
+    return y if bias is None else snp.add(y, per_channel(bias, y, channel, "bias"))
+
+
 def _windows(
     x: Array, window: Any, stride: Any, padding: Any, layout: str | None, fill: Any
 ) -> tuple[Array, Shape]:

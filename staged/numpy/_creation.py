@@ -1,4 +1,7 @@
-"""Functions that make arrays. Inside a trace, a filled array or a range takes no memory."""
+"""Functions that make arrays. Inside a trace, a filled array or a range takes no memory.
+
+`device` is accepted for the sake of the array API, and ignored: the target decides.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,10 @@ from staged.numpy._shapes import expand_dims
 from staged.ops.constants import iota
 
 
-def asarray(a: Any, dtype: Any = None) -> Array:
+def asarray(a: Any, dtype: Any = None, *, device: Any = None, copy: bool | None = None) -> Array:
     """`a` as an array. Python numbers and lists of them become 32-bit."""
-    return as_traced(operand(a, None if dtype is None else dtypes.canonical(dtype)))
+    value = as_traced(operand(a, None if dtype is None else dtypes.canonical(dtype)))
+    return _owned(value) if copy else value
 
 
 def array(object: Any, dtype: Any = None) -> Array:
@@ -24,7 +28,7 @@ def array(object: Any, dtype: Any = None) -> Array:
     return _owned(asarray(object, dtype))
 
 
-def astype(x: Array, dtype: Any, /) -> Array:
+def astype(x: Array, dtype: Any, /, *, copy: bool = False, device: Any = None) -> Array:
     """`x` converted to `dtype`. Floats saturate when they become integers, and NaN becomes 0."""
     return operand(x, dtypes.canonical(dtype))
 
@@ -33,32 +37,34 @@ def _owned(value: Array) -> Array:
     return value if is_tracing() else value.copy()
 
 
-def full(shape: Any, fill_value: Array, dtype: Any = None) -> Array:
+def full(shape: Any, fill_value: Array, dtype: Any = None, *, device: Any = None) -> Array:
     return _owned(broadcast(asarray(fill_value, dtype), as_shape(shape)))
 
 
-def zeros(shape: Any, dtype: Any = None) -> Array:
+def zeros(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     return full(shape, 0, dtypes.FLOAT32 if dtype is None else dtype)
 
 
-def ones(shape: Any, dtype: Any = None) -> Array:
+def ones(shape: Any, dtype: Any = None, *, device: Any = None) -> Array:
     return full(shape, 1, dtypes.FLOAT32 if dtype is None else dtype)
 
 
-def full_like(a: Array, fill_value: Array, dtype: Any = None) -> Array:
+def full_like(a: Array, fill_value: Array, dtype: Any = None, *, device: Any = None) -> Array:
     a = operand(a)
     return full(a.shape, fill_value, a.dtype if dtype is None else dtype)
 
 
-def zeros_like(a: Array, dtype: Any = None) -> Array:
+def zeros_like(a: Array, dtype: Any = None, *, device: Any = None) -> Array:
     return full_like(a, 0, dtype)
 
 
-def ones_like(a: Array, dtype: Any = None) -> Array:
+def ones_like(a: Array, dtype: Any = None, *, device: Any = None) -> Array:
     return full_like(a, 1, dtype)
 
 
-def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) -> Array:
+def arange(
+    start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
+) -> Array:
     """Evenly spaced values in [start, stop). The arguments must be known while tracing."""
     start, stop = (0, start) if stop is None else (start, stop)
     bounds = [_known_number(bound) for bound in (start, stop, 1 if step is None else step)]
@@ -84,10 +90,20 @@ def _diagonal_test(test: Any, rows: int, columns: int, k: int) -> Array:
     return test(expand_dims(arange(columns), 0), expand_dims(arange(k, rows + k), 1))
 
 
-def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Array:
+def eye(
+    N: int, M: int | None = None, k: int = 0, dtype: Any = None, *, device: Any = None
+) -> Array:
     rows, columns = as_shape((N, N if M is None else M))
     on_diagonal = _diagonal_test(equal, rows, columns, k)
     return astype(on_diagonal, dtypes.FLOAT32 if dtype is None else dtype)
+
+
+def identity(n: int, dtype: Any = None) -> Array:
+    return eye(n, dtype=dtype)
+
+
+def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = None) -> Array:
+    return tril(ones((N, N if M is None else M), dtype), k)
 
 
 def _lower_triangle(m: Array, k: int) -> Array:

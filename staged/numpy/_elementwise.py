@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from staged.errors import DTypeError
 from staged.ir import dtypes
 from staged.ir.primitive import Primitive
 from staged.ir.tracing import Array, bind, with_weak_type
@@ -18,6 +17,7 @@ from staged.numpy._promotion import (
     operand,
     promote,
 )
+from staged.numpy._refusal import refuse
 from staged.ops import elementwise as ops
 
 
@@ -64,6 +64,8 @@ bitwise_and = _binary("bitwise_and", ops.bitwise_and)
 bitwise_or = _binary("bitwise_or", ops.bitwise_or)
 bitwise_xor = _binary("bitwise_xor", ops.bitwise_xor)
 invert = _unary("invert", ops.bitwise_not)
+left_shift = _binary("left_shift", ops.shift_left)
+right_shift = _binary("right_shift", ops.shift_right)
 
 equal = _binary("equal", ops.equal)
 not_equal = _binary("not_equal", ops.not_equal)
@@ -78,6 +80,15 @@ log1p = _unary("log1p", ops.log1p, to_float=True)
 tanh = _unary("tanh", ops.tanh, to_float=True)
 sin = _unary("sin", ops.sin, to_float=True)
 cos = _unary("cos", ops.cos, to_float=True)
+tan = _unary("tan", ops.tan, to_float=True)
+log2 = _unary("log2", ops.log2, to_float=True)
+log10 = _unary("log10", ops.log10, to_float=True)
+rint = _unary("rint", ops.rint, to_float=True)
+signbit = _unary("signbit", ops.signbit, to_float=True)
+atan2 = _binary("atan2", ops.atan2, to_float=True)
+nextafter = _binary("nextafter", ops.nextafter, to_float=True)
+erf = _unary("erf", ops.erf, to_float=True)
+logistic = _unary("sigmoid", ops.logistic, to_float=True)
 
 
 def greater(x: Array, y: Array, /) -> Array:
@@ -130,8 +141,10 @@ def reciprocal(x: Array, /) -> Array:
     return divide(1, x)
 
 
-def where(condition: Array, x: Array, y: Array, /) -> Array:
+def where(condition: Array, x: Array = None, y: Array = None, /) -> Array:
     """`x` where `condition` holds, and `y` elsewhere."""
+    if x is None or y is None:
+        refuse("staged.numpy", "nonzero (where with one argument)", ())
     return _bind_broadcast("where", ops.select, operand(condition, dtypes.BOOL), *promote(x, y))
 
 
@@ -141,19 +154,22 @@ def clip(x: Array, /, min: Array = None, max: Array = None) -> Array:
 
 
 def power(x: Array, y: Array, /) -> Array:
-    """`x ** y`. An integer base needs an exponent that is a Python integer, 0 or more."""
+    """`x ** y`. An integer to a negative power is 0, unless it is 1 or -1."""
     base, exponent = promote(x, y)
     if dtypes.is_float(base.dtype):
         # Each multiplication rounds, so only short chains stay within 4 ulp.
         if is_number(y) and y in range(-2, 5) and base.dtype not in dtypes.NARROW_FLOATS:
             return _repeated_product(reciprocal(base) if y < 0 else base, abs(int(y)))
         return _bind_broadcast("power", ops.power, base, exponent)
-    if not is_number(y) or y < 0:
-        raise DTypeError(
-            "an integer can be raised only to a Python integer of 0 or more",
-            "Convert the base with x.astype(snp.float32).",
-        )
-    return _repeated_product(base, y)
+    if base.dtype == dtypes.BOOL:
+        base, exponent = operand(base, dtypes.INT32), operand(exponent, dtypes.INT32)
+    if is_number(y) and y >= 0:
+        return _repeated_product(base, y)
+    result, factor = operand(1, base.dtype), base
+    for bit in range(8 * base.dtype.itemsize):
+        result = where(bitwise_and(right_shift(exponent, bit), 1), multiply(result, factor), result)
+        factor = square(factor)
+    return where(logical_and(less(exponent, 0), not_equal(absolute(base), 1)), 0, result)
 
 
 def _repeated_product(base: Array, count: Any) -> Array:

@@ -3,95 +3,196 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from staged.errors import ArgumentError, DTypeError, ShapeError, TracerError
 from staged.ir import dtypes
+from staged.ir.dtypes import Shape
 from staged.ir.tracing import Array, Tracer, bind, type_of
+from staged.numpy._creation import arange
 from staged.numpy._elementwise import add, clip, less, multiply, where
-from staged.numpy._promotion import as_axis, as_integer, common_shape, operand
-from staged.numpy._shapes import moveaxis, ravel, reshape, slice_axes
-from staged.ops import views
+from staged.numpy._promotion import as_axis, as_integer, as_shape, broadcast, common_shape, operand
+from staged.numpy._shapes import moveaxis, ravel, reshape, slice_axes, squeeze
+from staged.ops import indexing
 
 
-def _from_start(indices: Array, size: int) -> Array:
+def from_start(indices: Array, size: int) -> Array:
     indices = operand(indices)
     if not dtypes.is_integer(indices.dtype):
         raise DTypeError(f"cannot index with {type_of(indices)}", "Indices must be integers.")
-    if indices.dtype.itemsize < 4:
-        indices = operand(indices, dtypes.INT32)
+    if indices.dtype.itemsize < 4 or (size >= 2**31 and indices.dtype.itemsize < 8):
+        indices = operand(indices, dtypes.INT32 if size < 2**31 else dtypes.INT64)
     if indices.dtype.kind == "u":
         return indices
     return where(less(indices, 0), add(indices, size), indices)
 
 
-def take(a: Array, indices: Array, axis: int | None = None) -> Array:
+def _check_mode(mode: str | None) -> None:
+    if mode not in (None, "clip", "promise_in_bounds"):
+        raise ArgumentError(f"mode={mode!r} is not supported", "Indices out of range are clipped.")
+
+
+def take(a: Array, indices: Array, axis: int | None = None, *, mode: str | None = None) -> Array:
     """The elements of `a` at `indices` along one axis."""
+    _check_mode(mode)
     a = ravel(a) if axis is None else operand(a)
     axis = as_axis(axis or 0, a.ndim)
-    return bind(views.take, a, _from_start(indices, a.shape[axis]), axis=axis)
+    return bind(indexing.take, a, from_start(indices, a.shape[axis]), axis=axis, batch=0)
+
+
+def take_along_axis(
+    arr: Array, indices: Array, axis: int | None = -1, *, mode: str | None = None
+) -> Array:
+    """For each line along `axis`, the elements at that line's own `indices`."""
+    _check_mode(mode)
+    arr, indices = ravel(arr) if axis is None else operand(arr), operand(indices)
+    if arr.ndim != indices.ndim:
+        raise ShapeError(
+            f"take_along_axis needs equal ranks, got {type_of(arr)} and {type_of(indices)}"
+        )
+    axis = as_axis(axis or 0, arr.ndim)
+    lines = [moveaxis(x, axis, -1) for x in (arr, from_start(indices, arr.shape[axis]))]
+    shared = common_shape("take_along_axis", (arr, indices), [x.shape[:-1] for x in lines])
+    lines = [broadcast(x, (*shared, x.shape[-1])) for x in lines]
+    return moveaxis(bind(indexing.take, *lines, axis=len(shared), batch=len(shared)), -1, axis)
+
+
+def window_positions(x: Array, start: Array, size: int, axis: int) -> Array:
+    """`size` positions from `start`, which is moved as far as it must be for all to fit."""
+    start = from_start(start, x.shape[axis])
+    if start.shape or size > x.shape[axis]:
+        raise ShapeError(
+            f"cannot fit a slice of {size} from a {type_of(start)} start "
+            f"in axis {axis} of {type_of(x)}",
+            "The start must be a scalar, and the slice no longer than the axis.",
+        )
+    steps = arange(size)
+    return add(
+        operand(
+            clip(start, 0, x.shape[axis] - size),
+            dtypes.INT32 if x.shape[axis] < 2**31 else dtypes.INT64,
+        ),
+        steps,
+    )
+
+
+def dynamic_slice_in_dim(
+    array: Array, /, start_index: Array, slice_size: int, axis: int = 0
+) -> Array:
+    x = operand(array)
+    axis, (size,) = as_axis(axis, x.ndim), as_shape(slice_size)
+    positions = window_positions(x, start_index, size, axis)
+    return x if size == x.shape[axis] else bind(indexing.take, x, positions, axis=axis, batch=0)
+
+
+def dynamic_index_in_dim(
+    array: Array, /, index: Array, axis: int = 0, keepdims: bool = True
+) -> Array:
+    taken = dynamic_slice_in_dim(array, index, 1, axis)
+    return taken if keepdims else squeeze(taken, axis)
+
+
+def one_per_axis(x: Array, *sequences: Sequence[Any]) -> None:
+    if any(len(values) != x.ndim for values in sequences):
+        raise ShapeError(f"a slice of {type_of(x)} needs {x.ndim} starts and {x.ndim} sizes")
+
+
+def dynamic_slice(
+    array: Array, /, start_indices: Sequence[Array], slice_sizes: Sequence[int]
+) -> Array:
+    """A slice whose starts may be traced. They are moved as far as they must be for it to fit."""
+    x = operand(array)
+    one_per_axis(x, start_indices, slice_sizes)
+    for axis, (start, size) in enumerate(zip(start_indices, slice_sizes, strict=True)):
+        x = dynamic_slice_in_dim(x, start, size, axis)
+    return x
+
+
+@dataclass(frozen=True)
+class Key:
+    """An index with an item for every axis: a range, an integer or an array. None adds an axis."""
+
+    items: list[Any]
+    #: Whether the index arrays' axes stay where they are. By NumPy's rule they go first, unless the
+    #: arrays and the integers are all adjacent.
+    in_place: bool
 
 
 def _is_integer(item: Any) -> bool:
     return isinstance(item, int | np.integer)
 
 
-def _is_array(item: Any) -> bool:
-    return isinstance(item, Tracer | np.ndarray | list | tuple | range)
-
-
-def _check_item(item: Any) -> None:
-    if isinstance(item, Tracer) and item.dtype == dtypes.BOOL:
+def _expanded(item: Any) -> list[Any]:
+    """A boolean mask that is known while tracing stands for the positions that it selects."""
+    if item is None or item is ... or isinstance(item, slice):
+        return [item]
+    if isinstance(item, bool | np.bool_) or not (
+        _is_integer(item) or isinstance(item, Tracer | np.ndarray | list | tuple | range)
+    ):
+        raise ArgumentError(
+            f"cannot index with {item!r}", "Use integers, slices, None, ... and arrays."
+        )
+    if _is_integer(item):
+        return [int(item)]
+    if isinstance(item, list | tuple | range):
+        known = not any(isinstance(x, Tracer) for x in item)
+        item = np.asarray(item, None if len(item) else int) if known else operand(item)
+        item = (
+            item.astype(dtypes.INT32)
+            if known and item.dtype == dtypes.INT64 and np.abs(item).max(initial=0) < 2**31
+            else item
+        )
+    if item.dtype != dtypes.BOOL:
+        return [item]
+    if isinstance(item, Tracer):
         raise TracerError(
             "a boolean mask selects a number of elements that is unknown while tracing",
             "Write snp.where(mask, x, 0), which keeps the shape.",
         )
-    known = item is None or item is ... or isinstance(item, slice) or _is_array(item)
-    if isinstance(item, bool) or not (known or _is_integer(item)):
-        raise ArgumentError(
-            f"cannot index with {item!r}", "Use integers, slices, None, ... and integer arrays."
-        )
+    return [
+        _Selected(at.astype(dtypes.INT32), size)
+        for at, size in zip(np.nonzero(item), item.shape, strict=True)
+    ]
 
 
-def getitem(x: Array, key: Any) -> Array:
-    items = list(key) if isinstance(key, tuple) else [key]
-    for item in items:
-        _check_item(item)
-    # NumPy's rule: index arrays and the integers beside them go first, unless all are adjacent.
-    advanced = [at for at, item in enumerate(items) if _is_array(item) or _is_integer(item)]
-    adjacent = not advanced or advanced[-1] - advanced[0] < len(advanced)
+@dataclass(frozen=True)
+class _Selected:
+    positions: Array
+    mask_size: int
 
+
+def parse_key(x: Array, key: Any) -> Key:
+    items = [
+        part for item in (key if isinstance(key, tuple) else [key]) for part in _expanded(item)
+    ]
+    advanced = [
+        at
+        for at, item in enumerate(items)
+        if not (item is None or item is ... or isinstance(item, slice))
+    ]
     named = sum(item is not None and item is not ... for item in items)
     dots = [at for at, item in enumerate(items) if item is ...] or [len(items)]
     if named > x.ndim or len(dots) > 1:
         raise ShapeError(f"too many indices for {type_of(x)}")
     items[dots[0] : dots[0] + 1] = [slice(None)] * (x.ndim - named)
-
-    ranges: dict[int, range] = {}
-    shape: list[int] = []
-    arrays: dict[int, Array] = {}
-    axes = iter(enumerate(x.shape))
-    for item in items:
-        if item is None:
-            shape.append(1)
-            continue
-        axis, size = next(axes)
-        if isinstance(item, slice):
-            ranges[axis] = _range_of(item, size)
-            shape.append(len(ranges[axis]))
-        elif _is_array(item):
-            arrays[len(shape)] = list(item) if isinstance(item, range) else item
-            shape.append(size)
-        else:
-            position = min(max(int(item) + size if item < 0 else int(item), 0), size - 1)
-            ranges[axis] = range(position, position + 1)
-    x = reshape(slice_axes(x, ranges), shape)
-    return _take_several(x, arrays, min(arrays) if adjacent else 0) if arrays else x
+    sizes = iter(x.shape)
+    resolved = [item if item is None else _resolved(item, next(sizes)) for item in items]
+    return Key(resolved, not advanced or advanced[-1] - advanced[0] < len(advanced))
 
 
-def _range_of(item: slice, size: int) -> range:
+def _resolved(item: Any, size: int) -> Any:
+    if isinstance(item, _Selected):
+        if item.mask_size != size:
+            raise ShapeError(f"a boolean mask of {item.mask_size} cannot index an axis of {size}")
+        return item.positions
+    if not isinstance(item, slice):
+        return (
+            (item + size if item < 0 else item) if isinstance(item, int) else from_start(item, size)
+        )
     start, stop, step = (
         None if bound is None else as_integer(bound, "a slice's bound")
         for bound in (item.start, item.stop, item.step)
@@ -101,18 +202,51 @@ def _range_of(item: slice, size: int) -> range:
     return range(size)[start:stop:step]
 
 
+def getitem(x: Array, key: Any) -> Array:
+    x = operand(x)
+    return read(x, parse_key(x, key))
+
+
+def read(x: Array, key: Key) -> Array:
+    ranges: dict[int, range] = {}
+    shape: list[int] = []
+    arrays: dict[int, Array] = {}
+    axes = iter(enumerate(x.shape))
+    for item in key.items:
+        if item is None:
+            shape.append(1)
+            continue
+        axis, size = next(axes)
+        if isinstance(item, range):
+            ranges[axis] = item
+            shape.append(len(item))
+        elif isinstance(item, int):
+            position = min(max(item, 0), size - 1)
+            ranges[axis] = range(position, position + 1)
+        else:
+            arrays[len(shape)] = item
+            shape.append(size)
+    x = reshape(slice_axes(x, ranges), shape)
+    return _take_several(x, arrays, min(arrays) if key.in_place else 0) if arrays else x
+
+
+def merged_positions(positions: Sequence[Array], sizes: Shape) -> Array:
+    """Row-major positions in `sizes`, from one array for each axis. They are clamped."""
+    dtype = dtypes.INT32 if math.prod(sizes) < 2**31 else dtypes.INT64
+    merged, *others = (
+        operand(clip(p, 0, max(n - 1, 0)), dtype) for p, n in zip(positions, sizes, strict=True)
+    )
+    for position, size in zip(others, sizes[1:], strict=True):
+        merged = add(multiply(merged, size), position)
+    return merged
+
+
 def _take_several(x: Array, arrays: dict[int, Array], place: int) -> Array:
     """Gathers the indexed axes at `place`, merges them, and takes from the merged axis."""
-    indices = [_from_start(array, x.shape[axis]) for axis, array in arrays.items()]
-    sizes = [x.shape[axis] for axis in arrays]
-    common_shape("indexing", indices)
+    positions, sizes = list(arrays.values()), tuple(x.shape[axis] for axis in arrays)
+    common_shape("indexing", positions)
     stop = place + len(sizes)
     x = moveaxis(x, tuple(arrays), range(place, stop))
     x = reshape(x, (*x.shape[:place], math.prod(sizes), *x.shape[stop:]))
-    if len(indices) == 1:
-        return bind(views.take, x, indices[0], axis=place)
-    dtype = dtypes.INT32 if math.prod(sizes) < 2**31 else dtypes.INT64
-    merged = operand(0, dtype)
-    for index, size in zip(indices, sizes, strict=True):
-        merged = add(multiply(merged, size), operand(clip(index, 0, max(size - 1, 0)), dtype))
-    return bind(views.take, x, merged, axis=place)
+    merged = merged_positions(positions, sizes) if positions[1:] else positions[0]
+    return bind(indexing.take, x, merged, axis=place, batch=0)

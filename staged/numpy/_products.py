@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from typing import Any
 
-from staged.errors import ArgumentError, ShapeError
+from staged.errors import ShapeError
 from staged.ir import dtypes
 from staged.ir.tracing import Array, bind, name_arguments, type_of
-from staged.numpy import _reductions
 from staged.numpy._elementwise import multiply
-from staged.numpy._promotion import broadcast, common_shape, operand, promote
-from staged.numpy._shapes import expand_dims, moveaxis, reshape, squeeze, transpose
+from staged.numpy._promotion import (
+    as_axes,
+    as_integer,
+    broadcast,
+    common_shape,
+    is_several,
+    operand,
+    promote,
+)
+from staged.numpy._shapes import expand_dims, moveaxis, ravel, reshape, squeeze
 from staged.ops import contractions
 
 
-def _contract(lhs: Array, rhs: Array, batch: int) -> Array:
+def contract(lhs: Array, rhs: Array, batch: int) -> Array:
     dtype = lhs.dtype
     if dtype == dtypes.BOOL:
         lhs, rhs = operand(lhs, dtypes.INT32), operand(rhs, dtypes.INT32)
     return operand(bind(contractions.dot, lhs, rhs, batch=batch), dtype)
+
+
+def in_preferred_dtype(arrays: list[Array], dtype: Any) -> list[Array]:
+    return arrays if dtype is None else [operand(x, dtypes.canonical(dtype)) for x in arrays]
 
 
 def _check_contractible(name: str, a: Array, b: Array) -> None:
@@ -38,104 +48,74 @@ def _check_contractible(name: str, a: Array, b: Array) -> None:
         raise error
 
 
-def matmul(a: Array, b: Array, /) -> Array:
-    """`a @ b`, broadcasting over all but the last two axes."""
-    a, b = promote(a, b)
+def matmul(
+    a: Array, b: Array, /, *, precision: Any = None, preferred_element_type: Any = None
+) -> Array:
+    """`a @ b`, broadcasting over all but the last two axes. JAX's `precision` is ignored."""
+    a, b = in_preferred_dtype(promote(a, b), preferred_element_type)
     _check_contractible("matmul", a, b)
     if b.ndim <= 2:
-        return _contract(a, b, 0)
+        return contract(a, b, 0)
     if a.ndim == 1:
         return squeeze(matmul(expand_dims(a, 0), b), -2)
     batch = common_shape("matmul", (a, b), (a.shape[:-2], b.shape[:-2]))
     a, b = (broadcast(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return _contract(a, b, len(batch))
+    return contract(a, b, len(batch))
 
 
-def dot(a: Array, b: Array, /) -> Array:
+def dot(
+    a: Array, b: Array, /, *, precision: Any = None, preferred_element_type: Any = None
+) -> Array:
     """Contracts the last axis of `a` with the second to last, or only, axis of `b`."""
-    a, b = promote(a, b)
+    a, b = in_preferred_dtype(promote(a, b), preferred_element_type)
     if not a.ndim or not b.ndim:
         return multiply(a, b)
     _check_contractible("dot", a, b)
-    return _contract(a, moveaxis(b, max(b.ndim - 2, 0), 0), 0)
+    return contract(a, moveaxis(b, max(b.ndim - 2, 0), 0), 0)
 
 
-def einsum(subscripts: str, /, *operands: Array) -> Array:
-    """Einstein summation, contracting from left to right. A term may not repeat a label."""
-    arrays = promote(*operands)
-    terms, result = _parse(subscripts, [array.ndim for array in arrays])
-    sizes: dict[str, int] = {}
-    for term, array in zip(terms, arrays, strict=True):
-        for label, size in zip(term, array.shape, strict=True):
-            if sizes.setdefault(label, size) == 1:
-                sizes[label] = size
-            elif size not in (1, sizes[label]):
-                raise ShapeError(
-                    f"einsum {subscripts!r} gives one axis the sizes {sizes[label]} and {size}"
-                )
-    arrays = [broadcast(a, tuple(sizes[x] for x in t)) for a, t in zip(arrays, terms, strict=True)]
-
-    total, labels = arrays[0], terms[0]
-    for step in range(1, len(arrays)):
-        later = set(result).union(*terms[step + 1 :])
-        total, labels = _sum_out(total, labels, later.union(terms[step]))
-        other, others = _sum_out(arrays[step], terms[step], later.union(labels))
-        batch = [x for x in labels if x in others and x in later]
-        depth = [x for x in labels if x in others and x not in later]
-        rows = [x for x in labels if x not in others]
-        columns = [x for x in others if x not in labels]
-        groups = [[[x] for x in part] for part in (batch, rows, columns)]
-        total = _contract(
-            _grouped(total, labels, [*groups[0], *groups[1], depth]),
-            _grouped(other, others, [*groups[0], depth, *groups[2]]),
-            len(batch),
+def tensordot(a: Array, b: Array, /, axes: Any = 2) -> Array:
+    """Contracts the last `axes` of `a` with the first of `b`, or a pair of sequences of axes."""
+    a, b = promote(a, b)
+    left, right = axes if is_several(axes) else (range(-as_integer(axes, "axes"), 0), range(axes))
+    left, right = as_axes(left, a.ndim), as_axes(right, b.ndim)
+    sizes = [a.shape[axis] for axis in left]
+    if sizes != [b.shape[axis] for axis in right]:
+        raise ShapeError(
+            f"tensordot cannot contract axes {left} of {type_of(a)} with {right} of {type_of(b)}"
         )
-        labels = [*batch, *rows, *columns]
-    total, labels = _sum_out(total, labels, set(result))
-    return transpose(total, [labels.index(label) for label in result])
+    a, b = moveaxis(a, left, range(-len(left), 0)), moveaxis(b, right, range(len(right)))
+    depth = math.prod(sizes)
+    return contract(
+        reshape(a, (*a.shape[: a.ndim - len(left)], depth)),
+        reshape(b, (depth, *b.shape[len(right) :])),
+        0,
+    )
 
 
-def _grouped(array: Array, labels: list[str], groups: list[list[str]]) -> Array:
-    """One axis for each group of labels."""
-    sizes = [math.prod(array.shape[labels.index(x)] for x in group) for group in groups]
-    return reshape(transpose(array, [labels.index(x) for group in groups for x in group]), sizes)
+def inner(a: Array, b: Array, /) -> Array:
+    a, b = promote(a, b)
+    return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else multiply(a, b)
 
 
-def _sum_out(array: Array, labels: list[str], kept: set[str]) -> tuple[Array, list[str]]:
-    axes = [axis for axis, label in enumerate(labels) if label not in kept]
-    summed = _reductions.sum(array, axes, array.dtype) if axes else array
-    return summed, [label for label in labels if label in kept]
+def vdot(a: Array, b: Array, /) -> Array:
+    return matmul(ravel(a), ravel(b))
 
 
-def _parse(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """The labels of each operand and of the result. Axes under `...` are numbered from the end."""
+def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
+    """Inner products along `axis`, broadcasting over the others."""
+    a, b = (moveaxis(x, axis, -1) for x in promote(x1, x2))
+    return squeeze(matmul(expand_dims(a, -2), expand_dims(b, -1)), (-2, -1))
 
-    def refuse(cause: str) -> ArgumentError:
-        return ArgumentError(f"einsum {subscripts!r} {cause}")
 
-    def expand(term: str, extra: int) -> list[str]:
-        before, dots, after = term.partition("...")
-        if not all(label.isalpha() for label in before + after):
-            raise refuse("may use only letters, commas, ... and ->")
-        labels = [*before, *(str(n) for n in range(extra if dots else 0, 0, -1)), *after]
-        if len(set(labels)) != len(labels):
-            raise refuse("repeats a label within one term, which is not supported")
-        return labels
+def outer(a: Array, b: Array, /) -> Array:
+    a, b = promote(a, b)
+    return multiply(expand_dims(ravel(a), 1), ravel(b))
 
-    inputs, arrow, output = str(subscripts).replace(" ", "").partition("->")
-    written = inputs.split(",")
-    if len(written) != len(ranks):
-        raise refuse(f"has {len(written)} terms for {len(ranks)} operands")
-    extras = [
-        rank - len(term.replace("...", "")) for term, rank in zip(written, ranks, strict=True)
-    ]
-    terms = list(map(expand, written, extras))
-    if [len(term) for term in terms] != list(ranks):
-        raise refuse(f"does not fit operands of {' and '.join(map(str, ranks))} dimensions")
-    counts = Counter(label for term in terms for label in term)
-    if not arrow:
-        output = "..." + "".join(sorted(x for x, n in counts.items() if n == 1 and x.isalpha()))
-    result = expand(output, max(extras))
-    if not counts.keys() >= set(result):
-        raise refuse("has a label in its result that no operand has")
-    return terms, result
+
+def kron(a: Array, b: Array, /) -> Array:
+    a, b = promote(a, b)
+    rank = max(a.ndim, b.ndim)
+    a, b = (expand_dims(x, range(rank - x.ndim)) for x in (a, b))
+    blocks = multiply(expand_dims(a, range(1, 2 * rank, 2)), expand_dims(b, range(0, 2 * rank, 2)))
+    return reshape(blocks, [n * m for n, m in zip(a.shape, b.shape, strict=True)])

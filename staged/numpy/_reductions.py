@@ -6,14 +6,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from staged.errors import ArgumentError
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
 from staged.ir.primitive import Primitive
 from staged.ir.tracing import Array, bind
 from staged.numpy import _elementwise as elementwise
 from staged.numpy._creation import arange
-from staged.numpy._promotion import as_axes, as_axis, inexact, operand
+from staged.numpy._promotion import as_axes, as_axis, broadcast, inexact, operand, promote
 from staged.numpy._shapes import expand_dims, ravel, reshape
+from staged.numpy._special import isclose
 from staged.ops import reductions
 from staged.ops.calls import composite
 
@@ -28,29 +30,77 @@ def _count(a: Array, axis: Any) -> int:
     return math.prod(a.shape[at] for at in as_axes(axis, a.ndim))
 
 
-def _accumulate(primitive: Primitive, a: Array, axis: Any, dtype: Any, keepdims: bool) -> Array:
+def _masked(a: Array, where: Array, neutral: Any) -> Array:
+    return a if where is None else elementwise.where(where, a, operand(neutral, a.dtype))
+
+
+def _accumulate(
+    primitive: Primitive, a: Array, axis: Any, dtype: Any, keepdims: bool, where: Array
+) -> Array:
     a = operand(a, None if dtype is None else dtypes.canonical(dtype))
     result = a.dtype
     if dtype is None and not dtypes.is_float(result) and result.itemsize < 4:
         result = dtypes.UINT32 if result.kind == "u" else dtypes.INT32
-    wide = operand(a, dtypes.accumulator(result))
+    wide = _masked(
+        operand(a, dtypes.accumulator(result)), where, primitive is reductions.reduce_prod
+    )
     return operand(_reduce(primitive, wide, axis, keepdims), result)
 
 
-def sum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return _accumulate(reductions.reduce_sum, a, axis, dtype, keepdims)
+def sum(
+    a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Array = None
+) -> Array:
+    return _accumulate(reductions.reduce_sum, a, axis, dtype, keepdims, where)
 
 
-def prod(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return _accumulate(reductions.reduce_prod, a, axis, dtype, keepdims)
+def prod(
+    a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Array = None
+) -> Array:
+    return _accumulate(reductions.reduce_prod, a, axis, dtype, keepdims, where)
 
 
-def max(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return _reduce(reductions.reduce_max, operand(a), axis, keepdims)
+def _extreme(
+    primitive: Primitive, a: Array, axis: Any, keepdims: bool, initial: Any, where: Array
+) -> Array:
+    a, is_max = operand(a), primitive is reductions.reduce_max
+    if initial is None:
+        if where is not None:
+            raise ArgumentError("max and min need `initial` to use `where`, as a mask may hide all")
+        return _reduce(primitive, a, axis, keepdims)
+    initial = operand(initial, a.dtype)
+    if not _count(a, axis):
+        return broadcast(initial, sum(a, axis, keepdims=keepdims).shape)
+    result = _reduce(
+        primitive, _masked(a, where, dtypes.extremes(a.dtype)[not is_max]), axis, keepdims
+    )
+    return (elementwise.maximum if is_max else elementwise.minimum)(result, initial)
 
 
-def min(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return _reduce(reductions.reduce_min, operand(a), axis, keepdims)
+def max(
+    a: Array, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Array = None
+) -> Array:
+    return _extreme(reductions.reduce_max, a, axis, keepdims, initial, where)
+
+
+def min(
+    a: Array, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Array = None
+) -> Array:
+    return _extreme(reductions.reduce_min, a, axis, keepdims, initial, where)
+
+
+def count_nonzero(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return sum(operand(a, dtypes.BOOL), axis, keepdims=keepdims)
+
+
+def allclose(
+    a: Array, b: Array, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    return all(isclose(a, b, rtol, atol, equal_nan))
+
+
+def array_equal(a1: Array, a2: Array) -> Array:
+    a, b = promote(a1, a2)
+    return all(elementwise.equal(a, b)) if a.shape == b.shape else operand(False)
 
 
 def any(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
@@ -68,26 +118,46 @@ def widened(a: Array, dtype: Any = None) -> tuple[Array, DType]:
     return operand(a, dtypes.accumulator(result)), result
 
 
-def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def mean(
+    a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Array = None
+) -> Array:
     a, result = widened(a, dtype)
-    return operand(elementwise.divide(sum(a, axis, keepdims=keepdims), _count(a, axis)), result)
+    count = _count(a, axis)
+    if where is not None:
+        count = count_nonzero(broadcast(operand(where), a.shape), axis, keepdims=keepdims)
+    return operand(elementwise.divide(sum(a, axis, keepdims=keepdims, where=where), count), result)
 
 
 def var(
-    a: Array, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+    a: Array,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float = 0,
 ) -> Array:
+    """`ddof` and `correction` are NumPy's and the array API's names for the same thing."""
     a, result = widened(a, dtype)
     squares = elementwise.square(elementwise.subtract(a, mean(a, axis, keepdims=True)))
-    freedom = _count(a, axis) - ddof
+    freedom = _count(a, axis) - (ddof or correction)
     total = sum(squares, axis, keepdims=keepdims)
     return operand(elementwise.divide(total, freedom if freedom > 0 else math.nan), result)
 
 
 def std(
-    a: Array, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False
+    a: Array,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    correction: float = 0,
 ) -> Array:
     a, result = widened(a, dtype)
-    return operand(elementwise.sqrt(var(a, axis, ddof=ddof, keepdims=keepdims)), result)
+    return operand(
+        elementwise.sqrt(var(a, axis, ddof=ddof or correction, keepdims=keepdims)), result
+    )
 
 
 def _first_position(extreme: Callable[..., Array], a: Array, axis: Any, keepdims: bool) -> Array:

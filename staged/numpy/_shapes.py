@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from staged.errors import ArgumentError, ShapeError
+from staged.errors import ShapeError
+from staged.ir.dtypes import canonical
 from staged.ir.tracing import Array, bind, type_of, with_weak_type
 from staged.numpy._promotion import (
     as_axes,
@@ -26,7 +27,7 @@ from staged.numpy._promotion import (
 from staged.ops import views
 
 
-def reshape(a: Array, shape: Any) -> Array:
+def reshape(a: Array, shape: Any, *, copy: bool | None = None) -> Array:
     """The same elements in a new shape. One size may be -1."""
     a, sizes = operand(a), as_integers(shape, "a size")
     if sizes.count(-1) == 1:
@@ -69,7 +70,7 @@ def moveaxis(a: Array, source: Any, destination: Any) -> Array:
     return transpose(a, order)
 
 
-def expand_dims(a: Array, axis: Any) -> Array:
+def expand_dims(a: Array, axis: Any = 0) -> Array:
     a = operand(a)
     rank = a.ndim + len(as_integers(axis, "an axis"))
     added, sizes = as_axes(axis, rank), iter(a.shape)
@@ -88,8 +89,8 @@ def broadcast_to(array: Array, shape: Any) -> Array:
     return broadcast(operand(array), as_shape(shape))
 
 
-def concatenate(arrays: Sequence[Array], axis: int | None = 0) -> Array:
-    parts = promote(*arrays)
+def concatenate(arrays: Sequence[Array], axis: int | None = 0, dtype: Any = None) -> Array:
+    parts = promote(*arrays) if dtype is None else [operand(x, canonical(dtype)) for x in arrays]
     if not parts:
         raise ShapeError("concatenate needs at least one array")
     if axis is None:
@@ -143,30 +144,27 @@ def roll(a: Array, shift: Any, axis: Any = None) -> Array:
     return a
 
 
-def repeat(a: Array, repeats: int, axis: int | None = None) -> Array:
-    """Repeats each element the same number of times."""
-    a = ravel(a) if axis is None else operand(a)
-    at, (count,) = as_axis(axis or 0, a.ndim), as_shape(as_integer(repeats, "repeats"))
-    before, size, after = a.shape[:at], a.shape[at], a.shape[at + 1 :]
-    copies = broadcast(expand_dims(a, at + 1), (*before, size, count, *after))
-    return reshape(copies, (*before, size * count, *after))
+def matrix_transpose(x: Array, /) -> Array:
+    return swapaxes(x, -1, -2)
 
 
-def pad(
-    array: Array, pad_width: Any, mode: str = "constant", *, constant_values: Array = 0
-) -> Array:
-    """Surrounds the array with one constant value."""
-    array = operand(array)
-    if mode != "constant":
-        raise ArgumentError(f"pad does not support mode={mode!r}", "The one mode is 'constant'.")
+def pair_per_axis(array: Array, values: Any, name: str) -> Any:
     try:
-        pairs = np.broadcast_to(pad_width, (array.ndim, 2))
+        return np.broadcast_to(values, (array.ndim, 2))
     except ValueError:
         raise ShapeError(
-            f"cannot pad {type_of(array)} by {pad_width}",
-            "Give one width, one (before, after) pair, or a pair for each axis.",
+            f"cannot pad {type_of(array)} with {name}={values}",
+            "Give one value, one (before, after) pair, or a pair for each axis.",
         ) from None
-    widths = tuple(as_integers(pair, "a width") for pair in pairs)
+
+
+def pad_widths(array: Array, pad_width: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(as_shape, pair_per_axis(array, pad_width, "pad_width")))
+
+
+def pad(array: Array, pad_width: Any, *, constant_values: Array = 0) -> Array:
+    """Surrounds the array with one value. The public `pad` has the other modes."""
+    widths = pad_widths(array, pad_width) if array.ndim else ()
     if not any(map(any, widths)):
         return array
     return bind(views.pad, array, operand(constant_values, array.dtype), widths=widths)

@@ -10,7 +10,7 @@ from staged.errors import InternalError
 from staged.ir.graph import Graph, TensorType
 from staged.ir.interpreter import interpret
 from staged.ir.primitive import Kind, Primitive
-from staged.ir.tracing import Array, Trace, bind, is_tracing
+from staged.ir.tracing import Array, bind, is_tracing, trace_function
 
 _Params = ParamSpec("_Params")
 
@@ -37,8 +37,7 @@ def composite(function: Callable[_Params, Array]) -> Callable[_Params, Array]:
     def named(*args: _Params.args, **kwargs: _Params.kwargs) -> Array:
         if not is_tracing():
             return function(*args, **kwargs)
-        with Trace() as trace:
-            body = trace.finish([function(*args, **kwargs)])
-        return bind(call, *trace.captured.values(), name=function.__name__, body=body)[0]
+        body, captured = trace_function(lambda: [function(*args, **kwargs)], ())
+        return bind(call, *captured, name=function.__name__, body=body)[0]
 
     return named

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from staged.ir.graph import Node, TensorType
 from staged.ir.index import Axis
 from staged.ir.primitive import Element, Kind, Operand, Primitive, Role
 from staged.ir.scalar import Expr
-from staged.ops.views import window_count
+from staged.ir.tracing import Array, bind
+from staged.ops.rules import Batched, all_batched, dilate, replaced
+from staged.ops.views import window_count, windows
 
 Factors = list[tuple[int, Role]]
 
@@ -26,6 +29,17 @@ def extents(node: Node) -> tuple[int, int, int, int]:
     factors = node.primitive.factors(*(var.type for var in node.inputs), **node.params)
     batch, rows, columns = (math.prod(n for n, its in factors if its is role) for role in Role)
     return batch, rows, columns, node.inputs[1].type.size // max(batch * columns, 1)
+
+
+def _contraction(name: str, *basics: Any, **rules: Any) -> Primitive:
+    def derivative(
+        xp: Any, at: int, t: Array, out: Array, *operands: Array, **params: Any
+    ) -> Array:
+        return bind(primitive, *replaced(operands, at, t), **params)
+
+    rules["derivative"] = derivative
+    primitive = Primitive(name, Kind.CONTRACTION, *basics, **rules)
+    return primitive
 
 
 def _result_dtype(name: str, lhs: TensorType, rhs: TensorType) -> DType:
@@ -84,7 +98,34 @@ def _dot_index(element: Element, lhs: Operand, rhs: Operand, batch: int) -> Expr
     )
 
 
-dot = Primitive("dot", Kind.CONTRACTION, _dot_type, _dot, _dot_index, factors=_dot_factors)
+def _dot_pullback(
+    xp: Any, at: int, t: Array, out: Array, lhs: Array, rhs: Array, batch: int
+) -> Array:
+    shared, depth = lhs.shape[:batch], lhs.shape[-1]
+    rows, columns = math.prod(lhs.shape[batch:-1]), math.prod(rhs.shape[batch + 1 :])
+    t = t.reshape(*shared, rows, columns)
+    if at == 0:
+        return (t @ rhs.reshape(*shared, depth, columns).mT).reshape(lhs.shape)
+    return (lhs.reshape(*shared, rows, depth).mT @ t).reshape(rhs.shape)
+
+
+def _dot_batch(xp: Any, batched: Batched, lhs: Array, rhs: Array, batch: int) -> Array:
+    if all(batched):
+        return bind(dot, lhs, rhs, batch=batch + 1)
+    if batched[0]:  # More rows, so that the weights are shared.
+        return xp.moveaxis(bind(dot, xp.moveaxis(lhs, 0, batch), rhs, batch=batch), batch, 0)
+    return xp.moveaxis(bind(dot, lhs, xp.moveaxis(rhs, 0, batch + 1), batch=batch), lhs.ndim - 1, 0)
+
+
+dot = _contraction(
+    "dot",
+    _dot_type,
+    _dot,
+    _dot_index,
+    factors=_dot_factors,
+    pullback=_dot_pullback,
+    batching=_dot_batch,
+)
 
 
 # conv: x[n, *space, channels] with filters[*window, channels / groups, features], unpadded.
@@ -147,4 +188,59 @@ def _conv_index(
     )
 
 
-conv = Primitive("conv", Kind.CONTRACTION, _conv_type, _conv, _conv_index, factors=_conv_factors)
+def conv_adjoint(
+    xp: Any, y: Array, filters: Array, space: Shape, strides: Shape, dilations: Shape, groups: int
+) -> Array:
+    """The transpose of `conv` on inputs of the size `space`, applied to `y`."""
+    *window, channels, features = filters.shape
+    for axis, size in enumerate(space):
+        reach = (window[axis] - 1) * dilations[axis]
+        y = dilate(xp, y, axis + 1, strides[axis], reach, size + reach)
+    grouped = xp.flip(filters, range(len(window))).reshape(
+        *window, channels, groups, features // groups
+    )
+    swapped = grouped.swapaxes(-1, -3).reshape(*window, features // groups, groups * channels)
+    steps = (1,) * len(window)
+    return bind(conv, y, swapped.astype(y.dtype), strides=steps, dilations=dilations, groups=groups)
+
+
+def _conv_pullback(
+    xp: Any, at: int, t: Array, out: Array, x: Array, filters: Array, strides: Shape,
+    dilations: Shape, groups: int,
+) -> Array:  # fmt: skip
+    if at == 0:
+        return conv_adjoint(xp, t, filters, x.shape[1:-1], strides, dilations, groups)
+    *window, channels, features = filters.shape
+    spans = tuple((size - 1) * gap + 1 for size, gap in zip(window, dilations, strict=True))
+    patches = bind(windows, x, axes=tuple(range(1, x.ndim - 1)), window=spans, strides=strides)
+    patches = patches[(..., *(slice(None, None, gap) for gap in dilations))]
+    rows, taps = math.prod(t.shape[:-1]), math.prod(window)
+    patches = patches.reshape(rows, groups, channels, taps)
+    sums = xp.einsum("rgct,rgf->tcgf", patches, t.reshape(rows, groups, features // groups))
+    return sums.reshape(filters.shape)
+
+
+def _conv_batch(
+    xp: Any, batched: Batched, x: Array, filters: Array, groups: int, **params: Any
+) -> Array:
+    if not batched[1]:
+        y = bind(
+            conv, x.reshape(len(x) * x.shape[1], *x.shape[2:]), filters, groups=groups, **params
+        )
+        return y.reshape(*x.shape[:2], *y.shape[1:])
+    # Each member of the batch becomes a group of channels.
+    size, operands = len(filters), all_batched(xp, batched, x, filters)
+    merged = [xp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], size * a.shape[-1]) for a in operands]
+    y = bind(conv, *merged, groups=groups * size, **params)
+    return xp.moveaxis(y.reshape(*y.shape[:-1], size, filters.shape[-1]), -2, 0)
+
+
+conv = _contraction(
+    "conv",
+    _conv_type,
+    _conv,
+    _conv_index,
+    factors=_conv_factors,
+    pullback=_conv_pullback,
+    batching=_conv_batch,
+)

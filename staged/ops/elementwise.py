@@ -17,6 +17,11 @@ from staged.ir import dtypes, scalar
 from staged.ir.dtypes import ALL, BOOL, FLOAT64, FLOATS, INTEGERS, NUMBERS, DType, NDArray, Shape
 from staged.ir.graph import TensorType
 from staged.ir.primitive import Element, Kind, Operand, Primitive
+from staged.ir.tracing import Array, bind
+from staged.ops.rules import Batched, batch_size
+
+#: (xp, t, result, *operands) -> `t` times the partial derivative for one operand.
+Partial = Callable[..., Array]
 
 #: What each op costs, for schedules, which see only its name.
 COSTS: dict[str, int] = {}
@@ -40,37 +45,68 @@ def _common_dtype(name: str, types: Sequence[TensorType], allowed: tuple[DType, 
 
 
 def _elementwise(
-    name: str, infer: Callable[..., TensorType], evaluate: Callable[..., Any], cost: int = 1
+    name: str,
+    infer: Callable[..., TensorType],
+    evaluate: Callable[..., Any],
+    cost: int = 1,
+    partials: Sequence[Partial | None] = (),
 ) -> Primitive:
     def index(element: Element, *operands: Operand, **params: Any) -> scalar.Expr:
         args = [operand.at(element.coords if operand.type.shape else ()) for operand in operands]
         return scalar.make(name, element.type.dtype, *args)
 
+    # Scaling by a partial derivative is its own transpose, so one rule serves both directions.
+    def scale(xp: Any, position: int, t: Array, *values: Array, **params: Any) -> Array:
+        partial = partials[position] if partials else None
+        return None if partial is None else partial(xp, t, *values)
+
+    def batching(xp: Any, batched: Batched, *operands: Array, **params: Any) -> Array:
+        shapes = [x.shape[flag:] for x, flag in zip(operands, batched, strict=True)]
+        shape = (batch_size(batched, operands), *max(shapes, key=len))
+        aligned = [
+            x.reshape(x.shape + (1,) * (len(shape) - x.ndim)) if flag else x
+            for x, flag in zip(operands, batched, strict=True)
+        ]
+        return bind(
+            primitive, *(xp.broadcast_to(x, shape) if x.shape else x for x in aligned), **params
+        )
+
     COSTS[name] = cost
-    return Primitive(name, Kind.ELEMENTWISE, infer, evaluate, index, cost=cost)
+    rules: dict[str, Any] = {"derivative": scale, "pullback": scale, "batching": batching}
+    primitive = Primitive(name, Kind.ELEMENTWISE, infer, evaluate, index, cost=cost, **rules)
+    return primitive
 
 
 def _arithmetic(
-    name: str, function: Callable[..., Any], allowed: tuple[DType, ...], cost: int = 1
+    name: str,
+    function: Callable[..., Any],
+    allowed: tuple[DType, ...],
+    *partials: Partial | None,
+    cost: int = 1,
+    widens: bool = True,
 ) -> Primitive:
     def infer(*types: TensorType) -> TensorType:
         return TensorType(_common_shape(name, types), _common_dtype(name, types, allowed))
 
     def evaluate(*arrays: NDArray) -> NDArray:
         dtype = arrays[0].dtype
-        wide = [array.astype(dtypes.accumulator(dtype), copy=False) for array in arrays]
+        wide = [
+            x.astype(dtypes.accumulator(dtype) if widens else dtype, copy=False) for x in arrays
+        ]
         return np.asarray(function(*wide)).astype(dtype, copy=False)
 
-    return _elementwise(name, infer, evaluate, cost)
+    return _elementwise(name, infer, evaluate, cost, partials)
 
 
-def _transcendental(name: str, function: Callable[..., Any], cost: int = 20) -> Primitive:
+def _transcendental(
+    name: str, function: Callable[..., Any], *partials: Partial, cost: int = 20
+) -> Primitive:
     # Computed in float64, so that the oracle does not carry the error of NumPy's float32 routines.
     def precisely(*arrays: NDArray) -> NDArray:
         result = function(*(array.astype(FLOAT64, copy=False) for array in arrays))
         return np.asarray(result).astype(arrays[0].dtype, copy=False)
 
-    return _arithmetic(name, precisely, FLOATS, cost)
+    return _arithmetic(name, precisely, FLOATS, *partials, cost=cost)
 
 
 def _comparison(name: str, function: Callable[..., Any]) -> Primitive:
@@ -95,38 +131,95 @@ def _power(base: NDArray, exponent: NDArray) -> NDArray:
     return result.reshape(shape)
 
 
-add = _arithmetic("add", np.add, ALL)
-sub = _arithmetic("sub", np.subtract, NUMBERS)
-mul = _arithmetic("mul", np.multiply, ALL)
-div = _arithmetic("div", np.divide, FLOATS, cost=4)
-floor_div = _arithmetic("floor_div", np.floor_divide, INTEGERS, cost=12)
-mod = _arithmetic("mod", np.remainder, INTEGERS, cost=12)
-neg = _arithmetic("neg", np.negative, NUMBERS)
-absolute = _arithmetic("abs", np.abs, ALL)
-maximum = _arithmetic("max", np.maximum, ALL)
-minimum = _arithmetic("min", np.minimum, ALL)
+def _logistic(x: NDArray) -> Any:
+    small = np.exp(-np.abs(x))
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+def _unchanged(xp: Any, t: Array, *values: Array) -> Array:
+    return t
+
+
+def _negated(xp: Any, t: Array, *values: Array) -> Array:
+    return -t
+
+
+def _share_of_extreme(xp: Any, t: Array, out: Array, own: Array, other: Array) -> Array:
+    return xp.where(own == out, xp.where(other == out, t * 0.5, t), 0)
+
+
+_EXTREME = (_share_of_extreme, lambda xp, t, out, x, y: _share_of_extreme(xp, t, out, y, x))
+_BITS = (BOOL, *INTEGERS)
+
+# fmt: off
+add = _arithmetic("add", np.add, ALL, _unchanged, _unchanged)
+sub = _arithmetic("sub", np.subtract, NUMBERS, _unchanged, _negated)
+mul = _arithmetic(
+    "mul", np.multiply, ALL, lambda xp, t, out, x, y: t * y, lambda xp, t, out, x, y: t * x
+)
+div = _arithmetic(
+    "div", np.divide, FLOATS,
+    lambda xp, t, out, x, y: t / y, lambda xp, t, out, x, y: -t * out / y, cost=4,
+)
+floor_div = _arithmetic("floor_div", np.floor_divide, NUMBERS, cost=12)
+mod = _arithmetic(
+    "mod", np.remainder, NUMBERS, _unchanged, lambda xp, t, out, x, y: -t * (x // y), cost=12
+)
+neg = _arithmetic("neg", np.negative, NUMBERS, _negated)
+absolute = _arithmetic("abs", np.abs, ALL, lambda xp, t, out, x: xp.where(x >= 0, t, -t))
+maximum = _arithmetic("max", np.maximum, ALL, *_EXTREME)
+minimum = _arithmetic("min", np.minimum, ALL, *_EXTREME)
 floor = _arithmetic("floor", np.floor, FLOATS, cost=4)
-sqrt = _arithmetic("sqrt", np.sqrt, FLOATS, cost=8)
+rint = _arithmetic("rint", np.rint, FLOATS, cost=4)
+sqrt = _arithmetic("sqrt", np.sqrt, FLOATS, lambda xp, t, out, x: t * (0.5 / out), cost=8)
+nextafter = _arithmetic("nextafter", np.nextafter, FLOATS, cost=10, widens=False)
+stop_gradient = _arithmetic("stop_gradient", np.asarray, ALL, cost=0)
 
-bitwise_and = _arithmetic("and", np.bitwise_and, (BOOL, *INTEGERS))
-bitwise_or = _arithmetic("or", np.bitwise_or, (BOOL, *INTEGERS))
-bitwise_xor = _arithmetic("xor", np.bitwise_xor, (BOOL, *INTEGERS))
-bitwise_not = _arithmetic("not", np.invert, (BOOL, *INTEGERS))
+bitwise_and = _arithmetic("and", np.bitwise_and, _BITS)
+bitwise_or = _arithmetic("or", np.bitwise_or, _BITS)
+bitwise_xor = _arithmetic("xor", np.bitwise_xor, _BITS)
+bitwise_not = _arithmetic("not", np.invert, _BITS)
+shift_left = _arithmetic("shl", np.left_shift, INTEGERS)
+shift_right = _arithmetic("shr", np.right_shift, INTEGERS)
 
-exp = _transcendental("exp", np.exp)
-expm1 = _transcendental("expm1", np.expm1)
-log = _transcendental("log", np.log)
-log1p = _transcendental("log1p", np.log1p)
-tanh = _transcendental("tanh", np.tanh)
-erf = _transcendental("erf", np.frompyfunc(math.erf, 1, 1), cost=40)
-sin = _transcendental("sin", np.sin, cost=80)
-cos = _transcendental("cos", np.cos, cost=80)
-power = _transcendental("pow", _power, cost=150)
+exp = _transcendental("exp", np.exp, lambda xp, t, out, x: t * out)
+expm1 = _transcendental("expm1", np.expm1, lambda xp, t, out, x: t * (out + 1))
+log = _transcendental("log", np.log, lambda xp, t, out, x: t / x)
+log2 = _transcendental("log2", np.log2, lambda xp, t, out, x: t / (x * math.log(2)), cost=100)
+log10 = _transcendental("log10", np.log10, lambda xp, t, out, x: t / (x * math.log(10)), cost=100)
+log1p = _transcendental("log1p", np.log1p, lambda xp, t, out, x: t / (x + 1))
+logistic = _transcendental("logistic", _logistic, lambda xp, t, out, x: t * (out * (1 - out)))
+tanh = _transcendental("tanh", np.tanh, lambda xp, t, out, x: t * ((1 + out) * (1 - out)))
+erf = _transcendental(
+    "erf", np.frompyfunc(math.erf, 1, 1),
+    lambda xp, t, out, x: t * (xp.exp(-x * x) * (2 / math.sqrt(math.pi))), cost=40,
+)
+sin = _transcendental("sin", np.sin, lambda xp, t, out, x: t * xp.cos(x), cost=80)
+cos = _transcendental("cos", np.cos, lambda xp, t, out, x: -t * xp.sin(x), cost=80)
+tan = _transcendental("tan", np.tan, lambda xp, t, out, x: t * (1 + out * out), cost=80)
+atan2 = _transcendental(
+    "atan2", np.arctan2,
+    lambda xp, t, out, y, x: t * (x / (x * x + y * y)),
+    lambda xp, t, out, y, x: -t * (y / (x * x + y * y)), cost=40,
+)
+power = _transcendental(
+    "pow", _power,
+    lambda xp, t, out, x, y: t * xp.where(y == 0, 0, y * x ** (y - 1)),
+    lambda xp, t, out, x, y: t * (out * xp.log(xp.where(x == 0, 1, x))), cost=150,
+)
 
 equal = _comparison("eq", np.equal)
 not_equal = _comparison("ne", np.not_equal)
 less = _comparison("lt", np.less)
 less_equal = _comparison("le", np.less_equal)
+signbit = _comparison("signbit", np.signbit)
 
-select = _elementwise("select", _select_type, np.where)
-convert = _elementwise("convert", lambda type, dtype: TensorType(type.shape, dtype), dtypes.cast)
+select = _elementwise("select", _select_type, np.where, partials=(
+    None,
+    lambda xp, t, out, condition, x, y: xp.where(condition, t, 0),
+    lambda xp, t, out, condition, x, y: xp.where(condition, 0, t),
+))
+convert = _elementwise(
+    "convert", lambda type, dtype: TensorType(type.shape, dtype), dtypes.cast, partials=[_unchanged]
+)
+# fmt: on

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from staged.ir import dtypes, scalar
 from staged.ir.dtypes import NDArray, Shape
 from staged.ir.graph import TensorType
 from staged.ir.primitive import Element, Kind, Operand, Primitive
+from staged.ir.tracing import Array, bind
+from staged.ops.rules import Batched, product_of_others
 
 #: The elementwise op that each reduction folds with.
 COMBINERS: dict[Primitive, str] = {}
@@ -41,7 +44,28 @@ def _reduction(name: str, combiner: str, ufunc: np.ufunc) -> Primitive:
             coords.insert(position, axis.index)
         return scalar.reduce(combiner, reduced, x.at(tuple(coords)))
 
-    primitive = Primitive(name, Kind.REDUCTION, infer, evaluate, index)
+    def weighted(xp: Any, t: Array, out: Array, x: Array, axes: Shape) -> Array:
+        """`t` times each element's partial derivative."""
+        if combiner == "add":
+            return t
+        if combiner == "mul":
+            zero = x == 0
+            zeros, rest = zero.sum(axes, keepdims=True), xp.where(zero, 1, x)
+            return t * product_of_others(xp, x, rest.prod(axes, keepdims=True), zeros)
+        chosen = x == xp.expand_dims(out, axes)
+        return xp.where(chosen, t / chosen.sum(axes, keepdims=True), 0)
+
+    def derivative(xp: Any, at: int, t: Array, out: Array, x: Array, axes: Shape) -> Array:
+        return weighted(xp, t, out, x, axes).sum(axes)
+
+    def pullback(xp: Any, at: int, t: Array, out: Array, x: Array, axes: Shape) -> Array:
+        return weighted(xp, xp.expand_dims(t, axes), out, x, axes)
+
+    def batching(xp: Any, batched: Batched, x: Array, axes: Shape) -> Array:
+        return bind(primitive, x, axes=tuple(axis + 1 for axis in axes))
+
+    rules: dict[str, Any] = {"derivative": derivative, "pullback": pullback, "batching": batching}
+    primitive = Primitive(name, Kind.REDUCTION, infer, evaluate, index, **rules)
     COMBINERS[primitive] = combiner
     return primitive
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from staged.errors import DTypeError, ShapeError
-from staged.ir import dtypes, scalar
+from staged.ir import scalar
 from staged.ir.dtypes import NDArray, Shape
 from staged.ir.graph import TensorType
 from staged.ir.index import ZERO, Coords, Index, ravel, unravel
 from staged.ir.primitive import Element, Kind, Operand, Primitive
 from staged.ir.scalar import Expr
+from staged.ir.tracing import Array, bind
+from staged.ops.rules import Batched, all_batched, dilate, replaced
 
 
 def _view(
@@ -24,11 +26,15 @@ def _view(
     index: Callable[..., Expr],
     **rules: Any,
 ) -> Primitive:
-    return Primitive(name, Kind.VIEW, infer, evaluate, index, cost=0, **rules)
+    def derivative(
+        xp: Any, at: int, t: Array, out: Array, *operands: Array, **params: Any
+    ) -> Array:
+        return bind(primitive, *replaced(tuple(map(xp.zeros_like, operands)), at, t), **params)
 
-
-def _replaced(values: tuple[Any, ...], axis: int, *new: Any) -> tuple[Any, ...]:
-    return (*values[:axis], *new, *values[axis + 1 :])
+    primitive = Primitive(
+        name, Kind.VIEW, infer, evaluate, index, cost=0, derivative=derivative, **rules
+    )
+    return primitive
 
 
 # broadcast: NumPy's rule, with trailing axes aligned.
@@ -46,7 +52,27 @@ def _broadcast_index(element: Element, x: Operand, shape: Shape) -> Expr:
     return x.at(tuple(ZERO if size == 1 else index for index, size in aligned))
 
 
-broadcast = _view("broadcast", _broadcast_type, np.broadcast_to, _broadcast_index, keeps_all=True)
+def _broadcast_pullback(xp: Any, at: int, t: Array, out: Array, x: Array, shape: Shape) -> Array:
+    aligned = (1,) * (len(shape) - x.ndim) + x.shape
+    return t.sum([axis for axis, size in enumerate(aligned) if size != shape[axis]]).reshape(
+        x.shape
+    )
+
+
+def _broadcast_batch(xp: Any, batched: Batched, x: Array, shape: Shape) -> Array:
+    aligned = x.reshape(len(x), *(1,) * (len(shape) + 1 - x.ndim), *x.shape[1:])
+    return xp.broadcast_to(aligned, (len(x), *shape))
+
+
+broadcast = _view(
+    "broadcast",
+    _broadcast_type,
+    np.broadcast_to,
+    _broadcast_index,
+    keeps_all=True,
+    pullback=_broadcast_pullback,
+    batching=_broadcast_batch,
+)
 
 
 # reshape: the same elements in row-major order.
@@ -79,6 +105,8 @@ reshape = _view(
     lambda element, x, shape: x.at(_regroup(element.coords, shape, x.type.shape)),
     keeps_all=True,
     place=lambda coords, x, shape: _regroup(coords, x.shape, shape),
+    pullback=lambda xp, at, t, out, x, shape: t.reshape(x.shape),
+    batching=lambda xp, batched, x, shape: x.reshape((len(x), *shape)),
 )
 
 
@@ -102,6 +130,8 @@ transpose = _view(
     _transpose_index,
     keeps_all=True,
     place=lambda coords, x, axes: tuple(coords[axis] for axis in axes),
+    pullback=lambda xp, at, t, out, x, axes: t.transpose(np.argsort(axes)),
+    batching=lambda xp, batched, x, axes: x.transpose([0, *(axis + 1 for axis in axes)]),
 )
 
 
@@ -126,7 +156,23 @@ def _slice_index(element: Element, x: Operand, ranges: tuple[range, ...]) -> Exp
     return x.at(tuple(i * r.step + r.start for i, r in zip(element.coords, ranges, strict=True)))
 
 
-strided_slice = _view("slice", _slice_type, _slice, _slice_index)
+def _slice_pullback(
+    xp: Any, at: int, t: Array, out: Array, x: Array, ranges: tuple[range, ...]
+) -> Array:
+    for axis, taken in enumerate(ranges):
+        t = t if taken.step > 0 else xp.flip(t, axis)
+        t = dilate(xp, t, axis, abs(taken.step), min(taken[0], taken[-1]), x.shape[axis])
+    return t
+
+
+strided_slice: Primitive = _view(
+    "slice",
+    _slice_type,
+    _slice,
+    _slice_index,
+    pullback=_slice_pullback,
+    batching=lambda xp, batched, x, ranges: bind(strided_slice, x, ranges=(range(len(x)), *ranges)),
+)
 
 
 # pad: (before, after) copies of a scalar around each axis.
@@ -167,7 +213,25 @@ def _pad_index(element: Element, x: Operand, fill: Operand, widths: Widths) -> E
     return _read_or(x, coords, fill.at(()))
 
 
-pad = _view("pad", _pad_type, _pad, _pad_index, keeps_all=True)
+def _pad_pullback(
+    xp: Any, at: int, t: Array, out: Array, x: Array, fill: Array, widths: Widths
+) -> Array:
+    if at == 1:
+        return xp.where(xp.pad(xp.ones(x.shape, bool), widths), 0, t)
+    return t[tuple(slice(start, start + n) for (start, _), n in zip(widths, x.shape, strict=True))]
+
+
+def _pad_batch(xp: Any, batched: Batched, x: Array, fill: Array, widths: Widths) -> Array:
+    if not batched[1]:
+        return bind(pad, x, fill, widths=((0, 0), *widths))
+    x, fill = all_batched(xp, batched, x, fill)
+    inside = xp.pad(xp.ones(x.shape[1:], bool), widths)
+    return xp.where(inside, xp.pad(x, ((0, 0), *widths)), fill.reshape(len(x), *[1] * len(widths)))
+
+
+pad = _view(
+    "pad", _pad_type, _pad, _pad_index, keeps_all=True, pullback=_pad_pullback, batching=_pad_batch
+)
 
 
 # concatenate
@@ -177,7 +241,7 @@ def _concatenate_type(*parts: TensorType, axis: int) -> TensorType:
     first = parts[0]
     for part in parts:
         same_rank = len(part.shape) == len(first.shape)
-        if not same_rank or _replaced(part.shape, axis) != _replaced(first.shape, axis):
+        if not same_rank or replaced(part.shape, axis) != replaced(first.shape, axis):
             raise ShapeError(
                 f"cannot concatenate {first} and {part} along axis {axis}",
                 "All other axes must be equal.",
@@ -185,7 +249,7 @@ def _concatenate_type(*parts: TensorType, axis: int) -> TensorType:
         if part.dtype != first.dtype:
             raise DTypeError(f"cannot concatenate {first} and {part}")
     length = sum(part.shape[axis] for part in parts)
-    return TensorType(_replaced(first.shape, axis, length), first.dtype)
+    return TensorType(replaced(first.shape, axis, length), first.dtype)
 
 
 def _concatenate_index(element: Element, *parts: Operand, axis: int) -> Expr:
@@ -194,11 +258,18 @@ def _concatenate_index(element: Element, *parts: Operand, axis: int) -> Expr:
     for part in parts:
         size = part.type.shape[axis]
         if size and position.high >= 0 and position.low < size:
-            read = part.at(_replaced(element.coords, axis, position.clamp(0, size - 1)))
+            read = part.at(replaced(element.coords, axis, position.clamp(0, size - 1)))
             value = read if first else scalar.select_within(position, size, read, value)
             first = False
         position -= size
     return value
+
+
+def _concatenate_pullback(
+    xp: Any, at: int, t: Array, out: Array, *parts: Array, axis: int
+) -> Array:
+    start = sum(part.shape[axis] for part in parts[:at])
+    return t[(slice(None),) * axis + (slice(start, start + parts[at].shape[axis]),)]
 
 
 concatenate = _view(
@@ -206,6 +277,10 @@ concatenate = _view(
     _concatenate_type,
     lambda *parts, axis: np.concatenate(parts, axis),
     _concatenate_index,
+    pullback=_concatenate_pullback,
+    batching=lambda xp, batched, *parts, axis: xp.concat(
+        all_batched(xp, batched, *parts), axis + 1
+    ),
 )
 
 
@@ -242,35 +317,35 @@ def _windows_index(
     return x.at(tuple(coords))
 
 
-windows = _view("windows", _windows_type, _windows, _windows_index)
+def _windows_pullback(
+    xp: Any, at: int, t: Array, out: Array, x: Array, axes: Shape, window: Shape, strides: Shape
+) -> Array:
+    for axis, size, stride in reversed(list(zip(axes, window, strides, strict=True))):
+        if size <= stride or t.shape[axis] == 1:  # The windows do not overlap.
+            spaced = xp.pad(t, [(0, 0)] * (t.ndim - 1) + [(0, max(stride - size, 0))])
+            shape = replaced(t.shape[:-1], axis, t.shape[axis] * spaced.shape[-1])
+            t = dilate(
+                xp, xp.moveaxis(spaced, -1, axis + 1).reshape(shape), axis, 1, 0, x.shape[axis]
+            )
+        else:
+            t = sum(
+                dilate(xp, t[..., tap], axis, stride, tap, x.shape[axis]) for tap in range(size)
+            )
+    return t
 
 
-# take: one axis is read at run-time positions, which are clamped into range.
+def _windows_batch(xp: Any, batched: Batched, x: Array, axes: Shape, **params: Any) -> Array:
+    return bind(windows, x, axes=tuple(axis + 1 for axis in axes), **params)
 
 
-def _take_type(x: TensorType, positions: TensorType, axis: int) -> TensorType:
-    if not dtypes.is_integer(positions.dtype):
-        raise DTypeError(f"cannot index with {positions}", "Indices must be integers.")
-    if positions.size and not x.shape[axis]:
-        raise ShapeError(f"cannot take elements from the empty axis {axis} of {x}")
-    return TensorType(_replaced(x.shape, axis, *positions.shape), x.dtype)
-
-
-def _take(x: NDArray, positions: NDArray, axis: int) -> Any:
-    last = max(min(x.shape[axis] - 1, np.iinfo(positions.dtype).max), 0)
-    return np.take(x, np.clip(positions, 0, last).astype(np.intp), axis)
-
-
-def _take_index(element: Element, x: Operand, positions: Operand, axis: int) -> Expr:
-    coords, stop = element.coords, axis + len(positions.type.shape)
-    taken = element.lookup_axis(x.type.shape[axis])
-    value = x.at((*coords[:axis], taken.index, *coords[stop:]))
-    return scalar.make(
-        "lookup", value.dtype, positions.at(coords[axis:stop]), value, bound=(taken,)
-    )
-
-
-take = _view("take", _take_type, _take, _take_index)
+windows = _view(
+    "windows",
+    _windows_type,
+    _windows,
+    _windows_index,
+    pullback=_windows_pullback,
+    batching=_windows_batch,
+)
 
 
 # store: the same value, kept in memory in row-major order. Only lowering introduces it.
@@ -281,4 +356,15 @@ store = _view(
     lambda x, reason: x,
     lambda element, x, reason: x.at(element.coords),
     place=lambda coords, x, reason: coords,
+)
+
+# copy: as `store`, into a buffer that a loop, a branch or an update will then overwrite. `tag`
+# keeps equal copies apart.
+
+copy = _view(
+    "copy",
+    lambda x, reason, tag: x,
+    lambda x, reason, tag: x,
+    lambda element, x, reason, tag: x.at(element.coords),
+    pinned=True,
 )

@@ -18,7 +18,7 @@ def fold(graph: Graph) -> Graph:
 
 def _fold_node(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
     # A broadcast is free in an address, and would cost a load as an array.
-    if not inputs or node.primitive is views.broadcast or node.subgraphs:
+    if not inputs or node.primitive is views.broadcast or node.subgraphs or node.primitive.pinned:
         return None
     arrays = [a for var in inputs if (a := literal_value(new.producers.get(var))) is not None]
     if len(arrays) < len(inputs) or any(var.type.size > LARGEST_LITERAL for var in node.outputs):

@@ -70,7 +70,9 @@ class Rewriter:
             self.source = node.source
             operands = [replaced[var] for var in node.inputs]
             results = rule(self, node, operands)
-            results = self.copy(node, operands) if results is None else results
+            if results is None:
+                nested = {name: rewrite(body, rule) for name, body in node.subgraphs.items()}
+                results = self.emit_all(node.primitive, *operands, **{**node.params, **nested})
             replaced.update(zip(node.outputs, results, strict=True))
         return [replaced[var] for var in graph.outputs]
 
@@ -78,7 +80,8 @@ class Rewriter:
         return Graph.pruned(inputs, list(self._nodes.values()), outputs)
 
 
-#: (rewriter, old node, its new operands) -> its new results, or None to keep the node.
+#: (rewriter, old node, its new operands) -> its new results, or None to keep the node and
+#: rewrite its nested graphs.
 Rule: TypeAlias = Callable[[Rewriter, Node, list[Var]], Sequence[Var] | None]
 
 

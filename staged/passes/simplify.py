@@ -22,6 +22,8 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplify_node(new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var] | None:
+    if node.primitive is elementwise.stop_gradient:
+        return inputs
     if node.primitive is elementwise.convert and _narrows(inputs[0], node.output):
         return [_hoist_narrowing(new, inputs[0], node.output.type.dtype)]
     if node.primitive.kind is Kind.ELEMENTWISE:

@@ -22,7 +22,7 @@ def static_values(graph: Graph, frozen: Collection[Var]) -> set[Var]:
     """The values that are the same at every call."""
     static = set(frozen)
     for node in graph.nodes:
-        if static.issuperset(node.inputs):
+        if static.issuperset(node.inputs) and not node.primitive.pinned:
             static.update(node.outputs)
     return static
 

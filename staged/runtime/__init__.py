@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from staged.ir.dtypes import NDArray
+from staged.ir.graph import TensorType
 
-#: From row-major, aligned arguments to fresh results.
-Runner: TypeAlias = Callable[[Sequence[NDArray]], list[NDArray]]
+#: From row-major, aligned arguments, and uploaded buffers to update in place, to fresh results.
+Runner: TypeAlias = Callable[[Sequence[NDArray], Sequence[Any]], list[NDArray]]
 
 
 class Executable(Protocol):
@@ -17,7 +18,9 @@ class Executable(Protocol):
     #: Executables with equal `memory` can use each other's uploads.
     memory: Hashable
 
-    def upload(self, weight: NDArray) -> Any:
-        """Makes a prepared weight resident. It is freed when the result is dropped."""
+    def upload(self, array: NDArray) -> Any:
+        """A copy on the device. It is freed when it is dropped."""
+
+    def download(self, buffer: Any, type: TensorType) -> NDArray: ...
 
     def bind(self, weights: Sequence[Any]) -> Runner: ...

@@ -2,7 +2,7 @@
 
 1. `anchors`, forwards: epilogues grow from each tiled contraction, and chains are bounded.
 2. `placement`, backwards: each other value is computed where it is read, or stored, with a reason.
-3. `assembly`: each group becomes a `Kernel`, and the launches are put in order.
+3. `assembly`: each group becomes a `Kernel`.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from collections.abc import Mapping
 
 from staged.ir.graph import Graph, Var
 from staged.lower.fusion.anchors import find_anchors
-from staged.lower.fusion.assembly import Fused, assemble
+from staged.lower.fusion.assembly import Fused, assemble, move
 from staged.lower.fusion.placement import Placement
 from staged.lower.layout import Layouts
 
-__all__ = ["Fused", "fuse"]
+__all__ = ["Fused", "fuse", "move"]
 
 
 def fuse(graph: Graph, panels: Mapping[Var, int]) -> list[Fused]:

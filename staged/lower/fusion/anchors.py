@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import Coords, ravel, unravel
 from staged.ir.primitive import Kind, Role
+from staged.lower.flattening import loops_around
 from staged.lower.fusion.group import Group
 from staged.lower.probe import AxisPool
 from staged.ops import contractions, views
@@ -45,7 +46,7 @@ class Anchors:
 def find_anchors(graph: Graph, panels: Mapping[Var, int]) -> Anchors:
     search = _Search(graph)
     for node in graph.nodes:
-        search.visit(node, panels.get(node.output, 0))
+        search.visit(node, panels.get(node.outputs[0], 0))
     return search.anchors
 
 
@@ -54,6 +55,7 @@ class _Search:
         self.anchors = Anchors(forced=dict.fromkeys(graph.outputs, "result"))
         self.anchors.chains.update((var, Chain.load(var)) for var in graph.inputs)
         self._uses = Counter([*(v for n in graph.nodes for v in set(n.inputs)), *graph.outputs])
+        self._loops = loops_around(graph)
         self._groups: list[Group] = []
         self._buffers: dict[Group, int] = {}
         # The number of the last contraction that a value depends on. A node joins only that
@@ -61,10 +63,16 @@ class _Search:
         self._latest = dict.fromkeys(graph.inputs, -1)
 
     def visit(self, node: Node, panel: int) -> None:
+        latest = max((self._latest[operand] for operand in node.inputs), default=-1)
+        self._latest.update(dict.fromkeys(node.outputs, latest))
+        if node.primitive.kind is Kind.CONTROL:
+            self.anchors.chains.update((var, Chain.load(var)) for var in node.outputs)
+            return
         var = node.output
-        if node.primitive is views.store:
+        if node.primitive is views.store or node.primitive is views.copy:
             self.anchors.forced.setdefault(var, node.params["reason"])
-        self._latest[var] = max((self._latest[operand] for operand in node.inputs), default=-1)
+        elif node.primitive.kind is Kind.UPDATE:
+            self.anchors.forced.setdefault(var, "updated in place")
         if panel:
             self._start_group(node, panel)
         elif self._latest[var] >= 0:
@@ -98,6 +106,12 @@ class _Search:
         inside = {group.members[var] for var in node.inputs if var in group.members}
         outside = [var for var in node.inputs if var not in group.members]
         if len(inside) != 1 or any(self._latest[v] == self._latest[node.output] for v in outside):
+            return
+        if any(
+            self._loops[var] != self._loops[node.output]
+            for var in node.inputs
+            if var in group.members
+        ):
             return
         coords = inside.pop()
         if node.primitive.place is not None:

@@ -1,4 +1,4 @@
-"""Builds each group's kernel from the index rules, and puts the launches in order."""
+"""Builds each group's kernel from the index rules."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial
 
 from staged.ir import scalar
 from staged.ir.graph import Graph, Node, Var
-from staged.ir.index import Coords
+from staged.ir.index import Axis, Coords
 from staged.ir.primitive import Kind, Operand
 from staged.lower.fusion.group import Group
 from staged.lower.fusion.placement import Placement
@@ -17,7 +17,7 @@ from staged.lower.probe import NodeElement
 from staged.source import SourceLine
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Fused:
     """A kernel, with the tensors that it is launched on."""
 
@@ -26,16 +26,26 @@ class Fused:
     #: Why each tensor that it writes is stored, and not computed where it is read.
     reasons: Mapping[Var, str]
     sources: tuple[SourceLine, ...]
+    #: For an update, the one of `buffers` that becomes its result.
+    overwrites: Var | None = None
 
     @property
     def reads(self) -> list[Var]:
         return [var for var in self.buffers if var not in self.reasons]
 
 
+def move(source: Var, destination: Var, reason: str) -> Fused:
+    """A launch that copies one row-major tensor into another."""
+    axis, buffer = Axis("i0", source.type.size), Buffer(source.type.dtype, source.type.size)
+    store = Store(1, axis.index, scalar.load(0, buffer.dtype, axis.index))
+    kernel = Kernel((axis,) if axis.size > 1 else (), (), (buffer, buffer), (store,))
+    return Fused(kernel, (source, destination), {destination: reason}, ())
+
+
 def assemble(graph: Graph, placement: Placement) -> list[Fused]:
-    producers = {node.output: node for node in graph.nodes}
+    producers = {n.output: n for n in graph.nodes if n.primitive.kind is not Kind.CONTROL}
     groups = dict.fromkeys(placement.owners[var] for var in producers if var in placement.owners)
-    return _in_launch_order([_Assembler(group, producers, placement).fused() for group in groups])
+    return [_Assembler(group, producers, placement).fused() for group in groups]
 
 
 class _Assembler:
@@ -46,20 +56,26 @@ class _Assembler:
         self._built: dict[tuple[Var, Coords], scalar.Expr] = {}
 
     def fused(self) -> Fused:
-        group, layouts = self._group, self._placement.layouts
+        group = self._group
         values = {var: self._element(var, coords) for var, coords in group.stores.items()}
-        stores = [
-            Store(self._buffer(var), layouts.offset(var, group.stores[var]), value)
-            for var, value in values.items()
-        ]
-        reduces = any(expr.op == "reduce" for expr in scalar.walk(values.values()))
-        rank = group.row_rank if reduces and group.row_rank is not None else len(group.axes)
+        stores = [self._store(var, value) for var, value in values.items()]
+        in_rows = any(expr.op in ("reduce", "update") for expr in scalar.walk(values.values()))
+        rank = group.row_rank if in_rows and group.row_rank is not None else len(group.axes)
         buffers = tuple(Buffer(var.type.dtype, var.type.size) for var in self._buffers)
         kernel = Kernel(group.axes[:rank], group.axes[rank:], buffers, tuple(stores), group.panel)
         kernel = merge_axes(kernel)
         verify_kernel(kernel)
         reasons = {var: self._placement.reasons[var] for var in group.stores}
-        return Fused(kernel, tuple(self._buffers), reasons, tuple(filter(None, self._sources)))
+        sources = tuple(filter(None, self._sources))
+        return Fused(kernel, tuple(self._buffers), reasons, sources, group.overwrites)
+
+    def _store(self, var: Var, value: scalar.Expr) -> Store:
+        if value.op == "update":
+            old = value.args[2]
+            assert old.index is not None
+            return Store(old.detail, old.index, value)
+        offset = self._placement.layouts.offset(var, self._group.stores[var])
+        return Store(self._buffer(var), offset, value)
 
     def _buffer(self, var: Var) -> int:
         return self._buffers.setdefault(var, len(self._buffers))
@@ -79,18 +95,3 @@ class _Assembler:
                     self._sources[node.source] = None
             self._built[var, coords] = expr
         return self._built[var, coords]
-
-
-def _in_launch_order(launches: list[Fused]) -> list[Fused]:
-    """Program order, except that what reads only inputs waits until it is needed."""
-    writers = {var: at for at, fused in enumerate(launches) for var in fused.reasons}
-    needs = [[writers[var] for var in fused.reads if var in writers] for fused in launches]
-    order: dict[int, None] = {}
-    stack = sorted(range(len(launches)), key=lambda at: (not needs[at], at), reverse=True)
-    while stack:
-        waiting = [at for at in needs[stack[-1]] if at not in order]
-        if waiting:
-            stack += sorted(waiting, reverse=True)
-        else:
-            order[stack.pop()] = None
-    return [launches[at] for at in order]

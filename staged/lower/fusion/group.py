@@ -24,6 +24,8 @@ class Group:
     members: dict[Var, Coords] = field(default_factory=dict)
     #: How many leading axes pick a row, once something is computed once per row.
     row_rank: int | None = None
+    #: For an update, the value in whose buffer it works.
+    overwrites: Var | None = None
     _row_work: int = 0
 
     def compute_per_row(self, coords: Coords, size: int, work: int = 0) -> bool:
@@ -32,6 +34,7 @@ class Group:
         rows, inner = self.axes[:rank], self.axes[rank:]
         if (
             self.panel
+            or self.overwrites
             or self.row_rank not in (None, rank)
             or axes_of(coords) != set(rows)
             or volume(rows) > size

@@ -43,7 +43,7 @@ class Placement:
             for var in node.inputs:
                 self._readers[var].append(node)
         for node in reversed(graph.nodes):
-            if node.output.type.size:
+            if node.primitive.kind is not Kind.CONTROL and node.output.type.size:
                 self._place(node, list(self._demands.pop(node.output, ())))
 
     def _place(self, node: Node, demands: list[Demand]) -> None:
@@ -57,7 +57,9 @@ class Placement:
             return
         if group is not None:
             del group.members[var]
-        if reason := reason or self._why_store(node, demands):
+        if node.primitive.kind is Kind.UPDATE:
+            demands = [self._update(node)]
+        elif reason := reason or self._why_store(node, demands):
             demands = [self._store(var, reason)]
             if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION):
                 demands[0].group.compute_per_row(demands[0].coords, var.type.size, _work(node))
@@ -73,7 +75,7 @@ class Placement:
             return False
         # A cheap function of what is stored anyway, such as a norm's squares, saves no traffic.
         stored_anyway = all(
-            any(reader.output not in group.members for reader in self._readers[operand])
+            any(reader.outputs[0] not in group.members for reader in self._readers[operand])
             for operand in node.inputs
             if operand.type.shape
         ) and all(operand in group.members for operand in node.inputs if operand.type.shape)
@@ -136,6 +138,20 @@ class Placement:
         self.reasons[var] = reason
         for stored in [var, *self._narrow_copies(var)]:
             group.stores[stored], self.owners[stored] = coords, group
+        return Demand(group, coords)
+
+    def _update(self, node: Node) -> Demand:
+        """A kernel over the updates. Positions that may repeat are its inner axes, run in order."""
+        pool, (_, positions, updates), first = AxisPool(), node.inputs, node.params["axis"]
+        axes = [pool.new("i", size) for size in updates.type.shape]
+        picks = range(first, first + len(positions.type.shape) - node.params["batch"])
+        ordered = (
+            () if node.params["unique"] else tuple(axes[at] for at in picks if axes[at].size > 1)
+        )
+        parallel = tuple(axis for axis in axes if axis.size > 1 and axis not in ordered)
+        group = Group(parallel + ordered, pool, row_rank=len(parallel), overwrites=node.inputs[0])
+        group.stores[node.output] = coords = tuple(axis.index for axis in axes)
+        self.owners[node.output], self.reasons[node.output] = group, "updated in place"
         return Demand(group, coords)
 
     def _narrow_copies(self, var: Var) -> list[Var]:

@@ -53,11 +53,29 @@ def is_finite(x: Value) -> Value:
     return magnitude(x) < math.inf
 
 
-def floor(x: Value) -> Value:
-    # Adding 2^fraction_bits pushes the fraction out. LLVM's own floor may call libm.
+def is_negative(x: Value) -> Value:
+    return sign_bit(x).ne(0)
+
+
+def nearest_integer(x: Value) -> Value:
+    # Adding 2^fraction_bits pushes the fraction out. LLVM's own rounding may call libm.
     shift = 2.0 ** format_of(x).fraction_bits
-    nearest = with_sign_of((magnitude(x) + shift) - shift, x)
-    return (magnitude(x) < shift).select((nearest > x).select(nearest - 1, nearest), x)
+    return (magnitude(x) < shift).select(with_sign_of((magnitude(x) + shift) - shift, x), x)
+
+
+def floor(x: Value) -> Value:
+    nearest = nearest_integer(x)
+    return (nearest > x).select(nearest - 1, nearest)
+
+
+def power_of_two(n: Value, like: Value) -> Value:
+    form = format_of(like)
+    return ((n + form.bias) << form.fraction_bits).bitcast(like.dtype)
+
+
+def times_power_of_two(x: Value, n: Value) -> Value:
+    """In two steps, as 2^n itself may be out of range when the result is not."""
+    return x * power_of_two(n >> 1, x) * power_of_two(n - (n >> 1), x)
 
 
 def polynomial(x: Value, coefficients: list[float]) -> Value:

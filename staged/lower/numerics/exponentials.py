@@ -18,10 +18,13 @@ from staged.lower.numerics.bits import (
     is_nan,
     magnitude,
     polynomial,
+    power_of_two,
+    times_power_of_two,
     with_sign_of,
 )
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
+_LN10 = Fraction("2.302585092994045684017991454684364207601101488628773")
 
 # log(erfc(x)) + x^2 for x from 1 to the first number, mapped to [-1, 1]: Chebyshev fits made in
 # 60-digit arithmetic, with errors of 1.7e-8 and 2.5e-17. Beyond that range erf rounds to 1.
@@ -75,24 +78,22 @@ def _reduce(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
     return (bits(shifted) - bits(x.like(shift))).bitcast(form.signed), (r * r).mul_add(tail, r)
 
 
-def _power_of_two(n: Value, x: Value) -> Value:
-    form = format_of(x)
-    return ((n + form.bias) << form.fraction_bits).bitcast(x.dtype)
-
-
 def exp(x: Value, correction: Value | None = None) -> Value:
     lowest, highest = _exp_limits(x)
     # Masked scores take the constant 0, since computing an underflow is slow on some CPUs.
     vanishes = x < lowest
     n, less_one = _reduce(vanishes.select(0, (x > highest).select(highest, x)), correction)
-    # In two steps, as 2^n itself may be out of range when the result is not.
-    half = n >> 1
-    return vanishes.select(0, (less_one + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
+    return vanishes.select(0, times_power_of_two(less_one + 1, n))
+
+
+def logistic(x: Value) -> Value:
+    small = exp(-magnitude(x))
+    return (x < 0).select(small, 1) / (small + 1)
 
 
 def _moderate_expm1(x: Value) -> Value:
     n, less_one = _reduce(x)
-    scale = _power_of_two(n, x)
+    scale = power_of_two(n, x)
     return scale.mul_add(less_one, scale - 1)
 
 
@@ -116,7 +117,7 @@ def erf(x: Value) -> Value:
     size = (size > top).select(top, size)
     mapped = (size - (top + 1) / 2) * (2 / (top - 1))
     n, less_one = _reduce(polynomial(mapped, fit) - size * size)
-    far = 1 - (less_one + 1) * _power_of_two(n, x)
+    far = 1 - (less_one + 1) * power_of_two(n, x)
     return (size >= 1.0).select(with_sign_of(far, x), near)
 
 
@@ -187,6 +188,21 @@ def _precise_log(x: Value) -> Pair:
     cubic = _product(_product(square, s), _exact_sum(x.like(high), tail + low))
     high, low = _in_two_parts(_LN2, x)
     return _sum((e * high, e * low), _sum((s[0] * 2, s[1] * 2), cubic))
+
+
+def _log_in_base(x: Value, log_of_base: Fraction) -> Value:
+    """Carried in two floats, so that whole powers of the base give whole numbers."""
+    high, low = _in_two_parts(1 / log_of_base, x)
+    total, lost = _product(_precise_log(x), _exact_sum(x.like(high), x.like(low)))
+    return _log_at_the_edges(x, total + lost)
+
+
+def log2(x: Value) -> Value:
+    return _log_in_base(x, _LN2)
+
+
+def log10(x: Value) -> Value:
+    return _log_in_base(x, _LN10)
 
 
 def power(x: Value, y: Value) -> Value:

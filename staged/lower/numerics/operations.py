@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,8 @@ from staged.ir import dtypes
 from staged.ir.dtypes import DType
 from staged.lower.loops import Value
 from staged.lower.numerics import bits, exponentials, trigonometry
-from staged.lower.numerics.formats import HalfSupport, rounded
+from staged.lower.numerics.division import floor_divmod
+from staged.lower.numerics.formats import HalfSupport, decoded, encoded, rounded
 
 
 def _extreme(a: Value, b: Value, beats: Callable[[Value, Value], Value]) -> Value:
@@ -25,17 +27,23 @@ def _absolute(x: Value) -> Value:
     return bits.magnitude(x) if dtypes.is_float(x.dtype) else (x < 0).select(-x, x)
 
 
-def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """NumPy's results, without the divisions by 0 and -1 on which processors trap."""
-    signed = a.dtype.kind == "i"
-    divisor = (b.eq(0) | b.eq(-1) if signed else b.eq(0)).select(1, b)
-    quotient = a / divisor
-    rest = a - quotient * divisor
-    if signed:
-        below = rest.ne(0) & ((rest ^ b) < 0)
-        quotient = b.eq(-1).select(-a, below.select(quotient - 1, quotient))
-        rest = below.select(rest + b, rest)
-    return b.eq(0).select(0, quotient), rest
+def _shift(x: Value, count: Value, left: bool) -> Value:
+    """NumPy's results where the count is out of range, which processors leave undefined."""
+    last = 8 * x.dtype.itemsize - 1
+    valid = (count >= 0) & (count <= last)
+    count = valid.select(count, last)
+    if left or x.dtype.kind == "u":
+        return valid.select(x << count if left else x >> count, 0)
+    return x >> count
+
+
+def _next_after(x: Value, toward: Value, dtype: DType) -> Value:
+    narrow = dtype in dtypes.NARROW_FLOATS
+    word = encoded(x, dtype, dtypes.UINT16) if narrow else bits.bits(x)
+    from_zero = bits.is_negative(toward).select(word.like(1 << (8 * dtype.itemsize - 1) | 1), 1)
+    word = x.eq(0).select(from_zero, ((toward > x) ^ (x > 0)).select(word - 1, word + 1))
+    moved = x.eq(toward).select(toward, decoded(word, dtype) if narrow else word.bitcast(dtype))
+    return (bits.is_nan(x) | bits.is_nan(toward)).select(math.nan, moved)
 
 
 #: Their results are always values of the operands' dtype, or booleans.
@@ -43,7 +51,9 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "max": lambda a, b: _extreme(a, b, operator.gt),
     "min": lambda a, b: _extreme(a, b, operator.lt),
     "floor": bits.floor,
-    "mod": lambda a, b: _divmod(a, b)[1],
+    "rint": bits.nearest_integer,
+    "signbit": bits.is_negative,
+    "shr": lambda x, count: _shift(x, count, left=False),
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
@@ -59,7 +69,9 @@ _ROUNDED: dict[str, Callable[..., Value]] = {
     "sub": operator.sub,
     "mul": operator.mul,
     "div": operator.truediv,
-    "floor_div": lambda a, b: _divmod(a, b)[0],
+    "floor_div": lambda a, b: floor_divmod(a, b)[0],
+    "mod": lambda a, b: floor_divmod(a, b)[1],
+    "shl": lambda x, count: _shift(x, count, left=True),
     "neg": operator.neg,
     "abs": _absolute,
     "not": operator.invert,
@@ -67,12 +79,17 @@ _ROUNDED: dict[str, Callable[..., Value]] = {
     "exp": exponentials.exp,
     "expm1": exponentials.expm1,
     "log": exponentials.log,
+    "log2": exponentials.log2,
+    "log10": exponentials.log10,
+    "logistic": exponentials.logistic,
     "log1p": exponentials.log1p,
     "tanh": exponentials.tanh,
     "erf": exponentials.erf,
     "pow": exponentials.power,
     "sin": trigonometry.sin,
     "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "atan2": trigonometry.atan2,
 }
 
 _ON_BOOLEANS: dict[str, Callable[..., Value]] = {
@@ -92,6 +109,8 @@ def apply(name: str, args: Sequence[Value], dtype: DType, half: HalfSupport) -> 
     """The elementwise op `name`, whose result has `dtype`."""
     if args[-1].dtype == dtypes.BOOL and name in _ON_BOOLEANS:
         return _ON_BOOLEANS[name](*args)
+    if name == "nextafter":
+        return _next_after(args[0], args[1], dtype)
     if name in _EXACT:
         return _EXACT[name](*args)
     return rounded(_ROUNDED[name](*args), dtype, half)

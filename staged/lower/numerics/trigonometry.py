@@ -1,4 +1,4 @@
-"""sin and cos, within 4 ulp for every finite argument.
+"""Trigonometric functions, within 4 ulp for every finite argument.
 
 The argument is reduced as Payne and Hanek do: its integer significand is multiplied by just those
 bits of 2/pi that decide the quadrant and the angle within it.
@@ -10,9 +10,20 @@ import functools
 import math
 
 from staged.lower.loops import Value
-from staged.lower.numerics.bits import bits, format_of, is_finite, magnitude, polynomial, sign_bit
+from staged.lower.numerics.bits import (
+    bits,
+    format_of,
+    is_finite,
+    is_nan,
+    is_negative,
+    magnitude,
+    polynomial,
+    sign_bit,
+    with_sign_of,
+)
 
 _BITS = 1280
+_HALF_PI_LESS_ONE = 0.5707963267948966192
 
 
 @functools.cache
@@ -64,19 +75,26 @@ def _reduce(size: Value) -> tuple[Value, Value]:
     quadrant = (high + (1 << (width - 3))) >> (width - 2)
     high = high - (quadrant << (width - 2))
     upper, lower = (part.bitcast(form.signed).convert(size.dtype) for part in (high, low))
-    angle = lower.mul_add(2.0**-width, upper) * (math.pi / 2 * 2.0 ** (2 - width))
+    # What converting `high` lost, and what pi/2 has beyond 1, go in before the last rounding.
+    lost = (high.bitcast(form.signed) - upper.convert(form.signed)).convert(size.dtype)
+    rest = lower.mul_add(2.0**-width, lost)
+    small_part = upper.mul_add(_HALF_PI_LESS_ONE, rest * (math.pi / 2))
+    angle = (upper + small_part) * 2.0 ** (2 - width)
     small = size < 0.78
     return small.select(0, quadrant), small.select(size, angle)
+
+
+def _sine_and_cosine(r: Value) -> tuple[Value, Value]:
+    square, count = r * r, 4 if format_of(r).width == 32 else 8
+    odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, count + 1)]
+    even = [(-1) ** k / math.factorial(2 * k) for k in range(count + 2)]
+    return (r * square).mul_add(polynomial(square, odd), r), polynomial(square, even)
 
 
 def _sine_in_quadrant(x: Value, quadrants_ahead: int) -> Value:
     quadrant, r = _reduce(magnitude(x))
     quadrant = quadrant + quadrants_ahead
-    square, count = r * r, 4 if format_of(x).width == 32 else 8
-    odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, count + 1)]
-    even = [(-1) ** k / math.factorial(2 * k) for k in range(count + 2)]
-    sine = (r * square).mul_add(polynomial(square, odd), r)
-    value = (quadrant & 1).eq(0).select(sine, polynomial(square, even))
+    value = (quadrant & 1).eq(0).select(*_sine_and_cosine(r))
     flipped = bits(value) ^ ((quadrant >> 1) << (format_of(x).width - 1))
     return is_finite(x).select(flipped.bitcast(x.dtype), math.nan)
 
@@ -87,3 +105,30 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _sine_in_quadrant(x, 1)
+
+
+def tan(x: Value) -> Value:
+    quadrant, r = _reduce(magnitude(x))
+    even, (sine, cosine) = (quadrant & 1).eq(0), _sine_and_cosine(r)
+    value = even.select(sine, -cosine) / even.select(cosine, sine)
+    return is_finite(x).select((bits(value) ^ sign_bit(x)).bitcast(x.dtype), math.nan)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    steep = magnitude(y) > magnitude(x)
+    small, large = (
+        steep.select(magnitude(x), magnitude(y)),
+        steep.select(magnitude(y), magnitude(x)),
+    )
+    both_infinite, scale = small.eq(math.inf), (large > 1).select(x.like(0.25), 1)
+    small = both_infinite.select(1, small * scale)
+    large = (both_infinite | large.eq(0)).select(1, large * scale)
+    # Above 1/2, the angle is measured from pi/4, and the subtraction is exact.
+    upper = small * 2 > large
+    u = upper.select(small - large, small) / upper.select(small + large, large)
+    series = [(-1) ** k / (2 * k + 1) for k in range(1, 12 if format_of(x).width == 32 else 26)]
+    angle = (u * u * u).mul_add(polynomial(u * u, series), u)
+    angle = upper.select(angle + math.pi / 4, angle)
+    angle = steep.select(math.pi / 2 - angle, angle)
+    angle = is_negative(x).select(math.pi - angle, angle)
+    return (is_nan(x) | is_nan(y)).select(math.nan, with_sign_of(magnitude(angle), y))

@@ -1,15 +1,16 @@
-"""The schedules that every target shares: plain, pointwise and rows."""
+"""The schedules that every target shares: plain, pointwise, rows and ordered."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from staged.ir import scalar
+from staged.ir import dtypes, scalar
 from staged.ir.index import ZERO, Axis, Index, ceil_div, ravel, unravel, volume
 from staged.ir.scalar import Expr
 from staged.lower.kernel import Kernel
 from staged.lower.loops import register_dtype
+from staged.lower.numerics import formats, operations
 from staged.lower.schedules.evaluation import Lanes, Point, Writer
 from staged.ops.elementwise import COSTS
 
@@ -26,7 +27,7 @@ def plain(writer: Writer) -> None:
     writer.at(positions_of(axes, writer.builder.tasks(volume(axes)))).store_results()
 
 
-def pointwise(writer: Writer) -> None:
+def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_results) -> None:
     """Vectors along the last axis. Any reduction runs in every lane by itself."""
     kernel, machine = writer.kernel, writer.machine
     *outer, last = kernel.axes
@@ -40,7 +41,7 @@ def pointwise(writer: Writer) -> None:
         positions = positions_of(outer, row)
 
         def store(position: Index, lanes: Lanes) -> None:
-            writer.at({**positions, last: position}, lanes).store_results()
+            body(writer.at({**positions, last: position}, lanes))
 
         writer.sweep(last.size, part * span, span, width, store)
 
@@ -86,7 +87,47 @@ def rows(writer: Writer) -> None:
     _in_tasks(writer, volume(kernel.axes), machine.grain // _work(kernel), one_row)
 
 
+def ordered(writer: Writer) -> None:
+    """Updates a buffer in place. Those that may meet run in order, so there are no atomics."""
+    kernel, builder, half = writer.kernel, writer.builder, writer.machine.half
+    (store,) = kernel.stores
+    (wanted, new, old), (axis,) = store.value.args, store.value.bound
+    memory = writer.buffers[store.buffer]
+
+    def update(point: Point) -> None:
+        position = point.value(wanted)
+        last = min(axis.size - 1, dtypes.extremes(position.dtype)[1])
+        with builder.when((position >= 0) & (position <= last)):
+            position = formats.converted(position, wanted.dtype, builder.index_dtype, half)
+            point = point.moved({axis: builder.as_index(position, axis.size)})
+            value = point.value(new)
+            if store.value.detail is not None:
+                value = operations.apply(
+                    store.value.detail, (point.value(old), value), new.dtype, half
+                )
+            value = formats.encoded(value, new.dtype, memory.dtype)
+            point.write(memory, store.index.substitute(point.positions), value)
+
+    def in_order(point: Point) -> None:
+        builder.loop(
+            volume(kernel.inner), lambda at: update(point.moved(positions_of(kernel.inner, at)))
+        )
+
+    if kernel.axes and kernel.axes[-1] not in wanted.free_axes:
+        pointwise(writer, in_order)
+    else:
+        grain = writer.machine.grain // _work(kernel)
+        _in_tasks(
+            writer,
+            volume(kernel.axes),
+            grain,
+            lambda at: in_order(writer.at(positions_of(kernel.axes, at))),
+        )
+
+
 def choose(kernel: Kernel, lanes: int) -> Callable[[Writer], None]:
+    if kernel.is_update:
+        return ordered
     if kernel.inner or (kernel.reductions and _reads_along_reductions(kernel, lanes)):
         return rows
     return pointwise if kernel.axes else plain

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from staged.lower import loops
 from staged.lower.loops import Loops, Value
 from staged.lower.spirv.memory import ShaderMemory, conversion
 from staged.lower.spirv.module import Id, Module, Words, named, string
+from staged.target import VulkanProfile
 
 # Both are within what every device guarantees.
 _WORKGROUP = 64
@@ -49,13 +51,12 @@ def group_counts(tasks: int) -> tuple[int, int, int]:
     return ceil_div(groups, rows), rows, 1
 
 
-def emit_shader(function: Loops, offered: Collection[str]) -> Module:
-    """`offered` names the device's features, of which those that only help are used if present."""
-    return _ShaderWriter(function, offered).module
+def emit_shader(function: Loops, profile: VulkanProfile) -> Module:
+    return _ShaderWriter(function, profile).module
 
 
 class _ShaderWriter:
-    def __init__(self, function: Loops, offered: Collection[str]) -> None:
+    def __init__(self, function: Loops, profile: VulkanProfile) -> None:
         self.module = module = Module()
         self._ids: dict[Value, Id] = {}
         self._glsl = module.define("header", "ExtInstImport", string("GLSL.std.450"))
@@ -70,7 +71,9 @@ class _ShaderWriter:
             "Function", void, named("FunctionControl", "None"), module.declare("TypeFunction", void)
         )
         self._start(module.new_id())
-        self._memory = ShaderMemory(module, function, self._op, self._glsl)
+        self._memory = ShaderMemory(
+            module, function, profile.binding_bytes, self._op, self._when, self._glsl
+        )
 
         inputs = [self._built_in(name) for name in ("GlobalInvocationId", "NumWorkgroups")]
         unsigned = module.type(UINT32)
@@ -87,7 +90,8 @@ class _ShaderWriter:
         exists = self._op(
             "ULessThan", module.type(BOOL), task, module.constant(function.tasks, UINT32)
         )
-        self._if(exists, function.body)
+        with self._when(exists):
+            self._body(function.body)
         module.add("code", "Return")
         module.add("code", "FunctionEnd")
 
@@ -103,7 +107,9 @@ class _ShaderWriter:
             "header", "ExecutionMode", main, named("ExecutionMode", "LocalSize"), _WORKGROUP, 1, 1
         )
         for width_in_bits in (32, 64) if "shaderFloat64" in module.features else (32,):
-            if (feature := f"shaderSignedZeroInfNanPreserveFloat{width_in_bits}") in offered:
+            if (
+                feature := f"shaderSignedZeroInfNanPreserveFloat{width_in_bits}"
+            ) in profile.features:
                 module.require("SignedZeroInfNanPreserve", feature)
                 mode = named("ExecutionMode", "SignedZeroInfNanPreserve")
                 module.add("header", "ExecutionMode", main, mode, width_in_bits)
@@ -152,15 +158,17 @@ class _ShaderWriter:
                 case loops.For():
                     self._for(statement)
                 case loops.If(condition, nested):
-                    self._if(self._id(condition), nested)
+                    with self._when(self._id(condition)):
+                        self._body(nested)
 
-    def _if(self, condition: Id, body: Sequence[loops.Statement]) -> None:
+    @contextmanager
+    def _when(self, condition: Id) -> Iterator[None]:
         module = self.module
         taken, after = module.new_id(), module.new_id()
         module.add("code", "SelectionMerge", after, named("SelectionControl", "None"))
         module.add("code", "BranchConditional", condition, taken, after)
         self._start(taken)
-        self._body(body)
+        yield
         self._branch_and_start(after, after)
 
     def _for(self, loop: loops.For) -> None:
@@ -221,7 +229,10 @@ class _ShaderWriter:
         if name == "UConvert" and dtype.kind == "i":  # Its result must be unsigned.
             unsigned = self.module.type(np.dtype(f"u{dtype.itemsize}"), lanes)
             return self._op("Bitcast", type, self._op(name, unsigned, value))
-        return self._op(name, type, value)
+        result = self._op(name, type, value)
+        if name not in ("SConvert", "UConvert"):  # Or a driver may delete a round trip.
+            self.module.decorate(result, "NoContraction")
+        return result
 
     def _hiding_zero(self, value: Value) -> Id:
         """Drivers fold `NaN * 0` to 0 whatever they are told, unless they cannot see the 0."""

@@ -7,13 +7,15 @@ otherwise a scalar. So no buffer is ever viewed as two types, or has a stride of
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from staged.ir import dtypes
-from staged.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
+from staged.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT32, DType
 from staged.lower import loops
 from staged.lower.loops import Address, Loops, Memory, register_dtype
 from staged.lower.spirv.module import Id, Module, named
+from staged.program import ALIGNMENT
 
 _VECTOR = 4
 
@@ -28,7 +30,10 @@ def conversion(source: DType, dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class _Variable:
-    id: Id
+    #: One for each binding that the buffer is split over, each of `part_size` elements.
+    parts: tuple[Id, ...]
+    part_size: int
+    last_part_size: int
     storage: str
     lanes: int
     element: Id
@@ -36,11 +41,31 @@ class _Variable:
     packs_halves: bool
 
 
+def bindings_of(function: Loops, limit: int) -> tuple[tuple[int, range], ...]:
+    """Each binding's buffer and bytes. A buffer larger than `limit` takes several."""
+    step = limit // ALIGNMENT * ALIGNMENT
+    sizes = [memory.size * memory.dtype.itemsize for memory in function.buffers]
+    return tuple(
+        (at, range(size)[start : start + step])
+        for at, size in enumerate(sizes)
+        for start in range(0, size, step)
+    )
+
+
 class ShaderMemory:
     """Make this at the start of the function's first block, where scratch must be declared."""
 
-    def __init__(self, module: Module, function: Loops, op: Callable[..., Id], glsl: Id) -> None:
-        self._module, self._op, self._glsl = module, op, glsl
+    def __init__(
+        self,
+        module: Module,
+        function: Loops,
+        binding_bytes: int,
+        op: Callable[..., Id],
+        when: Callable[[Id], AbstractContextManager[None]],
+        glsl: Id,
+    ) -> None:
+        self._module, self._op, self._when, self._glsl = module, op, when, glsl
+        self._bindings = bindings_of(function, binding_bytes)
         lanes = dict.fromkeys(function.buffers + function.scratch, _VECTOR)
         for statement in loops.statements(function.body):
             if isinstance(statement, loops.Load | loops.Store):
@@ -52,77 +77,114 @@ class ShaderMemory:
             **{m: self._scratch(m, lanes[m]) for m in function.scratch},
         }
 
-    def _buffer(self, memory: Memory, lanes: int, binding: int) -> _Variable:
-        module = self._module
+    def _buffer(self, memory: Memory, lanes: int, number: int) -> _Variable:
+        module, stride = self._module, lanes * memory.dtype.itemsize
         packs_halves = memory.dtype == FLOAT16 and lanes == _VECTOR
         element = module.type(UINT32, 2) if packs_halves else module.type(memory.dtype, lanes)
         array = module.define("globals", "TypeRuntimeArray", element)
-        module.decorate(array, "ArrayStride", lanes * memory.dtype.itemsize)
+        module.decorate(array, "ArrayStride", stride)
         block = module.define("globals", "TypeStruct", array)
         module.decorate(block, "Block")
         module.add("decorations", "MemberDecorate", block, 0, named("Decoration", "Offset"), 0)
-        storage = named("StorageClass", "StorageBuffer")
-        variable = module.define(
-            "globals", "Variable", storage, type=module.pointer("StorageBuffer", block)
+        storage, pointer = (
+            named("StorageClass", "StorageBuffer"),
+            module.pointer("StorageBuffer", block),
         )
-        module.decorate(variable, "DescriptorSet", 0)
-        module.decorate(variable, "Binding", binding)
-        module.decorate(variable, "Restrict")
-        if not memory.written:
-            module.decorate(variable, "NonWritable")
-        return _Variable(variable, "StorageBuffer", lanes, element, packs_halves)
+        parts, sizes = [], []
+        for binding, (buffer, span) in enumerate(self._bindings):
+            if buffer == number:
+                parts.append(
+                    variable := module.define("globals", "Variable", storage, type=pointer)
+                )
+                sizes.append(len(span) // stride)
+                module.decorate(variable, "DescriptorSet", 0)
+                module.decorate(variable, "Binding", binding)
+                module.decorate(variable, "Restrict")
+                if not memory.written:
+                    module.decorate(variable, "NonWritable")
+        return _Variable(
+            tuple(parts), sizes[0], sizes[-1], "StorageBuffer", lanes, element, packs_halves
+        )
 
     def _scratch(self, memory: Memory, lanes: int) -> _Variable:
-        module = self._module
+        module, size = self._module, -(-memory.size // lanes)
         element = module.type(memory.dtype, lanes)
-        array = module.declare(
-            "TypeArray", element, module.constant(-(-memory.size // lanes), UINT32)
-        )
+        array = module.declare("TypeArray", element, module.constant(size, UINT32))
         variable = self._op(
             "Variable", module.pointer("Function", array), named("StorageClass", "Function")
         )
-        return _Variable(variable, "Function", lanes, element, packs_halves=False)
+        return _Variable((variable,), size, size, "Function", lanes, element, packs_halves=False)
 
-    def _pointer(self, address: Address, offset: Id, lane: int = 0) -> Id:
-        module, variable = self._module, self._variables[address.memory]
-        index, step = module.type(INT32), address.displacement + lane
+    def _pointers(self, address: Address, offset: Id, lane: int) -> list[tuple[Id | None, Id]]:
+        """For each part, whether the element is in it, and a pointer that is valid either way."""
+        module, op, variable = self._module, self._op, self._variables[address.memory]
+        index, step, zero = (
+            module.type(INT32),
+            address.displacement + lane,
+            module.constant(0, INT32),
+        )
         if variable.lanes == _VECTOR:
-            offset = self._op("ShiftRightArithmetic", index, offset, module.constant(2, INT32))
+            offset = op("ShiftRightArithmetic", index, offset, module.constant(2, INT32))
             step //= _VECTOR
-        if step:
-            offset = self._op("IAdd", index, offset, module.constant(step, INT32))
-        path = (
-            [module.constant(0, INT32), offset] if variable.storage == "StorageBuffer" else [offset]
-        )
-        return self._op(
-            "AccessChain", module.pointer(variable.storage, variable.element), variable.id, *path
-        )
+        pointers = []
+        for number, part in enumerate(variable.parts):
+            shift, inside = step - number * variable.part_size, None
+            at = op("IAdd", index, offset, module.constant(shift, INT32)) if shift else offset
+            if len(variable.parts) > 1:
+                size = variable.last_part_size if part == variable.parts[-1] else variable.part_size
+                inside = op("ULessThan", module.type(BOOL), at, module.constant(size, INT32))
+                at = op("Select", index, inside, at, zero)
+            path = [zero, at] if variable.storage == "StorageBuffer" else [at]
+            pointers.append(
+                (
+                    inside,
+                    op(
+                        "AccessChain",
+                        module.pointer(variable.storage, variable.element),
+                        part,
+                        *path,
+                    ),
+                )
+            )
+        return pointers
 
     def _converted(self, value: Id, source: DType, dtype: DType, lanes: int) -> Id:
         if source == dtype:
             return value
         return self._op(conversion(source, dtype), self._module.type(dtype, lanes), value)
 
-    def load(self, address: Address, offset: Id, lanes: int) -> Id:
+    def _widened(self, address: Address, pointer: Id) -> Id:
         module, op, variable = self._module, self._op, self._variables[address.memory]
-        dtype, register = address.memory.dtype, register_dtype(address.memory.dtype)
-        count = address.active // variable.lanes
-        parts = [
-            op("Load", variable.element, self._pointer(address, offset, at)) for at in range(count)
-        ]
-        if variable.packs_halves:
-            words = [op("CompositeExtract", module.type(UINT32), parts[0], at) for at in range(2)]
-            unpack = named("GLSL", "UnpackHalf2x16")
-            parts = [
-                op("ExtInst", module.type(FLOAT32, 2), self._glsl, unpack, word) for word in words
-            ]
-        else:
-            parts = [self._converted(part, dtype, register, variable.lanes) for part in parts]
-        parts += [module.constant(0, register)] * (lanes - address.active)
+        loaded, dtype = op("Load", variable.element, pointer), address.memory.dtype
+        if not variable.packs_halves:
+            return self._converted(loaded, dtype, register_dtype(dtype), variable.lanes)
+        words = [op("CompositeExtract", module.type(UINT32), loaded, at) for at in range(2)]
+        unpack = named("GLSL", "UnpackHalf2x16")
+        pairs = [op("ExtInst", module.type(FLOAT32, 2), self._glsl, unpack, word) for word in words]
+        return op("CompositeConstruct", module.type(FLOAT32, _VECTOR), *pairs)
+
+    def load(self, address: Address, offset: Id, lanes: int) -> Id:
+        module, op, width = self._module, self._op, self._variables[address.memory].lanes
+        register, elements = register_dtype(address.memory.dtype), []
+        for lane in range(address.active // width):
+            (_, first), *others = self._pointers(address, offset, lane)
+            value = self._widened(address, first)
+            for inside, pointer in others:
+                if width > 1:
+                    inside = op("CompositeConstruct", module.type(BOOL, width), *[inside] * width)
+                value = op(
+                    "Select",
+                    module.type(register, width),
+                    inside,
+                    self._widened(address, pointer),
+                    value,
+                )
+            elements.append(value)
+        elements += [module.constant(0, register)] * (lanes - address.active)
         return (
-            op("CompositeConstruct", module.type(register, lanes), *parts)
-            if parts[1:]
-            else parts[0]
+            op("CompositeConstruct", module.type(register, lanes), *elements)
+            if elements[1:]
+            else elements[0]
         )
 
     def store(self, address: Address, offset: Id, value: Id, lanes: int) -> None:
@@ -145,4 +207,6 @@ class ShaderMemory:
                 ]
             parts = [self._converted(part, register, dtype, variable.lanes) for part in parts]
         for at, part in enumerate(parts):
-            module.add("code", "Store", self._pointer(address, offset, at), part)
+            for inside, pointer in self._pointers(address, offset, at):
+                with nullcontext() if inside is None else self._when(inside):
+                    module.add("code", "Store", pointer, part)

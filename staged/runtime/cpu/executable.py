@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from staged import host
 from staged.errors import TargetError
 from staged.ir.dtypes import NDArray
+from staged.ir.graph import TensorType
 from staged.ir.index import ceil_div
-from staged.program import ALIGNMENT, NativeCode, Place, Program, Space
+from staged.program import ALIGNMENT, Jump, Launch, NativeCode, Place, Program, Space
 from staged.runtime import Runner
 from staged.runtime.cpu import pool
 from staged.runtime.cpu.jit import Library
@@ -29,46 +31,51 @@ class CpuExecutable:
         self.scratch_stride = ceil_div(scratch, ALIGNMENT) * ALIGNMENT
         self._library = Library(code.object_file, [kernel.symbol for kernel in code.kernels])
 
-        # The table of base addresses holds the arguments, the results, the weights and the arena.
-        results = len(program.arguments)
-        weights = results + len(program.results)
-        first = {Space.ARGUMENT: 0, Space.RESULT: results, Space.WEIGHT: weights}
+        # The table of base addresses, in the order that `run` fills it. The arena comes last.
+        spaces = Space.ARGUMENT, Space.RESULT, Space.DONATED, Space.WEIGHT, Space.ARENA
+        counts = map(len, (program.arguments, program.results, program.donated, program.weights))
+        first = dict(zip(spaces, itertools.accumulate(counts, initial=0), strict=True))
+        self.base_count = first[Space.ARENA] + 1
+        self._places: list[NDArray] = []
 
-        def base_and_offset(place: Place) -> tuple[int, int]:
-            if place.space is Space.ARENA:
-                return weights + len(program.weights), place.at
-            return first[place.space] + place.at, 0
+        def table(*places: Place) -> int:
+            rows = [
+                (first[p.space], p.at) if p.space is Space.ARENA else (first[p.space] + p.at, 0)
+                for p in places
+            ]
+            self._places.append(np.array(rows, np.uint64))
+            return self._places[-1].ctypes.data
 
-        self._places = [
-            np.array(list(map(base_and_offset, launch.buffers)), np.uint64)
-            for launch in program.launches
-        ]
-        kernels = [code.kernels[launch.kernel] for launch in program.launches]
-        self.launches = np.array(
-            [
-                (self._library.address(kernel.symbol), kernel.tasks, places.ctypes.data)
-                for kernel, places in zip(kernels, self._places, strict=True)
-            ],
-            np.uint64,
-        )
+        def entry(step: Launch | Jump) -> tuple[int, int, int]:
+            if isinstance(step, Jump):
+                return 0, step.to, table(step.unless) if step.unless else 0
+            kernel = code.kernels[step.kernel]
+            return self._library.address(kernel.symbol), kernel.tasks, table(*step.buffers)
+
+        self.launches = np.array(list(map(entry, program.steps)), np.uint64)
         self._idle: list[_Workspace] = []
 
-    def upload(self, weight: NDArray) -> NDArray:
-        resident = aligned_bytes(weight.nbytes).view(weight.dtype).reshape(weight.shape)
-        resident[...] = weight
+    def upload(self, array: NDArray) -> NDArray:
+        resident = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+        resident[...] = array
         return resident
+
+    def download(self, buffer: NDArray, type: TensorType) -> NDArray:
+        return buffer.copy()
 
     def bind(self, weights: Sequence[NDArray]) -> Runner:
         addresses = np.array([weight.ctypes.data for weight in weights], np.uint64)
 
-        def run(arguments: Sequence[NDArray], _keep_alive: object = weights) -> list[NDArray]:
+        def run(arguments: Sequence[NDArray], donated: Sequence[NDArray]) -> list[NDArray]:
             results = [np.empty(type.shape, type.dtype) for type in self.program.results]
             try:
                 workspace = self._idle.pop()
             except IndexError:
                 workspace = _Workspace(self)
-            count = len(arguments) + len(results)
-            workspace.bases[:count] = [array.ctypes.data for array in (*arguments, *results)]
+            count = self.base_count - len(weights) - 1  # Naming `weights` keeps them alive.
+            workspace.bases[:count] = [
+                array.ctypes.data for array in (*arguments, *results, *donated)
+            ]
             workspace.bases[count:-1] = addresses
             pool.run(workspace.address, self.threads)
             self._idle.append(workspace)
@@ -87,8 +94,7 @@ class _Workspace:
             executable.scratch_stride,
         )
         self._memory = aligned_bytes(program.arena_bytes + executable.threads * stride)
-        count = len(program.arguments) + len(program.results) + len(program.weights)
-        self.bases = np.zeros(count + 1, np.uint64)
+        self.bases = np.zeros(executable.base_count, np.uint64)
         self.bases[-1] = arena = self._memory.ctypes.data
         self._call = np.array(
             [

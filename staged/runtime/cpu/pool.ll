@@ -4,7 +4,8 @@
 ; own range, then from the back of the others', so the caller never waits for a worker to wake.
 ; A range is one word: its end in the high half, its next task in the low.
 
-%Launch = type { ptr, i64, ptr }              ; kernel, tasks, places
+%Launch = type { ptr, i64, ptr }              ; kernel, tasks, places. For a jump: null, where to,
+                                              ; and the place of its flag, or null
 %Call = type { ptr, i64, ptr, ptr, i64 }      ; launches, their count, bases, scratch, its stride
 %Line = type { i64, [15 x i64] }              ; one word, alone on its cache lines
 ; threads, yield(), call, launch, padding, then: running, generation, finished, ranges
@@ -135,7 +136,8 @@ entry:
   %has_pool = icmp ne ptr %pool, null
   br label %next_launch
 next_launch:
-  %position = phi i64 [0, %entry], [%following, %parallel], [%following, %serial]
+  %position = phi i64 [0, %entry], [%following, %parallel], [%following, %serial],
+                      [%tasks, %jump], [%decided, %test]
   %more = icmp ult i64 %position, %count
   br i1 %more, label %choose, label %done
 choose:
@@ -143,6 +145,26 @@ choose:
   %launch = getelementptr %Launch, ptr %launches, i64 %position
   %l = load %Launch, ptr %launch
   %tasks = extractvalue %Launch %l, 1
+  %kernel = extractvalue %Launch %l, 0
+  %is_jump = icmp eq ptr %kernel, null
+  br i1 %is_jump, label %jump, label %launch_it
+jump:
+  %place = extractvalue %Launch %l, 2
+  %always = icmp eq ptr %place, null
+  br i1 %always, label %next_launch, label %test
+test:
+  %where = load { i64, i64 }, ptr %place
+  %number = extractvalue { i64, i64 } %where, 0
+  %offset = extractvalue { i64, i64 } %where, 1
+  %bases = extractvalue %Call %c, 2
+  %base.at = getelementptr ptr, ptr %bases, i64 %number
+  %base = load ptr, ptr %base.at
+  %flag.at = getelementptr i8, ptr %base, i64 %offset
+  %flag = load i32, ptr %flag.at
+  %lowered = icmp eq i32 %flag, 0
+  %decided = select i1 %lowered, i64 %tasks, i64 %following
+  br label %next_launch
+launch_it:
   %several = icmp ugt i64 %tasks, 1
   %shared = and i1 %has_pool, %several
   br i1 %shared, label %parallel, label %serial
@@ -150,7 +172,7 @@ parallel:
   call void @run_in_parallel(ptr %pool, ptr %call, ptr %launch, i64 %tasks)
   br label %next_launch
 serial:
-  %task = phi i64 [0, %choose], [%next_task, %serial]
+  %task = phi i64 [0, %launch_it], [%next_task, %serial]
   call void @run_task(ptr %call, ptr %launch, i64 0, i64 %task)
   %next_task = add i64 %task, 1
   %left = icmp ult i64 %next_task, %tasks

@@ -76,9 +76,22 @@ class Mailbox:
         if self.on_device is self.on_host:
             commands.barrier(vk.STAGE_COMPUTE, vk.STAGE_HOST)
             return
-        commands.barrier(vk.STAGE_COMPUTE, vk.STAGE_TRANSFER)
-        commands.copy(self.on_device.handle, self.on_host.handle, self.on_host.nbytes)
-        commands.barrier(vk.STAGE_TRANSFER, vk.STAGE_HOST)
+        record_read(commands, self.on_device, 0, self.on_host.nbytes, self.on_host)
+
+
+def record_read(commands: Commands, source: Buffer, offset: int, count: int, into: Buffer) -> None:
+    """Copies what shaders wrote to the start of a mapped buffer, for the host to read."""
+    commands.barrier(vk.STAGE_COMPUTE, vk.STAGE_TRANSFER)
+    commands.copy(source.handle, into.handle, count, offset)
+    commands.barrier(vk.STAGE_TRANSFER, vk.STAGE_HOST)
+
+
+def host_copy(buffer: Buffer, type: TensorType) -> NDArray:
+    mapped, commands = Buffer(buffer.device, buffer.nbytes, mapped=True), Commands(buffer.device)
+    record_read(commands, buffer, 0, buffer.nbytes, mapped)
+    commands.finish_recording()
+    commands.run()
+    return mapped.view(0, type).copy()
 
 
 def resident_copy(device: Device, array: NDArray) -> Buffer:

@@ -38,10 +38,9 @@ class Commands(Owner):
             self.handle, before, after, 0, 1, byref(barrier), 0, None, 0, None
         )
 
-    def copy(self, source: int, destination: int, count: int) -> None:
-        self.device.api.CmdCopyBuffer(
-            self.handle, source, destination, 1, byref(vk.BufferCopy(size=count))
-        )
+    def copy(self, source: int, destination: int, count: int, offset: int = 0) -> None:
+        region = vk.BufferCopy(srcOffset=offset, size=count)
+        self.device.api.CmdCopyBuffer(self.handle, source, destination, 1, byref(region))
 
     def finish_recording(self) -> None:
         self.device.api.EndCommandBuffer(self.handle)

@@ -1,0 +1,138 @@
+"""Inlines the nested graphs of loops and branches, and leaves markers in their place.
+
+The flat graph goes through packing, the split and fusion like any other, so weights used in a loop
+are still prepared once. `staged.lower.ordering` then puts each kernel back into a region.
+
+    carry(enclosing loop's carry)                   -> the values at the start of a trip
+    loop(*initial, *carried, *next, go on)          -> the values after the last trip
+    branch(*if true, *if false, condition)          -> the values of the side that ran
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from staged.errors import InternalError
+from staged.ir.dtypes import INT32
+from staged.ir.graph import Graph, Node, Var
+from staged.ir.primitive import Kind, Primitive
+from staged.ops import control, elementwise, indexing, views
+from staged.passes.fold import fold
+from staged.passes.rewrite import Rewriter, rewrite
+from staged.passes.simplify import simplify
+
+
+def _no_meaning(*args: Any, **params: Any) -> NoReturn:
+    raise InternalError("a marker of control flow was interpreted")
+
+
+def _marker(name: str, infer: Callable[..., Any]) -> Primitive:
+    return Primitive(name, Kind.CONTROL, infer, _no_meaning, several_results=True, pinned=True)
+
+
+carry = _marker("carry", lambda *enclosing, types, loop: types)
+loop = _marker("loop", lambda *types, loop: types[: len(types) // 3])
+branch = _marker("branch", lambda *types: types[: len(types) // 2])
+
+
+def flatten(graph: Graph) -> Graph:
+    if not any(node.subgraphs for node in graph.nodes):
+        return graph
+    # Again, now that a nested graph can see the literals and views that it was passed.
+    return fold(simplify(rewrite(graph, _Flattener().rule)))
+
+
+def loops_around(graph: Graph) -> dict[Var, frozenset[int]]:
+    """The loops in whose every trip each value may be different."""
+    around = dict.fromkeys(graph.inputs, frozenset[int]())
+    for node in graph.nodes:
+        loops = frozenset[int]().union(*(around[var] for var in node.inputs))
+        if node.primitive is carry or node.primitive is loop:
+            loops ^= {node.params["loop"]}
+        around.update(dict.fromkeys(node.outputs, loops))
+    return around
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._enclosing: tuple[Var, ...] = ()
+
+    def rule(self, new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var] | None:
+        params, source = node.params, node.source
+
+        def inline(name: str, values: Sequence[Var]) -> list[Var]:
+            results = new.apply(params[name], values, self.rule)
+            new.source = source
+            return results
+
+        if node.primitive is control.cond:
+            sides = [*inline("on_true", inputs[1:]), *inline("on_false", inputs[1:])]
+            copies = self._copies(new, sides, "result of a branch")
+            return new.emit_all(branch, *copies, self._flag(new, inputs[0]))
+        if node.primitive is control.while_loop:
+            count = len(node.outputs)
+
+            def trip(state: Sequence[Var]) -> list[Var]:
+                values = [*state, *inputs[count:]]
+                return [*inline("body", values), *inline("test", values)]
+
+            return self._loop(new, inputs[:count], trip)
+        if node.primitive is control.scan:
+            return self._scan(new, node, inputs, lambda values: inline("body", values))
+        return None
+
+    def _copies(self, new: Rewriter, values: Sequence[Var], reason: str) -> list[Var]:
+        return [new.emit(views.copy, var, reason=reason, tag=next(self._numbers)) for var in values]
+
+    def _flag(self, new: Rewriter, condition: Var) -> Var:
+        return self._copies(new, [new.convert(condition, INT32)], "decides a jump")[0]
+
+    def _loop(
+        self, new: Rewriter, initial: Sequence[Var], trip: Callable[[Sequence[Var]], list[Var]]
+    ) -> Sequence[Var]:
+        """`trip` gives the next values, and then whether the trip is to be made at all."""
+        number, types = next(self._numbers), tuple(var.type for var in initial)
+        initial = self._copies(new, initial, "carried by a loop")
+        # Tied to the enclosing loop, so that it cannot be hoisted to where it might never end.
+        state = new.emit_all(carry, *self._enclosing, types=types, loop=number)
+        enclosing, self._enclosing = self._enclosing, state[:1]
+        *updated, go_on = trip(state)
+        self._enclosing = enclosing
+        updated = self._copies(new, updated, "carried by a loop")
+        return new.emit_all(loop, *initial, *state, *updated, self._flag(new, go_on), loop=number)
+
+    def _scan(
+        self, new: Rewriter, node: Node, inputs: list[Var], body: Callable[[list[Var]], list[Var]]
+    ) -> Sequence[Var]:
+        count, length = node.params["carried"], node.params["length"]
+        stop = count + node.params["sliced"]
+        stacks = [
+            new.emit(views.broadcast, new.constant(0, var.type.dtype), shape=var.type.shape)
+            for var in node.outputs[count:]
+        ]
+        if not length:
+            return [*inputs[:count], *stacks]
+
+        def trip(state: Sequence[Var]) -> list[Var]:
+            *state, counter = state
+            step = counter
+            if node.params["reverse"]:
+                step = new.emit(elementwise.sub, new.constant(length - 1, INT32), counter)
+            slices = [
+                new.emit(indexing.take, xs, step, axis=0, batch=0) for xs in inputs[count:stop]
+            ]
+            results = body([*state[:count], *slices, *inputs[stop:]])
+            written = [
+                new.emit(
+                    indexing.scatter, stack, step, y, axis=0, batch=0, combiner=None, unique=True
+                )
+                for stack, y in zip(state[count:], results[count:], strict=True)
+            ]
+            following = new.emit(elementwise.add, counter, new.constant(1, INT32))
+            go_on = new.emit(elementwise.less, counter, new.constant(length, INT32))
+            return [*results[:count], *written, following, go_on]
+
+        return self._loop(new, [*inputs[:count], *stacks, new.constant(0, INT32)], trip)[:-1]

@@ -1,0 +1,94 @@
+"""Running sums and products, and differences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from staged.ir import dtypes
+from staged.ir.index import ceil_div
+from staged.ir.tracing import Array
+from staged.numpy import _elementwise, _reductions
+from staged.numpy._creation import full, ones, tril
+from staged.numpy._promotion import as_axis, as_shape, broadcast, operand, promote
+from staged.numpy._shapes import concatenate, expand_dims, moveaxis, pad, ravel, reshape, slice_axes
+from staged.ops.calls import composite
+
+_BLOCK = 16
+_Reduction = Callable[..., Array]
+
+
+def _running(x: Array, reduce: _Reduction, combine: _Reduction, neutral: int) -> Array:
+    """Along the last axis: a masked reduction within blocks, and the same on the blocks' totals.
+
+    That is more arithmetic than one pass, but it is vectorised and parallel on every target.
+    """
+    *outer, size = x.shape
+    if size <= _BLOCK:
+        earlier = tril(ones((size, size), dtypes.BOOL))
+        return reduce(
+            _elementwise.where(earlier, expand_dims(x, -2), full((), neutral, x.dtype)), -1, x.dtype
+        )
+
+    def padded(x: Array, before: int, after: int) -> Array:
+        return pad(x, [(0, 0)] * len(outer) + [(before, after)], constant_values=neutral)
+
+    count = ceil_div(size, _BLOCK)
+    blocks = reshape(padded(x, 0, count * _BLOCK - size), (*outer, count, _BLOCK))
+    totals = _running(reduce(blocks, -1, x.dtype), reduce, combine, neutral)
+    offsets = padded(slice_axes(totals, {len(outer): range(count - 1)}), 1, 0)
+    running = combine(expand_dims(offsets, -1), _running(blocks, reduce, combine, neutral))
+    return slice_axes(reshape(running, (*outer, count * _BLOCK)), {len(outer): range(size)})
+
+
+def _cumulative(a: Array, axis: Any, dtype: Any, initial: bool, *how: Any) -> Array:
+    a = ravel(a) if axis is None else operand(a)
+    axis = as_axis(axis or 0, a.ndim)
+    result = (
+        (dtypes.INT32 if a.dtype == dtypes.BOOL else a.dtype)
+        if dtype is None
+        else dtypes.canonical(dtype)
+    )
+    lines = operand(moveaxis(operand(a, result), axis, -1), dtypes.accumulator(result))
+    running = _running(lines, *how)
+    if initial:
+        running = pad(running, [(0, 0)] * (a.ndim - 1) + [(1, 0)], constant_values=how[-1])
+    return operand(moveaxis(running, -1, axis), result)
+
+
+@composite
+def cumulative_sum(
+    x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    return _cumulative(x, axis, dtype, include_initial, _reductions.sum, _elementwise.add, 0)
+
+
+@composite
+def cumulative_prod(
+    x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Array:
+    return _cumulative(x, axis, dtype, include_initial, _reductions.prod, _elementwise.multiply, 1)
+
+
+def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    return cumulative_sum(a, axis=axis, dtype=dtype)
+
+
+def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    return cumulative_prod(a, axis=axis, dtype=dtype)
+
+
+def diff(
+    a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Array = None
+) -> Array:
+    a = operand(a)
+    axis, (times,) = as_axis(axis, a.ndim), as_shape(n)
+    edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+    parts = promote(*(x for x in (prepend, a, append) if x is not None))
+    if times and parts[1:]:
+        a = concatenate([x if x.ndim else broadcast(x, edge) for x in parts], axis)
+    step = _elementwise.not_equal if a.dtype == dtypes.BOOL else _elementwise.subtract
+    for _ in range(times):
+        positions = range(a.shape[axis])
+        a = step(slice_axes(a, {axis: positions[1:]}), slice_axes(a, {axis: positions[:-1]}))
+    return a

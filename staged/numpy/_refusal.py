@@ -1,0 +1,30 @@
+"""Refuses an unsupported function by its name."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import NoReturn
+
+from staged.errors import UnsupportedError
+
+_DATA_DEPENDENT = (
+    "nonzero",
+    "argwhere",
+    "flatnonzero",
+    "unique",
+    "extract",
+    "compress",
+    "bincount",
+)
+
+
+def refuse(owner: str, name: str, supported: Iterable[str]) -> NoReturn:
+    if name.startswith("_"):  # Tools probe for these, and expect nothing more than this.
+        raise AttributeError(name)
+    if name.startswith(_DATA_DEPENDENT):
+        hint = "Its result's shape depends on the data. Keep the shape, with snp.where or snp.sort."
+    else:
+        close = difflib.get_close_matches(name, list(supported), cutoff=0.75)
+        hint = f"Close names that are: {', '.join(close)}." if close else ""
+    raise UnsupportedError(f"{owner}.{name} is not supported", hint)

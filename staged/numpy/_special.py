@@ -1,0 +1,219 @@
+"""Elementwise functions that are written in terms of others.
+
+Those of float16 and bfloat16 arrays are computed in float32, and rounded once.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from staged.ir import dtypes
+from staged.ir.tracing import Array, with_weak_type
+from staged.numpy._elementwise import (
+    absolute,
+    add,
+    atan2,
+    bitwise_xor,
+    divide,
+    equal,
+    exp,
+    expm1,
+    floor,
+    greater,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    log,
+    log1p,
+    logical_and,
+    logical_or,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    power,
+    rint,
+    signbit,
+    sqrt,
+    where,
+)
+from staged.numpy._promotion import as_integer, broadcast, is_weak, operand, promote
+
+_LARGE = 1e9  # Beyond this, 1 is lost beside the square of a float64.
+
+
+def _of_floats(function: Callable[..., Array]) -> Callable[..., Array]:
+    @functools.wraps(function)
+    def rounded_once(*arguments: Array) -> Array:
+        values = promote(*arguments, to_float=True)
+        dtype, weak = values[0].dtype, is_weak(values[0])
+        with np.errstate(all="ignore"):  # Outside a trace, the operators are NumPy's.
+            result = function(*(operand(x, dtypes.accumulator(dtype)) for x in values))
+        return with_weak_type(operand(result, dtype), weak)
+
+    return rounded_once
+
+
+def positive(x: Array, /) -> Array:
+    return operand(x)
+
+
+def imag(x: Array, /) -> Array:
+    x = operand(x)
+    return broadcast(operand(0, x.dtype), x.shape)
+
+
+def logical_xor(x: Array, y: Array, /) -> Array:
+    return bitwise_xor(operand(x, dtypes.BOOL), operand(y, dtypes.BOOL))
+
+
+def sign(x: Array, /) -> Array:
+    x = operand(x)
+    below = 0 if x.dtype.kind in "ub" else -1
+    # floor keeps zeros and NaN, and has no derivative.
+    return where(greater(x, 0), 1, where(less(x, 0), below, floor(x)))
+
+
+def trunc(x: Array, /) -> Array:
+    x = operand(x)
+    return copysign(floor(absolute(x)), x) if dtypes.is_float(x.dtype) else x
+
+
+def round(a: Array, decimals: int = 0) -> Array:
+    """To the nearest, and halves to even."""
+    a, decimals = operand(a), as_integer(decimals, "decimals")
+    if not dtypes.is_float(a.dtype) and decimals >= 0:
+        return a
+    scale, wide = 10.0 ** abs(decimals), operand(a, dtypes.accumulator(a.dtype))
+    there, back = (multiply, divide) if decimals > 0 else (divide, multiply)
+    return operand(back(rint(there(wide, scale)), scale), a.dtype) if decimals else rint(a)
+
+
+def nan_to_num(
+    x: Array, copy: bool = True, nan: Array = 0.0, posinf: Any = None, neginf: Any = None
+) -> Array:
+    x = operand(x)
+    if not dtypes.is_float(x.dtype):
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+    ends = where(
+        greater(x, 0),
+        operand(largest if posinf is None else posinf, x.dtype),
+        -largest if neginf is None else neginf,
+    )
+    return where(isnan(x), nan, where(isinf(x), ends, x))
+
+
+def isclose(
+    a: Array, b: Array, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Array:
+    a, b = promote(a, b, to_float=True)
+    near = less_equal(absolute(add(a, negative(b))), add(multiply(absolute(b), rtol), atol))
+    close = where(logical_or(isinf(a), isinf(b)), equal(a, b), near)
+    return logical_or(close, logical_and(isnan(a), isnan(b))) if equal_nan else close
+
+
+@_of_floats
+def copysign(x: Array, y: Array, /) -> Array:
+    return where(signbit(x) ^ signbit(y), -x, x)
+
+
+@_of_floats
+def deg2rad(x: Array, /) -> Array:
+    return x * (math.pi / 180)
+
+
+@_of_floats
+def rad2deg(x: Array, /) -> Array:
+    return x * (180 / math.pi)
+
+
+@_of_floats
+def exp2(x: Array, /) -> Array:
+    return power(2.0, x)
+
+
+@_of_floats
+def hypot(x: Array, y: Array, /) -> Array:
+    large, small = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
+    ratio = small / where(large == 0, 1, large)
+    return where(isinf(x) | isinf(y), math.inf, large * sqrt(1 + ratio * ratio))
+
+
+@_of_floats
+def logaddexp(x: Array, y: Array, /) -> Array:
+    large = maximum(x, y)
+    infinite = isinf(large)
+    gap = where(infinite, 0, minimum(x, y)) - where(infinite, 0, large)
+    return large + log1p(exp(gap))
+
+
+@_of_floats
+def atan(x: Array, /) -> Array:
+    return atan2(x, 1)
+
+
+@_of_floats
+def asin(x: Array, /) -> Array:
+    return atan2(x, sqrt((1 - x) * (1 + x)))
+
+
+@_of_floats
+def acos(x: Array, /) -> Array:
+    return atan2(sqrt((1 - x) * (1 + x)), x)
+
+
+def _odd(function: Callable[[Array], Array], x: Array) -> Array:
+    flip = signbit(x)
+    result = function(where(flip, -x, x))
+    return where(flip, -result, result)
+
+
+def _half_exp(size: Array) -> Array:
+    """exp(size) / 2, which is finite a little beyond where exp is."""
+    root = exp(size * 0.5)
+    return root * 0.5 * root
+
+
+@_of_floats
+def sinh(x: Array, /) -> Array:
+    def of_size(size: Array) -> Array:
+        grown = expm1(minimum(size, 81))
+        return where(size > 80, _half_exp(size), 0.5 * (grown + grown / (grown + 1)))
+
+    return _odd(of_size, x)
+
+
+@_of_floats
+def cosh(x: Array, /) -> Array:
+    grown = exp(minimum(abs(x), 81))
+    return where(abs(x) > 80, _half_exp(abs(x)), 0.5 * grown + 0.5 / grown)
+
+
+@_of_floats
+def asinh(x: Array, /) -> Array:
+    def of_size(size: Array) -> Array:
+        small = minimum(size, 2 * _LARGE)
+        near = log1p(small + small * small / (1 + sqrt(1 + small * small)))
+        return where(size > _LARGE, log(maximum(size, 1)) + math.log(2), near)
+
+    return _odd(of_size, x)
+
+
+@_of_floats
+def acosh(x: Array, /) -> Array:
+    above = minimum(x, 2 * _LARGE) - 1
+    near = log1p(above + sqrt(above * (above + 2)))
+    return where(x > _LARGE, log(x) + math.log(2), where(x < 1, math.nan, near))
+
+
+@_of_floats
+def atanh(x: Array, /) -> Array:
+    return _odd(lambda size: 0.5 * log1p(2 * size / (1 - size)), x)

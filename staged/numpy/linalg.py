@@ -1,0 +1,73 @@
+"""Norms and products from `numpy.linalg`. Decompositions and solvers are not supported."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NoReturn
+
+from staged.errors import ArgumentError, ShapeError
+from staged.ir.tracing import Array
+from staged.numpy import _elementwise as _math
+from staged.numpy import _reductions
+from staged.numpy._products import matmul, outer, tensordot, vecdot
+from staged.numpy._promotion import as_axes, operand
+from staged.numpy._refusal import refuse
+from staged.numpy._shapes import matrix_transpose, squeeze
+
+__all__ = [
+    "matmul",
+    "matrix_norm",
+    "matrix_transpose",
+    "norm",
+    "outer",
+    "tensordot",
+    "vecdot",
+    "vector_norm",
+]
+
+
+def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
+    x, dtype = _reductions.widened(x)
+    if not isinstance(ord, int | float):
+        raise ArgumentError(f"a vector norm's order must be a number, got {ord!r}")
+    if math.isinf(ord):
+        result = (_reductions.max if ord > 0 else _reductions.min)(
+            _math.absolute(x), axis, keepdims=keepdims
+        )
+    elif ord == 2:
+        result = _math.sqrt(_reductions.sum(_math.square(x), axis, keepdims=keepdims))
+    else:
+        terms = _math.not_equal(x, 0) if ord == 0 else _math.power(_math.absolute(x), ord)
+        result = _math.power(
+            _reductions.sum(terms, axis, x.dtype, keepdims=keepdims), 1 / (ord or 1)
+        )
+    return operand(result, dtype)
+
+
+def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
+    """A vector norm over one axis, or a matrix norm over two: "fro", 1, -1, inf or -inf."""
+    x = operand(x)
+    axes = as_axes(axis, x.ndim)
+    if ord is None or (ord == "fro" and len(axes) == 2):
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    if len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if len(axes) != 2:
+        raise ShapeError(f"a norm of order {ord!r} needs one axis or two, got {len(axes)}")
+    if ord not in (1, -1, math.inf, -math.inf):
+        raise ArgumentError(
+            f"the matrix norm {ord!r} is not supported",
+            "The orders are 'fro', 1, -1, inf and -inf.",
+        )
+    summed, other = axes if abs(ord) == 1 else axes[::-1]
+    sums = vector_norm(x, axis=summed, keepdims=True, ord=1)
+    result = (_reductions.max if ord > 0 else _reductions.min)(sums, other, keepdims=True)
+    return result if keepdims else squeeze(result, axes)
+
+
+def matrix_norm(x: Array, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+def __getattr__(name: str) -> NoReturn:
+    refuse(__name__, name, __all__)

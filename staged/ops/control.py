@@ -1,0 +1,103 @@
+"""Loops and branches, as nodes with nested graphs. What those close over comes last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from staged.errors import InternalError
+from staged.ir.dtypes import BOOL, NDArray
+from staged.ir.graph import Graph, TensorType, Var
+from staged.ir.interpreter import interpret
+from staged.ir.primitive import Kind, Primitive
+
+_FLAG = TensorType((), BOOL)
+
+
+def _types(variables: Sequence[Var]) -> list[TensorType]:
+    return [var.type for var in variables]
+
+
+def _require(name: str, *pairs: tuple[Sequence[TensorType], Sequence[Var]]) -> None:
+    if any(list(types) != _types(variables) for types, variables in pairs):
+        raise InternalError(f"the operands of {name} do not match its nested graphs")
+
+
+# cond(flag, *operands)
+
+
+def _cond_type(
+    flag: TensorType, *types: TensorType, on_true: Graph, on_false: Graph
+) -> list[TensorType]:
+    results = _types(on_true.outputs)
+    _require("cond", (types, on_true.inputs), (types, on_false.inputs), (results, on_false.outputs))
+    return results
+
+
+cond = Primitive(
+    "cond",
+    Kind.CALL,
+    _cond_type,
+    lambda flag, *arrays, on_true, on_false: interpret(on_true if flag else on_false, arrays),
+    several_results=True,
+)
+
+
+# while(*carried, *constants): `test` and `body` take all the operands.
+
+
+def _while_type(*types: TensorType, test: Graph, body: Graph) -> Sequence[TensorType]:
+    carried = types[: len(body.outputs)]
+    _require(
+        "while",
+        (types, test.inputs),
+        (types, body.inputs),
+        (carried, body.outputs),
+        ([_FLAG], test.outputs),
+    )
+    return carried
+
+
+def _while(*arrays: NDArray, test: Graph, body: Graph) -> list[NDArray]:
+    values, count = list(arrays), len(body.outputs)
+    while interpret(test, values)[0]:
+        values[:count] = interpret(body, values)
+    return values[:count]
+
+
+while_loop = Primitive("while", Kind.CALL, _while_type, _while, several_results=True)
+
+
+# scan(*carried, *sliced, *constants) -> (*carried, *stacked)
+
+
+def _scan_type(
+    *types: TensorType, body: Graph, carried: int, sliced: int, length: int, reverse: bool
+) -> list[TensorType]:
+    def stacked(variables: Sequence[Var]) -> list[TensorType]:
+        return [TensorType((length, *var.type.shape), var.type.dtype) for var in variables]
+
+    stop = carried + sliced
+    _require("scan", (types[:carried], body.outputs[:carried]))
+    _require("scan", (types[:carried] + types[stop:], body.inputs[:carried] + body.inputs[stop:]))
+    if list(types[carried:stop]) != stacked(body.inputs[carried:stop]):
+        raise InternalError("the sliced operands of scan do not match its body")
+    return [*types[:carried], *stacked(body.outputs[carried:])]
+
+
+def _scan(
+    *arrays: NDArray, body: Graph, carried: int, sliced: int, length: int, reverse: bool
+) -> list[NDArray]:
+    state, stop = list(arrays[:carried]), carried + sliced
+    stacks = [np.empty((length, *v.type.shape), v.type.dtype) for v in body.outputs[carried:]]
+    for step in range(length)[:: -1 if reverse else 1]:
+        slices = [array[step, ...] for array in arrays[carried:stop]]
+        results = interpret(body, [*state, *slices, *arrays[stop:]])
+        state = results[:carried]
+        for stack, result in zip(stacks, results[carried:], strict=True):
+            stack[step] = result
+    return [*state, *stacks]
+
+
+scan = Primitive("scan", Kind.CALL, _scan_type, _scan, several_results=True)

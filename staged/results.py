@@ -1,0 +1,38 @@
+"""Takes apart what a traced function returns, and puts it together again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optree
+
+from staged.frozen import _thawed
+from staged.ir.tracing import Array, Tracer
+from staged.leaves import is_static, leaf_names, normalised
+from staged.numpy._promotion import operand
+
+
+@dataclass(frozen=True)
+class Results:
+    """The shape of what a function returned. Static leaves pass through, by their position."""
+
+    structure: optree.PyTreeSpec
+    static: dict[int, Any]
+
+    @staticmethod
+    def flatten(returned: Any) -> tuple[Results, list[Array]]:
+        leaves, structure = optree.tree_flatten(optree.tree_map(_thawed, returned))
+        arrays = [
+            leaf if isinstance(leaf, Tracer) else operand(normalised(leaf, name))
+            for leaf, name in zip(leaves, leaf_names(structure, "the result"), strict=True)
+            if not is_static(leaf)
+        ]
+        return Results(structure, {at: x for at, x in enumerate(leaves) if is_static(x)}), arrays
+
+    def unflatten(self, arrays: Sequence[Array]) -> Any:
+        leaves = list(arrays)
+        for position, value in self.static.items():
+            leaves.insert(position, value)
+        return self.structure.unflatten(leaves)

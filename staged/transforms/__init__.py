@@ -1,0 +1,1 @@
+"""Transformations of functions, and structured control flow."""

@@ -1,0 +1,197 @@
+"""`grad`, `value_and_grad`, `jvp`, `vjp` and `stop_gradient`, with JAX's signatures."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+import staged.numpy as snp
+from staged.errors import ArgumentError, DTypeError, ShapeError
+from staged.frozen import _thawed
+from staged.ir import dtypes
+from staged.ir.graph import TensorType
+from staged.ir.tracing import (
+    Array,
+    Tracer,
+    as_traced,
+    bind,
+    outermost_trace,
+    replay,
+    snapshot,
+    type_of,
+    with_weak_type,
+)
+from staged.leaves import leaf_names
+from staged.numpy._promotion import as_integers, is_several, is_weak, operand
+from staged.ops import elementwise
+from staged.transforms.derivatives import pull_back, push_forward, zeros_if_none
+from staged.transforms.functions import Nested, check_callable, flatten_arrays, in_a_trace
+
+
+def stop_gradient(x: Any) -> Any:
+    """`x`, a pytree, with a derivative of zero."""
+
+    def stopped(leaf: Any) -> Any:
+        if not isinstance(leaf, Tracer):
+            return leaf
+        return with_weak_type(bind(elementwise.stop_gradient, leaf), leaf.weak_type)
+
+    return optree.tree_map(stopped, x)
+
+
+class _Linearised:
+    """A function traced at `primals`. With `has_aux`, it returns a pair (value, aux)."""
+
+    def __init__(self, fun: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
+        leaves, self.structure = flatten_arrays(tuple(primals))
+
+        def flat(*arrays: Array) -> Any:
+            returned = fun(*self.structure.unflatten(arrays))
+            if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
+                raise ArgumentError(
+                    "with has_aux=True, the function must return a pair (value, aux)"
+                )
+            value, aux = returned if has_aux else (returned, None)
+            arrays_only, structure = flatten_arrays(value)
+            return structure.unflatten(arrays_only), aux
+
+        self.nested = Nested.trace(flat, list(map(type_of, leaves)), list(map(is_weak, leaves)))
+        self.types = [var.type for var in self.nested.graph.inputs[: len(leaves)]]
+        self.operands = [*leaves, *map(as_traced, self.nested.captured)]
+        self.value_structure = self.nested.results.structure.children()[0]
+        self.value_types = [
+            v.type for v in self.nested.graph.outputs[: self.value_structure.num_leaves]
+        ]
+
+    def evaluate(self) -> Any:
+        return self.nested.results.unflatten(replay(self.nested.graph, self.operands))
+
+    def pull_back(self, operands: Sequence[Array], cotangent: Any) -> Any:
+        graph, count = self.nested.graph, len(self.types)
+        given = _matching(cotangent, self.value_structure, self.value_types, "cotangent")
+        given += [None] * (len(graph.outputs) - len(given))
+        found = pull_back(graph, operands, given, [at < count for at in range(len(operands))])
+        return self.structure.unflatten(map(zeros_if_none, found, self.types))
+
+
+def _matching(
+    tree: Any, structure: optree.PyTreeSpec, types: Sequence[TensorType], what: str
+) -> list[Array]:
+    """The leaves of a tangent or a cotangent, checked against the values that they belong to."""
+    try:
+        leaves = structure.flatten_up_to(optree.tree_map(_thawed, tree))
+    except ValueError:
+        raise ShapeError(f"the {what} must have the structure {structure}") from None
+    found: list[Array] = []
+    for leaf, type, name in zip(leaves, types, leaf_names(structure, what), strict=True):
+        if not dtypes.is_float(type.dtype):
+            found.append(None)
+            continue
+        found.append(as_traced(operand(leaf, type.dtype if is_weak(leaf) else None)))
+        if type_of(found[-1]) != type:
+            error = ShapeError if found[-1].shape != type.shape else DTypeError
+            raise error(f"{name} is {type_of(found[-1])}, but must be {type}")
+    return found
+
+
+def jvp(
+    fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
+) -> Any:
+    """`fun(*primals)` and its derivative along `tangents`, and then any auxiliary result."""
+    check_callable("jvp", fun)
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise ArgumentError("jvp takes its primals and tangents as tuples, such as (x,) and (dx,)")
+
+    def compute() -> Any:
+        at = _Linearised(fun, primals, has_aux)
+        given = _matching(tuple(tangents), at.structure, at.types, "tangents")
+        results, found = push_forward(
+            at.nested.graph, at.operands, given + [None] * len(at.nested.captured)
+        )
+        value, aux = at.nested.results.unflatten(results)
+        tangent = at.value_structure.unflatten(map(zeros_if_none, found, at.value_types))
+        return (value, tangent, aux) if has_aux else (value, tangent)
+
+    return in_a_trace(compute)
+
+
+def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
+    """`fun(*primals)`, a function from its cotangent to those of `primals`, and then any aux."""
+    check_callable("vjp", fun)
+    traced: list[Any] = []
+
+    def compute() -> Any:
+        at = _Linearised(fun, primals, has_aux)
+        traced.extend((at, outermost_trace().runner))
+        return at.evaluate(), at.operands
+
+    (value, aux), operands = in_a_trace(compute)
+    at, runner = traced
+    operands = [x if isinstance(x, Tracer) else snapshot(x) for x in operands]
+
+    def backward(cotangent: Any) -> Any:
+        outermost_trace().runner = outermost_trace().runner or runner
+        return at.pull_back(list(map(as_traced, operands)), cotangent)
+
+    def pullback(cotangent: Any) -> Any:
+        return in_a_trace(lambda: backward(cotangent))
+
+    return (value, pullback, aux) if has_aux else (value, pullback)
+
+
+def value_and_grad(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that returns a scalar function's value and its gradient for `argnums`."""
+    check_callable("grad", fun)
+    positions = as_integers(argnums, "argnums")
+
+    def compute(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not all(-len(args) <= at < len(args) for at in positions):
+            raise ArgumentError(
+                f"argnums={argnums}, but there are {len(args)} positional arguments"
+            )
+        if len({at % len(args) for at in positions}) != len(positions):
+            raise ArgumentError(f"argnums={argnums} names an argument twice")
+
+        def of_chosen(*chosen: Any) -> Any:
+            full = list(args)
+            for position, value in zip(positions, chosen, strict=True):
+                full[position] = value
+            return fun(*full, **kwargs)
+
+        at = _Linearised(of_chosen, [args[position] for position in positions], has_aux)
+        for type in (*at.types, *at.value_types):
+            if not dtypes.is_float(type.dtype):
+                raise DTypeError(f"grad needs float arguments and a float result, got {type}")
+        if not at.value_structure.is_leaf() or at.value_types[0].shape:
+            found = ", ".join(map(str, at.value_types)) or "nothing"
+            raise ShapeError(f"grad needs one scalar result, got {found}", "Sum it, or use vjp.")
+        (value, aux), seed = at.evaluate(), snp.ones((), at.value_types[0].dtype)
+        gradients = at.pull_back(at.operands, seed)
+        return (value, aux) if has_aux else value, gradients if is_several(argnums) else gradients[
+            0
+        ]
+
+    @functools.wraps(fun, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        return in_a_trace(lambda: compute(args, kwargs))
+
+    return transformed
+
+
+def grad(
+    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """A function that returns a scalar function's gradient for `argnums`, and then any aux."""
+    both = value_and_grad(fun, argnums, has_aux)
+
+    @functools.wraps(fun, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
+
+    return transformed

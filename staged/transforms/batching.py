@@ -1,0 +1,198 @@
+"""`vmap`. Inside it, every batched value has the batch as its first axis."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+import staged.numpy as snp
+from staged.errors import ArgumentError, ShapeError
+from staged.frozen import _thawed
+from staged.ir.graph import Graph, Node, TensorType
+from staged.ir.tracing import Array, as_traced, on_behalf_of
+from staged.numpy._promotion import as_shape, operand
+from staged.ops import control
+from staged.ops.calls import call
+from staged.transforms.control_flow import cond, scan, while_loop
+from staged.transforms.functions import Nested, check_callable, in_a_trace
+from staged.transforms.walking import affected, affected_in_a_loop, bind_node
+
+Values = Sequence[Array]
+Flags = Sequence[bool]
+
+
+def vmap(
+    fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
+) -> Callable[..., Any]:
+    """Maps `fun` over an axis of its arguments. Keyword arguments are mapped over their first.
+
+    `in_axes` and `out_axes` are an axis, None for no mapping, or pytrees of those that match the
+    start of the arguments and the result.
+    """
+    check_callable("vmap", fun)
+
+    def compute(args: Any, kwargs: Any) -> Any:
+        tree: Any = (args, kwargs)
+        tree = optree.tree_map(_thawed, tree)
+        leaves, structure = optree.tree_flatten(tree)
+        axes = _axis_of_each_leaf(
+            tuple(in_axes) if isinstance(in_axes, list) else in_axes, tree[0], "in_axes"
+        )
+        axes += [0] * (len(leaves) - len(axes))
+        mapped = {
+            at: snp.moveaxis(as_traced(operand(leaves[at])), axis, 0)
+            for at, axis in enumerate(axes)
+            if axis is not None
+        }
+        sizes = {len(x) for x in mapped.values()}.union(
+            () if axis_size is None else as_shape(axis_size)
+        )
+        if len(sizes) != 1:
+            raise ShapeError(
+                f"vmap needs one size for the mapped axes, got {sorted(sizes) or 'none'}"
+            )
+
+        def of_one(*arrays: Array) -> Any:
+            replaced = dict(zip(mapped, arrays, strict=True))
+            positional, keywords = structure.unflatten(
+                replaced.get(at, x) for at, x in enumerate(leaves)
+            )
+            return fun(*positional, **keywords)
+
+        nested = Nested.trace(of_one, [TensorType(x.shape[1:], x.dtype) for x in mapped.values()])
+        batch, operands = _Batch(sizes.pop()), [*mapped.values(), *map(as_traced, nested.captured)]
+        results, flags = batch.graph(
+            nested.graph, operands, [at < len(mapped) for at in range(len(operands))]
+        )
+        places = _axis_of_each_leaf(out_axes, nested.results.unflatten(results), "out_axes")
+        places = [axis for at, axis in enumerate(places) if at not in nested.results.static]
+        if any(flag and axis is None for flag, axis in zip(flags, places, strict=True)):
+            raise ShapeError("out_axes is None for a result that varies along the mapped axis")
+        results = batch.where([axis is not None for axis in places], results, flags)
+        pairs = zip(results, places, strict=True)
+        return nested.results.unflatten(
+            [x if axis is None else snp.moveaxis(x, 0, axis) for x, axis in pairs]
+        )
+
+    @functools.wraps(fun, updated=())
+    def transformed(*args: Any, **kwargs: Any) -> Any:
+        return in_a_trace(lambda: compute(args, kwargs))
+
+    return transformed
+
+
+def _axis_of_each_leaf(axes: Any, tree: Any, option: str) -> list[Any]:
+    given, structure = optree.tree_flatten(axes, is_leaf=lambda axis: axis is None)
+    try:
+        subtrees = structure.flatten_up_to(tree)
+    except ValueError:
+        raise ArgumentError(
+            f"{option}={axes!r} does not match {optree.tree_structure(tree)}"
+        ) from None
+    return [
+        axis for axis, part in zip(given, subtrees, strict=True) for _ in optree.tree_leaves(part)
+    ]
+
+
+def _always(_: object) -> bool:
+    return True
+
+
+class _Batch:
+    """Each method takes operands and which are batched, and returns the same for the results."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def where(self, wanted: Flags, values: Values, flags: Flags) -> list[Array]:
+        """Gives a batch axis to the `wanted` values that lack one."""
+        triples = zip(wanted, values, flags, strict=True)
+        return [
+            snp.broadcast_to(x, (self._size, *x.shape)) if want and not has else x
+            for want, x, has in triples
+        ]
+
+    def graph(self, graph: Graph, operands: Values, flags: Flags) -> tuple[list[Array], list[bool]]:
+        values = dict(zip(graph.inputs, operands, strict=True))
+        batched = dict(zip(graph.inputs, flags, strict=True))
+        for node in graph.nodes:
+            with on_behalf_of(node):
+                results, found = self._node(
+                    node, [values[v] for v in node.inputs], [batched[v] for v in node.inputs]
+                )
+            values.update(zip(node.outputs, results, strict=True))
+            batched.update(zip(node.outputs, found, strict=True))
+        return [values[var] for var in graph.outputs], [batched[var] for var in graph.outputs]
+
+    def _node(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
+        if not any(flags):
+            return bind_node(node, operands), [False] * len(node.outputs)
+        if node.primitive is call:
+            return self.graph(node.params["body"], operands, flags)
+        if node.primitive.batching is not None:
+            return [node.primitive.batching(snp, flags, *operands, **node.params)], [True]
+        rules = {
+            control.cond: self._cond,
+            control.while_loop: self._while,
+            control.scan: self._scan,
+        }
+        return rules[node.primitive](node, operands, flags)
+
+    def _cond(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
+        every = [True] * len(node.outputs)
+
+        def side(name: str) -> list[Array]:
+            return self.where(every, *self.graph(node.params[name], operands[1:], flags[1:]))
+
+        if flags[0]:  # Members of the batch may disagree, so both sides run.
+            return _select(operands[0], side("on_true"), side("on_false")), every
+        return cond(operands[0], lambda: side("on_true"), lambda: side("on_false")), every
+
+    def _while(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
+        test, body, count = node.params["test"], node.params["body"], len(node.outputs)
+        marks = affected_in_a_loop(body, flags, count, _always)
+        uneven = test.outputs[0] in affected(test, marks, _always)
+        if uneven:  # It runs until all are done, and those that are keep their values.
+            marks[:count] = [True] * count
+
+        def goes_on(state: Values) -> Array:
+            values = [*state, *operands[count:]]
+            return self.where([uneven], *self.graph(test, values, marks))[0]
+
+        def trip(state: Values) -> list[Array]:
+            results = self.where(
+                marks[:count], *self.graph(body, [*state, *operands[count:]], marks)
+            )
+            return _select(goes_on(state), results, state) if uneven else results
+
+        initial = self.where(marks[:count], operands[:count], flags[:count])
+        return while_loop(lambda state: goes_on(state).any(), trip, initial), marks[:count]
+
+    def _scan(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
+        body, count = node.params["body"], node.params["carried"]
+        stop, marks = count + node.params["sliced"], affected_in_a_loop(body, flags, count, _always)
+        found = affected(body, marks, _always)
+        wanted = [*marks[:count], *(var in found for var in body.outputs[count:])]
+
+        def trip(state: Values, slices: Values) -> Any:
+            results = self.where(
+                wanted, *self.graph(body, [*state, *slices, *operands[stop:]], marks)
+            )
+            return results[:count], results[count:]
+
+        initial = self.where(marks[:count], operands[:count], flags[:count])
+        sliced = _swapped(operands[count:stop], flags[count:stop])
+        state, stacks = scan(trip, initial, sliced, node.params["length"], node.params["reverse"])
+        return [*state, *_swapped(stacks, wanted[count:])], wanted
+
+
+def _swapped(values: Values, flags: Flags) -> list[Array]:
+    return [x.swapaxes(0, 1) if flag else x for x, flag in zip(values, flags, strict=True)]
+
+
+def _select(flags: Array, chosen: Values, otherwise: Values) -> list[Array]:
+    pairs = zip(chosen, otherwise, strict=True)
+    return [snp.where(snp.expand_dims(flags, range(1, x.ndim)), x, y) for x, y in pairs]

@@ -1,0 +1,68 @@
+"""What every transform needs: pytrees traced to nested graphs, and a way to run outside a trace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import optree
+
+from staged.errors import ArgumentError
+from staged.frozen import _thawed
+from staged.ir.graph import Graph, TensorType
+from staged.ir.interpreter import interpret
+from staged.ir.tracing import Array, Trace, as_traced, is_tracing, trace_function
+from staged.numpy._promotion import operand
+from staged.results import Results
+
+
+def flatten_arrays(tree: Any) -> tuple[list[Array], optree.PyTreeSpec]:
+    leaves, structure = optree.tree_flatten(optree.tree_map(_thawed, tree))
+    return [as_traced(operand(leaf)) for leaf in leaves], structure
+
+
+@dataclass(frozen=True)
+class Nested:
+    """A traced function. The graph's last inputs take the values in `captured`."""
+
+    graph: Graph
+    captured: list[Array]
+    results: Results
+    #: Which results are weak, as a Python number is.
+    weak: list[bool]
+
+    @staticmethod
+    def trace(
+        function: Callable[..., Any], like: Sequence[TensorType], weak: Sequence[bool] = ()
+    ) -> Nested:
+        """`function` takes flat arrays, and returns any pytree."""
+        found: list[Any] = []
+
+        def flat(*arrays: Array) -> list[Array]:
+            results, leaves = Results.flatten(function(*arrays))
+            found.extend((results, [getattr(leaf, "weak_type", False) for leaf in leaves]))
+            return leaves
+
+        return Nested(*trace_function(flat, like, weak), *found)
+
+
+def check_callable(name: str, *functions: Any) -> None:
+    for function in functions:
+        if not callable(function):
+            raise ArgumentError(f"{name} needs a function, got {function!r}")
+
+
+def in_a_trace(compute: Callable[[], Any]) -> Any:
+    """Calls `compute` inside a trace.
+
+    If none is running, one is made, and its graph is run at once: on the target of the first
+    compiled function that it called, and otherwise on NumPy, like the rest of the vocabulary.
+    """
+    if is_tracing():
+        return compute()
+    with Trace() as trace:
+        results, arrays = Results.flatten(compute())
+        graph = trace.finish(arrays)
+    values = (trace.runner or interpret)(graph, list(trace.captured.values()))
+    return results.unflatten([value if value.flags.owndata else value.copy() for value in values])

@@ -1,8 +1,8 @@
-"""Writes tests/data/resnet50.npz: the logits that transformers gives with the trained weights.
+"""Writes tests/data/*.npz: the outputs that transformers gives with the trained weights.
 
     pip install torch transformers && python scripts/make_references.py
 
-Only outputs are stored. The tests make the same inputs again, with `tests.resnet_inputs`.
+Only outputs are stored. The tests make the same inputs again, with `tests.*_inputs`.
 """
 
 import sys
@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 REPOSITORY = "microsoft/resnet-50"
 
 
-def main():
+def resnet():
     sys.path.insert(0, str(ROOT))
     from staged.cli.images import BUNDLED_PHOTO
     from tests.resnet_inputs import INPUTS
@@ -34,5 +34,24 @@ def main():
     np.savez_compressed(ROOT / "tests/data/resnet50.npz", made_with=made_with, **logits)
 
 
+def language_models():
+    from tests.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
+
+    ids, mask = map(torch.from_numpy, padded_batch())
+    outputs = {}
+    for name, repository in [
+        ("bert", "google-bert/bert-base-uncased"),
+        ("minilm", "sentence-transformers/all-MiniLM-L6-v2"),
+    ]:
+        model = transformers.AutoModel.from_pretrained(repository).eval()
+        outputs[name] = model(ids, mask).last_hidden_state.numpy()[..., ::4]
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").eval()
+    outputs["gpt2"] = model(ids).logits.numpy()[..., SAMPLED_LOGITS]
+    generated = model.generate(torch.tensor([PROMPT]), max_new_tokens=32, do_sample=False)
+    np.savez_compressed(ROOT / "tests/data/text.npz", greedy=generated[0, len(PROMPT) :], **outputs)
+
+
 if __name__ == "__main__":
-    main()
+    resnet()
+    with torch.no_grad():
+        language_models()

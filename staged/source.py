@@ -9,7 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 # The bundled models are written on the public interface, so their lines count as a user's.
-_USER_PACKAGES = ("staged.models.resnet",)
+_USER_PACKAGES = ("staged.models.resnet", "staged.models.bert", "staged.models.gpt2")
 _LIBRARY_PACKAGES = frozenset({"staged", "numpy", "optree", "contextlib", "functools", "runpy"})
 
 

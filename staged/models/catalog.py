@@ -7,13 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from staged.errors import ArgumentError
-from staged.models import resnet
-from staged.models.checkpoints import Checkpoint
+from staged.models import gpt2, resnet
+from staged.models.bert import Bert
+from staged.models.checkpoints import Checkpoint, seeded_tensors
 
-_REPOSITORIES = {"resnet50": "microsoft/resnet-50"}
+#: Each model's repository, and its `apply`, `read_params` and `example_inputs`.
+_MODELS: dict[str, tuple[str, Any]] = {
+    "resnet50": ("microsoft/resnet-50", resnet),
+    "bert": ("google-bert/bert-base-uncased", Bert(layers=12, width=768)),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", Bert(layers=6, width=384)),
+    "gpt2": ("openai-community/gpt2", gpt2),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,15 +42,16 @@ def load(
     path: a folder that holds the checkpoint's `model.safetensors` and `config.json`.
     seed: use random weights from this seed instead. The outputs then mean nothing.
     """
-    if not isinstance(name, str) or name not in _REPOSITORIES:
-        choices = ", ".join(map(repr, _REPOSITORIES))
+    if not isinstance(name, str) or name not in _MODELS:
+        choices = ", ".join(map(repr, _MODELS))
         raise ArgumentError(f"unknown model {name!r}", f"The choices are {choices}.")
-    if seed is None:
-        checkpoint = Checkpoint(_REPOSITORIES[name], path)
-        params, labels = resnet.read_params(checkpoint.tensor), checkpoint.labels()
-    elif path is None:
-        params, labels = resnet.seeded_params(np.random.default_rng(seed)), ()
-    else:
+    if seed is not None and path is not None:
         raise ArgumentError("load takes a path or a seed, not both")
-    labels = labels or tuple(f"class {number}" for number in range(resnet.CLASSES))
-    return Model(name, resnet.apply, params, resnet.example_inputs, labels)
+    repository, network = _MODELS[name]
+    if seed is None:
+        checkpoint = Checkpoint(repository, path)
+        params, labels = network.read_params(checkpoint.tensor), checkpoint.labels()
+    else:
+        params, labels = network.read_params(seeded_tensors(seed)), ()
+    labels = labels or tuple(f"class {n}" for n in range(getattr(network, "CLASSES", 0)))
+    return Model(name, network.apply, params, network.example_inputs, labels)

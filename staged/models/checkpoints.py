@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib
 import json
+import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,28 @@ import numpy as np
 from staged.errors import ModelError
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+
+#: Supplies each weight, by its name in transformers and its shape.
+Tensors = Callable[[str, tuple[int, ...]], Any]
+
+
+def seeded_tensors(seed: int) -> Tensors:
+    """Random weights, scaled so that activations stay near 1."""
+    random = np.random.default_rng(seed)
+
+    def tensor(name: str, shape: tuple[int, ...]) -> Any:
+        if len(shape) == 1 and name.endswith(("running_var", "weight")):
+            return random.uniform(0.8, 1.2, shape).astype(np.float32)
+        scale = math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.1
+        return random.standard_normal(shape, np.float32) * np.float32(scale)
+
+    return tensor
+
+
+def _current_name(name: str) -> str:
+    """Checkpoints with a head prefix the body's names, and old ones spell a norm's differently."""
+    name = name.removeprefix("bert.").removeprefix("transformer.")
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def optional_import(name: str) -> Any:
@@ -35,13 +59,14 @@ class Checkpoint:
             )
         safetensors = optional_import("safetensors")
         try:
-            self._tensors = optional_import("safetensors.numpy").load_file(self._weights)
+            stored = optional_import("safetensors.numpy").load_file(self._weights)
         except (OSError, safetensors.SafetensorError) as error:
             cause = _why_unreadable(self._weights) or error
             raise ModelError(
                 f"cannot read {self._weights}: {cause}",
                 f"The folder needs {_WEIGHTS} and {_CONFIG} from huggingface.co/{repository}.",
             ) from error
+        self._tensors = {_current_name(name): array for name, array in stored.items()}
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Any:
         found = self._tensors.get(name)

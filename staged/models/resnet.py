@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import staged.numpy as snp
 from staged import nn
+from staged.models.checkpoints import Tensors
 
 CLASSES = 1000
 _STAGES = ((3, 256), (4, 512), (6, 1024), (3, 2048))  # Blocks, and their channels.
@@ -43,9 +42,7 @@ def example_inputs() -> tuple[Any, ...]:
     return (np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32),)
 
 
-def read_params(tensor: Callable[[str, tuple[int, ...]], Any]) -> dict[str, Any]:
-    """`tensor(name, shape)` supplies each weight by its name in transformers."""
-
+def read_params(tensor: Tensors) -> dict[str, Any]:
     def layer(prefix: str, inputs: int, outputs: int, window: int) -> dict[str, Any]:
         names = {
             "mean": "running_mean",
@@ -84,15 +81,3 @@ def read_params(tensor: Callable[[str, tuple[int, ...]], Any]) -> dict[str, Any]
             "bias": tensor("classifier.1.bias", (CLASSES,)),
         },
     }
-
-
-def seeded_params(random: np.random.Generator) -> dict[str, Any]:
-    """Random weights, scaled so that activations stay near 1."""
-
-    def tensor(name: str, shape: tuple[int, ...]) -> Any:
-        if name.endswith(("running_var", "normalization.weight")):
-            return random.uniform(0.8, 1.2, shape).astype(np.float32)
-        scale = math.prod(shape[1:]) ** -0.5 if shape[1:] else 0.1
-        return random.standard_normal(shape, np.float32) * np.float32(scale)
-
-    return read_params(tensor)

@@ -1,0 +1,43 @@
+"""BERT, MiniLM and GPT-2 against transformers, and the examples. This downloads 1.1 GB once."""
+
+import runpy
+
+import numpy as np
+import pytest
+
+import staged
+from tests.harness import ROOT, relative_error
+from tests.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
+
+REFERENCES = np.load(ROOT / "tests/data/text.npz")
+
+
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+@pytest.mark.parametrize(("precision", "bound"), [("float32", 5e-5), ("float16", 5e-3)])
+@pytest.mark.parametrize("name", ["minilm", "bert", "gpt2"])
+def test_a_padded_batch(name, precision, bound, target):
+    model, inputs = staged.models.load(name), padded_batch()
+    f = staged.compile(model.apply, target=target, precision=precision)
+    outputs = f(staged.freeze(model.params), *inputs[: len(model.example_inputs())])
+    sample = outputs[..., SAMPLED_LOGITS if name == "gpt2" else slice(0, None, 4)]
+    assert relative_error(sample, REFERENCES[name]) <= bound
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
+def test_greedy_generation_compiles_once(target):
+    decoder = staged.models.GreedyDecoder(staged.models.load("gpt2").params, 40, target=target)
+    assert decoder.generate(PROMPT, 32) == REFERENCES["greedy"].tolist()
+    assert decoder._step.cache_info().misses == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
+    [
+        ("similarity", "Closest: A kitten"),
+        ("generate", "The capital of France is the"),
+        ("train", "accuracy 100%"),
+    ],
+)
+def test_an_example(name, printed, capsys):
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    assert printed in capsys.readouterr().out

@@ -1,0 +1,11 @@
+"""The inputs for which tests/data/text.npz holds a sample of transformers' outputs."""
+
+import numpy as np
+
+PROMPT = [464, 3139, 286, 4881, 318]  # "The capital of France is"
+SAMPLED_LOGITS = slice(0, None, 349)  # From the first to the last.
+
+
+def padded_batch():
+    mask = (np.arange(11) < np.array([[11], [6]])).astype(np.int64)
+    return np.random.default_rng(0).integers(1000, 9000, mask.shape) * mask, mask

@@ -55,6 +55,19 @@ def test_an_unreadable_photo(tmp_path, capsys, content):
     assert capsys.readouterr().err.startswith(f"error: cannot read the image {path}")
 
 
+def test_without_the_models_extra_it_says_so_and_runs():
+    program = """
+        import sys
+        from staged.cli.main import main
+        sys.modules.update(dict.fromkeys(["PIL.Image", "huggingface_hub", "safetensors"]))
+        sys.exit(main(["demo"]))
+    """
+    done = run_python(program, **NO_DRIVER)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("SEEDED") == 2 and "[models]" in done.stdout
+    assert len(rows(done.stdout)) == 2
+
+
 def test_photos_as_cameras_and_editors_save_them(tmp_path):
     photo, path = Image.open(BUNDLED_PHOTO), tmp_path / "photo.png"
     sideways = Image.Exif()
@@ -74,7 +87,7 @@ def test_the_demo_runs_after_installing_from_git(tmp_path):
     venv.create(tmp_path, with_pip=True)
     python = tmp_path / "bin/python"
     subprocess.run(
-        [python, "-m", "pip", "install", f"staged[models] @ git+{ROOT.as_uri()}"], check=True
+        [python, "-m", "pip", "install", f"staged[models] @ git+file://localhost{ROOT}"], check=True
     )
     command = [python, "-I", "-m", "staged", "demo"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

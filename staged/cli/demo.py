@@ -14,7 +14,7 @@ import staged
 from staged.cli.images import BUNDLED_PHOTO, PHOTO_CREDIT, read_image
 from staged.cli.progress import step
 from staged.errors import DeviceError, ModelError, TargetError
-from staged.models import Model
+from staged.models import Model, resnet
 
 _ROW = "{:<8}{:<11}{:>7}{:>10}{:>12}{:>12}{:>10}  {}"
 _MOST_TIMED_CALLS, _SECONDS_OF_TIMING = 20, 2.0
@@ -31,8 +31,7 @@ class _Run:
 
 
 def run_demo(image: str | None, weights: str | None) -> None:
-    pixels = read_image(BUNDLED_PHOTO if image is None else image)
-    print(f"Photo:   {image or PHOTO_CREDIT}")
+    pixels = _load_photo(image)
     model = _load_model(weights)
     params = staged.freeze(model.params)
 
@@ -73,6 +72,18 @@ def run_demo(image: str | None, weights: str | None) -> None:
     probabilities = staged.nn.softmax(runs[0].logits[0])
     for label in np.argsort(-probabilities)[:5]:
         print(f"  {probabilities[label]:6.1%}  {model.labels[label]}")
+
+
+def _load_photo(image: str | None) -> Any:
+    try:
+        pixels = read_image(BUNDLED_PHOTO if image is None else image)
+    except ModelError as error:  # Pillow is missing.
+        if image is not None:
+            raise
+        print(f"Photo:   SEEDED noise, since {error}")
+        return resnet.example_inputs()[0]
+    print(f"Photo:   {image or PHOTO_CREDIT}")
+    return pixels
 
 
 def _load_model(folder: str | None) -> Model:

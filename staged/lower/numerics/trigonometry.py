@@ -109,8 +109,11 @@ def cos(x: Value) -> Value:
 
 def tan(x: Value) -> Value:
     quadrant, r = _reduce(magnitude(x))
-    even, (sine, cosine) = (quadrant & 1).eq(0), _sine_and_cosine(r)
-    value = even.select(sine, -cosine) / even.select(cosine, sine)
+    # r + (sin r - r cos r) / cos r, so that rounding errors touch only the smaller term.
+    terms = range(1, 6 if format_of(x).width == 32 else 10)
+    series = [(-1) ** (k + 1) * 2 * k / math.factorial(2 * k + 1) for k in terms]
+    tangent = r + r * r * r * polynomial(r * r, series) / _sine_and_cosine(r)[1]
+    value = (quadrant & 1).eq(0).select(tangent, x.like(-1) / tangent)
     return is_finite(x).select((bits(value) ^ sign_bit(x)).bitcast(x.dtype), math.nan)
 
 

@@ -1,169 +1,155 @@
-"""One table of functions, whose values, derivatives and batching are each compared with JAX's.
-
-An entry takes the namespaces, two float arrays of one drawn shape, and an integer array.
-"""
+"""The values, derivatives and batching of each expression in the table, against JAX's."""
 
 import inspect
-import types
 
 import jax
+import ml_dtypes
 import numpy as np
 import optree
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 import staged
-from tests.harness import assert_same, on_both
+from staged.ir import dtypes
+from tests.function_table import JAX, OURS, TABLE, TRACED_ONLY, differs_by_design, evaluate
+from tests.harness import assert_same
 
-lax = jax.lax
-OURS = staged.numpy, staged.nn
-_DYNAMIC = {n: getattr(lax, n) for n in dir(lax) if n.startswith("dynamic_")}
-JAX = (
-    types.SimpleNamespace(**{**vars(jax.numpy), **_DYNAMIC}, at=lambda x: x.at),
-    types.SimpleNamespace(**vars(jax.nn), erf=lax.erf, top_k=lax.top_k, resize=jax.image.resize),
+each_group = pytest.mark.parametrize("group", TABLE)
+# A failure names its expression, so shrinking would add little to its minutes of compiling.
+few = settings(
+    max_examples=settings.default.max_examples // 10, phases=[Phase.explicit, Phase.generate]
 )
+SEEDS = st.integers(0, 999)
 
 
-def _unary(names, space=0):
-    return lambda *a: [getattr(a[space], name)(a[2]) for name in names.split()]
+def shapes(least):
+    return st.tuples(st.integers(least, 5), st.sampled_from([least, 2, 3, 8, 17]))
 
 
-def _binary(names):
-    return lambda m, nn, x, y, i: [getattr(m, name)(x, y[0]) for name in names.split()]
+def draw_arrays(shape, dtype, seed, special=False):
+    """Floats are exact in bfloat16, and off the round numbers where derivatives jump."""
+    random, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    sizes = {"x": shape, "y": shape, "z": (3, *shape), "w": (6, 2, 3, 2)}
+    sizes["image"] = (2, 4, shape[0] + 3, shape[1] % 5 + 2)
+    arrays = {}
+    for at, (name, size) in enumerate(sizes.items()):
+        steps = np.resize(random.permutation(np.arange(-63, 64)), size)
+        if dtypes.is_float(dtype):  # No element of x equals one of y.
+            arrays[name] = ((4 * steps + 1 + at % 2 * 2) / 128).astype(dtype)
+        else:
+            steps = np.abs(steps) if dtype.kind == "u" else steps
+            arrays[name] = steps > 0 if dtype.kind == "b" else (steps // 8 | 1).astype(dtype)
+        if special and dtypes.is_float(dtype) and name in "xz" and steps.size:
+            arrays[name].flat[random.integers(steps.size, size=4)] = np.nan, np.inf, -np.inf, 0
+    return {**arrays, "i": random.integers(-4, 5, shape).astype(np.int32)}
 
 
-TABLE = {
-    "exponentials": _unary("exp exp2 expm1 log log2 log10 log1p sqrt sinh cosh tanh asinh atanh"),
-    "acosh": lambda m, nn, x, y, i: [m.acosh(m.abs(x) + 1.1), m.acosh(y - 9) == 0],
-    "angles": _unary("sin cos tan asin acos atan deg2rad rad2deg"),
-    "rounding": _unary(
-        "floor ceil trunc round sign abs negative square reciprocal nan_to_num real imag"
-    ),
-    "binary": _binary(
-        "add subtract multiply divide maximum minimum atan2 copysign hypot logaddexp pow mod"
-    ),
-    "activations": _unary(
-        "relu relu6 leaky_relu hard_tanh hard_sigmoid hard_silu silu sigmoid gelu elu celu selu "
-        "softplus log_sigmoid soft_sign mish erf logsumexp", 1,
-    ),
-    "integers": lambda m, nn, x, y, i: [
-        m.left_shift(i, 2), m.right_shift(i, 1), m.pow(i, m.abs(i)), m.logical_xor(i, x), m.sign(i),
-        m.isin(i, i[:1, :1]), m.count_nonzero(i, 0), nn.one_hot(i, 3), m.isclose(x, y),
-        m.cumsum(i, 0), m.array_equal(i, i), m.allclose(x, y),
-    ],
-    "views": lambda m, nn, x, y, i: [
-        x[::-2, 1:], m.tile(x, (2, 1, 2)), m.roll(x, 1, 0), m.hstack([x, y]), m.vstack([x, y]),
-        m.unstack(x, axis=1), m.array_split(x, 2), m.diagonal(x, 1), m.trace(x),
-        m.diag(x.ravel(), -1), m.meshgrid(x.ravel(), y.ravel()[:2]), m.triu(x),
-        m.broadcast_arrays(x, y[:1]), m.append(x, y),
-        m.where(i > 0, x, y.sum()), m.diff(x, axis=0, prepend=1), m.linspace(x, y, 4, axis=1),
-    ],
-    "padding": lambda m, nn, x, y, i: [
-        *(m.pad(x, (1, 3), mode) for mode in ("edge", "reflect", "symmetric", "wrap", "mean")),
-        m.pad(x, 1, constant_values=y[0, 0]), m.pad(x, 1, constant_values=(1, 2)),
-    ],
-    "reductions": lambda m, nn, x, y, i: [
-        x.sum(0), x.prod(1), x.max(0), x.min(), x.var(1), m.sum(x, where=i > 0), m.cumsum(x),
-        m.cumprod(x, 1), m.max(x, 1, initial=0, where=i > 0), m.linalg.norm(x), nn.softmax(x),
-        m.linalg.norm(x, 1, 0), m.linalg.norm(x, np.inf), nn.log_softmax(x, 0),
-    ],
-    "products": lambda m, nn, x, y, i: [
-        x @ y.T, m.tensordot(x, y, (0, 0)), m.outer(x, y[:1]), m.kron(x, y[:2, :2]), m.inner(x, y),
-        m.vecdot(x, y), m.vdot(x, y), m.einsum("ab,cb,cd,ed->ae", x, y, x, y),
-        m.einsum("aa->a", x @ y.T),
-    ],
-    "sorting": lambda m, nn, x, y, i: [
-        m.sort(x, 0), m.argsort(x, None), m.argsort(i, descending=True), nn.top_k(y, 1)[0],
-        m.searchsorted(m.sort(i.ravel()), i, "right"), m.searchsorted(m.sort(x[0]), y),
-    ],
-    "reading": lambda m, nn, x, y, i: [
-        x[i % len(x)], x[i % len(x), i[0] % x.shape[1]], m.take_along_axis(x, i % len(x), 0),
-        m.dynamic_slice(x, i[0, [0, -1]], (1, 1)), m.dynamic_index_in_dim(x, i[0, 0], 1),
-    ],
-    "writing": lambda m, nn, x, y, i: [
-        m.at(x)[1:, ::2].set(y[0, 0]), m.at(x)[i[:, 0]].add(y), m.at(x)[i, i[::-1]].max(y),
-        m.at(x)[:, i[0]].min(y), m.at(x)[i[0, 0]].set(y[0]), m.at(x)[..., -1].multiply(y[:, 0]),
-        m.at(x)[None, 0].add(1), m.dynamic_update_slice(x, y[:1, :2], i[0, [0, -1]]),
-    ],
-    "logic": lambda m, nn, x, y, i: [
-        m.equal(i, 0), m.not_equal(x, x), m.less(x, y), m.less_equal(i, 0), m.greater(x, i),
-        m.greater_equal(i, 2), m.logical_and(i, x), m.logical_or(i, 0), m.logical_not(i),
-        m.bitwise_and(i, 6), m.bitwise_or(i, 1), m.bitwise_xor(i, 3), m.invert(i), m.isnan(x),
-        m.isinf(x), m.isfinite(x), m.signbit(y), m.floor_divide(x, 0.75), m.rint(x), m.all(i, 0),
-        m.any(i), m.nextafter(y, 9), m.astype(y, m.int8), m.shape(x)[0] + m.ndim(x) + m.size(i) + i,
-    ],
-    "creation": lambda m, nn, x, y, i: [
-        m.zeros(x.shape), m.ones(4, m.int8), m.full((2, *x.shape), x), m.zeros_like(i), m.tri(3, 4),
-        m.ones_like(x), m.full_like(x, 2), m.arange(1, len(x) + 4, 2), m.eye(*x.shape, 1),
-        m.identity(len(x)), m.array([x, y]), m.asarray(i, m.result_type(x, i)), m.positive(x),
-    ],
-    "rearranging": lambda m, nn, x, y, i: [
-        m.reshape(x, (-1, 1)), m.ravel(x), m.transpose(x), m.swapaxes(x, 0, 1), m.flip(x, 1),
-        m.moveaxis(x, 0, 1), m.expand_dims(x, 1), m.squeeze(x[:1]),
-        m.broadcast_to(x, (2, *x.shape)),
-        m.stack([x, y], 1), m.concatenate([x, y]), m.split(x, [1], 1), m.matrix_transpose(x),
-        m.repeat(x, 2, 1), m.repeat(x, np.arange(len(x)) + 1, 0), m.tril(x), m.clip(x, 1, y + 3),
-        m.atleast_1d(x[0, 0]), m.atleast_2d(x[0]), m.take(x, i % len(x), 0),
-    ],
-    "statistics": lambda m, nn, x, y, i: [
-        m.prod(x, 0), m.min(x, 1), m.mean(x, 0), m.var(x, correction=1), m.std(x), m.argmax(x, 0),
-        m.argmin(x), m.cumulative_sum(x, axis=1, include_initial=True), m.matmul(x, y[0]),
-        m.cumulative_prod(x, axis=0), m.dot(x.T, y), nn.glu(m.hstack([x, y])), nn.tanh(x),
-    ],
-    "slicing": lambda m, nn, x, y, i: [
-        m.dynamic_slice_in_dim(x, i[0, 0], 2, 1),
-        m.dynamic_update_slice_in_dim(x, y[:, :1], i[0, 0], 1),
-    ],
-    "resizing": lambda m, nn, x, y, i: [
-        nn.resize(x, (4, 7), method) for method in ("nearest", "bilinear")
-    ],
-}  # fmt: skip
-#: The entries that take an array with no elements.
-TAKES_EMPTY = {"exponentials", "angles", "rounding", "integers", "logic"}
-SHAPES = st.sampled_from([(3, 5), (2, 17), (1, 2), (5, 3)])
-few = settings(max_examples=max(settings.default.max_examples // 10, 1))
+def results(expressions, transform, framework, arrays):
+    spaces = OURS if framework is staged else JAX
+    return {
+        text: transform(framework, lambda given, text=text: evaluate(text, spaces, given), arrays)
+        for text in expressions
+    }
 
 
-def arrays(shape, seed):
-    """Distinct, and off the round numbers where derivatives jump."""
-    random, size = np.random.default_rng(seed), int(np.prod(shape))
-    values = np.float32(random.permutation(np.linspace(-1.93, 2.17, 2 * size))).reshape(2, *shape)
-    return *values, random.integers(-4, 5, shape).astype(np.int32)
+def jax_takes(expression, transform, arrays):
+    try:
+        jax.eval_shape(lambda given: results([expression], transform, jax, given), arrays)
+    except (TypeError, ValueError, IndexError, ZeroDivisionError, NotImplementedError):
+        return False
+    return True
 
 
-def compare(transformed, args, target):
-    actual = staged.compile(lambda *a: transformed(staged, OURS, *a), target=target)(*args)
-    expected = jax.jit(lambda *a: transformed(jax, JAX, *a))(*args)
-    assert_same(
-        optree.tree_leaves(actual), list(map(np.asarray, optree.tree_leaves(expected))), 1e-5
-    )
+def compare(group, transform, arrays, targets):
+    """Whatever JAX takes must work here, with the same shapes, dtypes and values."""
+    dtype = arrays["x"].dtype
+    with jax.enable_x64(dtype.itemsize == 8):
+        taken = [text for text in TABLE[group] if jax_takes(text, transform, arrays)]
+        if dtype == np.float32 and min(arrays["x"].shape) > 1:
+            assert taken == TABLE[group] or group == "logic"  # Bitwise functions take no floats.
+        taken = [text for text in taken if not differs_by_design(text, arrays["x"])]
+        expected = jax.jit(lambda given: results(taken, transform, jax, given))(arrays)
+
+    def ours(given):
+        return results(taken, transform, staged, given)
+
+    failures = []
+    for target in targets:
+        with np.errstate(all="ignore"):
+            actual = (staged.compile(ours, target=target) if target else ours)(arrays)
+        for text in taken:
+            pairs = zip(*(optree.tree_leaves(r[text]) for r in (actual, expected)), strict=True)
+            try:
+                for got, wanted in pairs:
+                    assert_matches(np.asarray(got), np.asarray(wanted), dtype)
+            except AssertionError as error:
+                failures.append(f"{text} on {target or 'NumPy'}: {error}")
+    assert not failures, "\n".join(failures)
 
 
-@on_both
-@pytest.mark.parametrize("name", TABLE)
+def assert_matches(got, wanted, dtype):
+    if dtype.itemsize == 8 and got.dtype.itemsize == 4:  # In 64-bit mode JAX's defaults grow too.
+        wanted = wanted.astype(got.dtype) if wanted.dtype.kind == got.dtype.kind else wanted
+    # JAX rounds narrow floats at each step of a formula, where staged rounds once.
+    narrow = [its for its in (dtype, got.dtype) if its in dtypes.NARROW_FLOATS]
+    steps = [4 * float(ml_dtypes.finfo(its).eps) for its in narrow]
+    assert_same(got, wanted, max([1e-12 if got.dtype == np.float64 else 1e-5, *steps]))
+
+
+def _value(framework, f, arrays):
+    return f(arrays)
+
+
+@each_group
 @few
-@given(SHAPES, st.integers(0, 99), st.sampled_from(["special", "plain", "empty"]))
-def test_values(target, name, shape, seed, kind):
-    x, y, i = arrays((0, 3) if kind == "empty" and name in TAKES_EMPTY else shape, seed)
-    if kind == "special" and name in (
-        "exponentials",
-        "angles",
-        "rounding",
-        "binary",
-        "sorting",
-        "logic",
-    ):
-        x.flat[:4] = [np.nan, np.inf, -np.inf, 0][: x.size]
-    compare(lambda t, spaces, *a: TABLE[name](*spaces, *a), (x, y, i), target)
+@given(shapes(0), st.sampled_from(dtypes.ALL), SEEDS, st.booleans())
+@example((3, 17), dtypes.FLOAT32, 0, False)
+@example((4, 3), dtypes.FLOAT32, 0, True)
+@example((0, 3), dtypes.FLOAT32, 0, False)
+def test_values(group, shape, dtype, seed, special):
+    untraced = [None] * (group not in TRACED_ONLY)
+    compare(group, _value, draw_arrays(shape, dtype, seed, special), ["cpu", "vulkan", *untraced])
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["rounding", "rearranging", "sorting", "reading"])
-def test_values_in_other_dtypes(name, dtype):
-    x, y, i = arrays((3, 5), 0)
-    x, y = (np.round(np.abs(a) * 4 + 1).astype(dtype) for a in (x, y))
-    compare(lambda t, spaces, *a: TABLE[name](*spaces, *a), (x, y, i), "cpu")
+@pytest.mark.long
+@each_group
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
+def test_values_in_every_dtype(group, dtype):
+    for shape in (3, 8), (2, 0):
+        compare(group, _value, draw_arrays(shape, dtype, 0), ["cpu"])
+
+
+def _derivatives(framework, f, arrays):
+    floats = {name: x for name, x in arrays.items() if name != "i"}
+
+    def of_floats(given):
+        leaves = optree.tree_leaves(f({**arrays, **given}))
+        return [leaf for leaf in leaves if leaf.dtype == np.float32]
+
+    values, pull = framework.vjp(of_floats, floats)
+    pushed = framework.jvp(of_floats, (floats,), ({n: x * x - 1 for n, x in floats.items()},))
+    return pushed[1], pull([value * value + 1 for value in values])
+
+
+@each_group
+@few
+@given(shapes(2), SEEDS)
+def test_derivatives(group, shape, seed):
+    arrays = draw_arrays(shape, np.float32, seed)
+    if group in ("exponentials", "angles"):  # Within every function's domain.
+        arrays["x"] = np.abs(arrays["x"]) / 3 + np.float32(0.05)
+    compare(group, _derivatives, arrays, ["cpu"])
+
+
+@each_group
+@few
+@given(shapes(2), SEEDS, st.sets(st.sampled_from(["x", "y", "z", "i", "w", "image"]), max_size=5))
+def test_batching(group, shape, seed, shared):
+    members = [draw_arrays(shape, np.float32, seed + at) for at in range(2)]
+    axes = {name: None if name in shared else 0 for name in members[0]}
+    arrays = {n: x if n in shared else np.stack([x, members[1][n]]) for n, x in members[0].items()}
+    compare(group, lambda framework, f, given: framework.vmap(f, (axes,))(given), arrays, ["cpu"])
 
 
 def test_the_table_calls_every_function():
@@ -177,99 +163,21 @@ def test_the_table_calls_every_function():
             called.add(value := getattr(self._module, name))
             return value
 
-    spaces = list(map(Watched, OURS))
-    staged.compile(lambda *a: [f(*spaces, *a) for f in TABLE.values()]).trace(*arrays((3, 5), 0))
-    public = {name: getattr(module, name) for module in OURS for name in module.__all__}
+    def everything(floats, integers):
+        spaces = {name: Watched(module) for name, module in OURS.items()}
+        for group, expressions in TABLE.items():
+            for text in expressions:
+                evaluate(text, spaces, integers if group == "logic" else floats)
+
+    staged.compile(everything).trace(*(draw_arrays((3, 5), d, 0) for d in (np.float32, np.int32)))
+    public = {name: getattr(module, name) for module in OURS.values() for name in module.__all__}
     ours = {n: f for n, f in public.items() if inspect.isfunction(f) and "staged" in f.__module__}
-    # These take no float matrix, or JAX spells them differently. They have tests of their own.
-    assert {name for name, function in ours.items() if function not in called} == {
-        "can_cast", "from_dlpack", "isdtype", "avg_pool", "max_pool", "conv", "conv_transpose",
-        "batch_norm", "group_norm", "layer_norm", "rms_norm", "dot_product_attention",
-    }  # fmt: skip
+    uncalled = {name for name, function in ours.items() if function not in called}
+    assert uncalled == {"can_cast", "from_dlpack", "isdtype"}
 
 
-def test_functions_outside_the_table():
-    snp, (x, _, _) = staged.numpy, arrays((2, 6, 5), 0)
+def test_functions_that_take_no_traced_array():
+    snp, x = staged.numpy, np.arange(3.0)
     assert snp.can_cast("int8", "float16") and not snp.can_cast("float32", "int64")
     assert snp.isdtype("bfloat16", "real floating") and not snp.isdtype("bool", ("numeric",))
     assert_same(snp.from_dlpack(x), x)
-    expected = jax.nn.standardize(x.reshape(2, 3, 10), epsilon=1e-5).reshape(x.shape) * x[0, :, :1]
-    assert_same(staged.compile(lambda x: staged.nn.group_norm(x, 3, x[0, :, 0]))(x), expected, 1e-5)
-
-
-def _floats(name, spaces, i):
-    def f(x, y):
-        leaves = optree.tree_leaves(TABLE[name](*spaces, x, y, i))
-        return [leaf for leaf in leaves if leaf.dtype == np.float32]
-
-    return f
-
-
-def _derivatives(f, t, x, y):
-    """Each result by itself, as one NaN would spread through a sum of them."""
-    results, tangents = t.jvp(f, (x, y), (y, x * x))
-    pulled = [t.vjp(lambda *a, k=k: f(*a)[k], x, y)[1](r * r + 1) for k, r in enumerate(results)]
-    return tangents, pulled
-
-
-@pytest.mark.parametrize("name", sorted(set(TABLE) - {"integers", "logic"}))
-@few
-@given(SHAPES, st.integers(0, 99))
-def test_derivatives(name, shape, seed):
-    x, y, i = arrays(shape, seed)
-    if name in ("exponentials", "angles", "binary"):  # Within every function's domain.
-        x = np.abs(x) / 3 + 0.05
-    if name == "writing":  # JAX differentiates a replacement only within range.
-        i = np.abs(i) % min(shape)
-    compare(
-        lambda t, spaces, x, y, i: _derivatives(_floats(name, spaces, i), t, x, y), (x, y, i), "cpu"
-    )
-
-
-@pytest.mark.parametrize("name", TABLE)
-@few
-@given(
-    SHAPES,
-    st.integers(0, 99),
-    st.sampled_from([(0, 0, 0), (None, 0, None), (0, None, 0), (None, None, 0)]),
-)
-def test_batching(name, shape, seed, axes):
-    args = [
-        a[0] if axis is None else a for a, axis in zip(arrays((3, *shape), seed), axes, strict=True)
-    ]
-    compare(
-        lambda t, spaces, *a: t.vmap(lambda *b: TABLE[name](*spaces, *b), axes)(*a), args, "cpu"
-    )
-
-
-def _layers(t, x, w):
-    options = {"stride": (2, 1), "padding": [(1, 0), (2, 1)], "dilation": (1, 2), "groups": 2}
-    if t is staged:
-        nn = staged.nn
-        pools = [nn.max_pool(x, 3, stride=2, padding="SAME"), nn.avg_pool(x, 2, stride=3)]
-        return [
-            nn.conv(x, w, **options),
-            nn.conv_transpose(x, w[:4], stride=2, padding="SAME"),
-            *pools,
-        ]
-    conv = lax.conv_general_dilated
-    grown = jax.numpy.zeros((len(x), 2, 2 * x.shape[2], 2 * x.shape[3]))
-    return [
-        conv(x, w, (2, 1), options["padding"], rhs_dilation=(1, 2), feature_group_count=2),
-        jax.vjp(lambda y: conv(y, w[:4], (2, 2), "SAME"), grown)[1](x)[0],
-        lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME"),
-        lax.reduce_window(x, 0.0, lax.add, (1, 1, 2, 2), (1, 1, 3, 3), "VALID") / 4,
-    ]
-
-
-@on_both
-def test_derivatives_and_batching_of_convolution_and_pooling(target):
-    def transformed(t, spaces, x, w):
-        results, pull = t.vjp(lambda x, w: _layers(t, x, w), x[0], w[0])
-        pushed = t.jvp(lambda x, w: _layers(t, x, w), (x[0], w[0]), (x[1], w[1]))
-        mapped = [
-            t.vmap(lambda *a: _layers(t, *a), (0, axis))(x, v) for axis, v in ((0, w), (None, w[0]))
-        ]
-        return pushed, pull(results), mapped
-
-    compare(transformed, (arrays((2, 2, 4, 7, 6), 0)[0], arrays((2, 6, 2, 3, 2), 1)[0]), target)

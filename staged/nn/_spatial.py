@@ -59,6 +59,20 @@ def _padding(padding: Any, space: Shape, spans: Sequence[int], strides: Shape) -
     )
 
 
+def _channels_last(*given: Array, layout: str | None) -> tuple[Array, Array, int]:
+    """The input and the filters as the primitive takes them, and the user's channel axis."""
+    x, filters = given
+    channel = _channel_axis(x, layout)
+    if channel == 1 and filters.ndim == x.ndim:
+        x, filters = snp.moveaxis(x, 1, -1), snp.moveaxis(filters, (1, 0), (-2, -1))
+    return x, filters, channel
+
+
+def _finished(y: Array, dtype: Any, channel: int, bias: Array | None) -> Array:
+    y = snp.moveaxis(snp.astype(y, dtype), -1, channel)
+    return y if bias is None else snp.add(y, per_channel(bias, y, channel, "bias"))
+
+
 def conv(
     x: Array,
     filters: Array,
@@ -77,10 +91,8 @@ def conv(
     Channels last ("NHWC"):
         x: [N, *space, C]. filters: [*window, C / groups, features].
     """
-    x, filters = given = promote(x, filters)
-    channel, groups = _channel_axis(x, layout), as_integer(groups, "groups")
-    if channel == 1 and filters.ndim == x.ndim:
-        x, filters = snp.moveaxis(x, 1, -1), snp.moveaxis(filters, (1, 0), (-2, -1))
+    given, groups = promote(x, filters), as_integer(groups, "groups")
+    x, filters, channel = _channels_last(*given, layout=layout)
     if (
         filters.ndim != x.ndim
         or groups < 1
@@ -104,8 +116,7 @@ def conv(
     spans = [(size - 1) * gap + 1 for size, gap in zip(filters.shape, dilations, strict=False)]
     x = snp.pad(x, [(0, 0), *_padding(padding, x.shape[1:-1], spans, strides), (0, 0)])
     y = bind(contractions.conv, x, filters, strides=strides, dilations=dilations, groups=groups)
-    y = snp.moveaxis(snp.astype(y, x.dtype), -1, channel)
-    return y if bias is None else snp.add(y, per_channel(bias, y, channel, "bias"))
+    return _finished(y, x.dtype, channel, bias)
 
 
 def conv_transpose(
@@ -126,10 +137,8 @@ def conv_transpose(
     [*window, features / groups, C]. `output_padding` lengthens the end of each spatial axis.
     With padding="SAME", each axis grows by its stride.
     """
-    x, filters = given = promote(x, filters)
-    channel, groups = _channel_axis(x, layout), as_integer(groups, "groups")
-    if channel == 1 and filters.ndim == x.ndim:
-        x, filters = snp.moveaxis(x, 1, -1), snp.moveaxis(filters, (1, 0), (-2, -1))
+    given, groups = promote(x, filters), as_integer(groups, "groups")
+    x, filters, channel = _channels_last(*given, layout=layout)
     if (
         filters.ndim != x.ndim
         or groups < 1
@@ -167,8 +176,7 @@ def conv_transpose(
             *(slice(before, n - after) for n, (before, after) in zip(full, widths, strict=True)),
         )
     ]
-    y = snp.moveaxis(snp.astype(y, x.dtype), -1, channel)
-    return y if bias is None else snp.add(y, per_channel(bias, y, channel, "bias"))
+    return _finished(y, x.dtype, channel, bias)
 
 
 def _windows(

@@ -44,11 +44,7 @@ def _running(x: Array, reduce: _Reduction, combine: _Reduction, neutral: int) ->
 def _cumulative(a: Array, axis: Any, dtype: Any, initial: bool, *how: Any) -> Array:
     a = ravel(a) if axis is None else operand(a)
     axis = as_axis(axis or 0, a.ndim)
-    result = (
-        (dtypes.INT32 if a.dtype == dtypes.BOOL else a.dtype)
-        if dtype is None
-        else dtypes.canonical(dtype)
-    )
+    result = _reductions.summed_dtype(a.dtype) if dtype is None else dtypes.canonical(dtype)
     lines = operand(moveaxis(operand(a, result), axis, -1), dtypes.accumulator(result))
     running = _running(lines, *how)
     if initial:
@@ -70,12 +66,18 @@ def cumulative_prod(
     return _cumulative(x, axis, dtype, include_initial, _reductions.prod, _elementwise.multiply, 1)
 
 
+def _own_dtype(a: Array, dtype: Any) -> Any:
+    """In JAX, `cumsum` keeps a small integer dtype, where `cumulative_sum` widens it."""
+    own = operand(a).dtype
+    return own if dtype is None and own != dtypes.BOOL else dtype
+
+
 def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
-    return cumulative_sum(a, axis=axis, dtype=dtype)
+    return cumulative_sum(a, axis=axis, dtype=_own_dtype(a, dtype))
 
 
 def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
-    return cumulative_prod(a, axis=axis, dtype=dtype)
+    return cumulative_prod(a, axis=axis, dtype=_own_dtype(a, dtype))
 
 
 def diff(

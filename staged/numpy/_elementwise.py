@@ -53,8 +53,6 @@ add = _binary("add", ops.add)
 subtract = _binary("subtract", ops.sub)
 multiply = _binary("multiply", ops.mul)
 divide = _binary("divide", ops.div, to_float=True)
-floor_divide = _binary("floor_divide", ops.floor_div)
-remainder = _binary("remainder", ops.mod)
 maximum = _binary("maximum", ops.maximum)
 minimum = _binary("minimum", ops.minimum)
 negative = _unary("negative", ops.neg)
@@ -89,6 +87,19 @@ atan2 = _binary("atan2", ops.atan2, to_float=True)
 nextafter = _binary("nextafter", ops.nextafter, to_float=True)
 erf = _unary("erf", ops.erf, to_float=True)
 logistic = _unary("sigmoid", ops.logistic, to_float=True)
+
+
+def _as_numbers(*values: Array) -> list[Array]:
+    """In their common dtype, which is int32 in place of bool."""
+    return [operand(x, dtypes.INT32) if x.dtype == dtypes.BOOL else x for x in promote(*values)]
+
+
+def floor_divide(x: Array, y: Array, /) -> Array:
+    return _bind_broadcast("floor_divide", ops.floor_div, *_as_numbers(x, y))
+
+
+def remainder(x: Array, y: Array, /) -> Array:
+    return _bind_broadcast("remainder", ops.mod, *_as_numbers(x, y))
 
 
 def greater(x: Array, y: Array, /) -> Array:
@@ -134,6 +145,7 @@ def ceil(x: Array, /) -> Array:
 
 
 def square(x: Array, /) -> Array:
+    (x,) = _as_numbers(x)
     return multiply(x, x)
 
 
@@ -155,14 +167,12 @@ def clip(x: Array, /, min: Array = None, max: Array = None) -> Array:
 
 def power(x: Array, y: Array, /) -> Array:
     """`x ** y`. An integer to a negative power is 0, unless it is 1 or -1."""
-    base, exponent = promote(x, y)
+    base, exponent = _as_numbers(x, y)
     if dtypes.is_float(base.dtype):
         # Each multiplication rounds, so only short chains stay within 4 ulp.
         if is_number(y) and y in range(-2, 5) and base.dtype not in dtypes.NARROW_FLOATS:
             return _repeated_product(reciprocal(base) if y < 0 else base, abs(int(y)))
         return _bind_broadcast("power", ops.power, base, exponent)
-    if base.dtype == dtypes.BOOL:
-        base, exponent = operand(base, dtypes.INT32), operand(exponent, dtypes.INT32)
     if is_number(y) and y >= 0:
         return _repeated_product(base, y)
     result, factor = operand(1, base.dtype), base

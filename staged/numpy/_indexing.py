@@ -31,14 +31,14 @@ def from_start(indices: Array, size: int) -> Array:
     return where(less(indices, 0), add(indices, size), indices)
 
 
-def _check_mode(mode: str | None) -> None:
+def check_mode(mode: str | None) -> None:
     if mode not in (None, "clip", "promise_in_bounds"):
         raise ArgumentError(f"mode={mode!r} is not supported", "Indices out of range are clipped.")
 
 
 def take(a: Array, indices: Array, axis: int | None = None, *, mode: str | None = None) -> Array:
     """The elements of `a` at `indices` along one axis."""
-    _check_mode(mode)
+    check_mode(mode)
     a = ravel(a) if axis is None else operand(a)
     axis = as_axis(axis or 0, a.ndim)
     return bind(indexing.take, a, from_start(indices, a.shape[axis]), axis=axis, batch=0)
@@ -48,7 +48,7 @@ def take_along_axis(
     arr: Array, indices: Array, axis: int | None = -1, *, mode: str | None = None
 ) -> Array:
     """For each line along `axis`, the elements at that line's own `indices`."""
-    _check_mode(mode)
+    check_mode(mode)
     arr, indices = ravel(arr) if axis is None else operand(arr), operand(indices)
     if arr.ndim != indices.ndim:
         raise ShapeError(

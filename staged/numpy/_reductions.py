@@ -34,13 +34,18 @@ def _masked(a: Array, where: Array, neutral: Any) -> Array:
     return a if where is None else elementwise.where(where, a, operand(neutral, a.dtype))
 
 
+def summed_dtype(dtype: dtypes.DType) -> dtypes.DType:
+    """Booleans and small integers are summed in 32 bits, unless a dtype is asked for."""
+    if dtypes.is_float(dtype) or dtype.itemsize >= 4:
+        return dtype
+    return dtypes.UINT32 if dtype.kind == "u" else dtypes.INT32
+
+
 def _accumulate(
     primitive: Primitive, a: Array, axis: Any, dtype: Any, keepdims: bool, where: Array
 ) -> Array:
     a = operand(a, None if dtype is None else dtypes.canonical(dtype))
-    result = a.dtype
-    if dtype is None and not dtypes.is_float(result) and result.itemsize < 4:
-        result = dtypes.UINT32 if result.kind == "u" else dtypes.INT32
+    result = summed_dtype(a.dtype) if dtype is None else a.dtype
     wide = _masked(
         operand(a, dtypes.accumulator(result)), where, primitive is reductions.reduce_prod
     )

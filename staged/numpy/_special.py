@@ -178,8 +178,8 @@ def _odd(function: Callable[[Array], Array], x: Array) -> Array:
 
 def _half_exp(size: Array) -> Array:
     """exp(size) / 2, which is finite a little beyond where exp is."""
-    root = exp(size * 0.5)
-    return root * 0.5 * root
+    smaller = exp(size - 1)
+    return smaller + smaller * (math.e / 2 - 1)
 
 
 @_of_floats

@@ -12,6 +12,7 @@ from staged.numpy._creation import arange
 from staged.numpy._elementwise import greater_equal, less, logical_and, negative, where
 from staged.numpy._indexing import (
     Key,
+    check_mode,
     merged_positions,
     one_per_axis,
     parse_key,
@@ -39,7 +40,13 @@ class _Place:
     def __init__(self, x: Array, key: Key) -> None:
         self._x, self._key = x, key
 
-    def get(self) -> Array:
+    def get(
+        self,
+        mode: str | None = None,
+        indices_are_sorted: bool = False,
+        unique_indices: bool = False,
+    ) -> Array:
+        check_mode(mode)
         return read(self._x, self._key)
 
     def set(self, values: Array, **hints: Any) -> Array:

@@ -26,14 +26,18 @@ __all__ = [
 ]
 
 
+def _extreme(sizes: Array, ord: float, axis: Any, keepdims: bool) -> Array:
+    if ord > 0:
+        return _reductions.max(sizes, axis, keepdims=keepdims, initial=None if sizes.size else 0)
+    return _reductions.min(sizes, axis, keepdims=keepdims)
+
+
 def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     x, dtype = _reductions.widened(x)
     if not isinstance(ord, int | float):
         raise ArgumentError(f"a vector norm's order must be a number, got {ord!r}")
     if math.isinf(ord):
-        result = (_reductions.max if ord > 0 else _reductions.min)(
-            _math.absolute(x), axis, keepdims=keepdims
-        )
+        result = _extreme(_math.absolute(x), ord, axis, keepdims)
     elif ord == 2:
         result = _math.sqrt(_reductions.sum(_math.square(x), axis, keepdims=keepdims))
     else:
@@ -61,7 +65,7 @@ def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
         )
     summed, other = axes if abs(ord) == 1 else axes[::-1]
     sums = vector_norm(x, axis=summed, keepdims=True, ord=1)
-    result = (_reductions.max if ord > 0 else _reductions.min)(sums, other, keepdims=True)
+    result = _extreme(sums, ord, other, keepdims=True)
     return result if keepdims else squeeze(result, axes)
 
 

@@ -118,30 +118,22 @@ def _trace_body(
         return Nested.trace(function, [*map(type_of, carry), *slices], weak)
 
     nested = trace(flat)
-    returned = nested.results.structure.children()[0]
-    if returned == structure and not nested.results.static:
-        results = _stand_ins(nested)
-        dtypes = [
-            result_dtype(x, y)[0] if is_weak(x) else x.dtype
-            for x, y in zip(carry, results, strict=False)
-        ]
-        if dtypes != [x.dtype for x in carry] or dtypes != [
-            t.dtype for t in _output_types(nested)[:count]
-        ]:
-            carry = [
-                x if x.dtype == d else operand(x, d) for x, d in zip(carry, dtypes, strict=True)
-            ]
-            nested = trace(flat)
-            if any(nested.weak[:count]):
-                own = [t.dtype for t in _output_types(nested)]
-                nested = trace(
-                    _converted(
-                        flat,
-                        [d if w else o for d, w, o in zip(dtypes, nested.weak, own, strict=False)],
-                    )
-                )
-    elif nested.results.static:
+    if nested.results.static:
         raise DTypeError(f"the body of {name} may return only arrays")
+    returned = nested.results.structure.children()[0]
+
+    def differs() -> bool:
+        return _output_types(nested)[:count] != list(map(type_of, carry))
+
+    if returned == structure and differs():
+        # A weak value that enters takes the dtype of the one that leaves, and the other way round.
+        pairs = zip(carry, _stand_ins(nested), strict=False)
+        joined = [(x, result_dtype(x, y)[0] if is_weak(x) else x.dtype) for x, y in pairs]
+        carry = [x if x.dtype == dtype else operand(x, dtype) for x, dtype in joined]
+        nested = trace(flat)
+        if differs():
+            leaving = zip(carry, nested.weak, _output_types(nested), strict=False)
+            nested = trace(_converted(flat, [(x if w else y).dtype for x, w, y in leaving]))
     subject = f"the carry that enters the body of {name} and the one that leaves it"
     _require_alike(subject, (structure, returned), list(map(type_of, carry)), _output_types(nested))
     return nested, carry, structure

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from staged.ir import dtypes
 from staged.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT32, DType
+from staged.ir.index import ceil_div
 from staged.lower import loops
 from staged.lower.loops import Address, Loops, Memory, register_dtype
 from staged.lower.spirv.module import Id, Module, named
@@ -107,7 +108,7 @@ class ShaderMemory:
         )
 
     def _scratch(self, memory: Memory, lanes: int) -> _Variable:
-        module, size = self._module, -(-memory.size // lanes)
+        module, size = self._module, ceil_div(memory.size, lanes)
         element = module.type(memory.dtype, lanes)
         array = module.declare("TypeArray", element, module.constant(size, UINT32))
         variable = self._op(

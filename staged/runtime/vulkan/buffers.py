@@ -10,6 +10,7 @@ import numpy as np
 from staged.errors import DeviceError
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import TensorType
+from staged.ir.index import ceil_div
 from staged.program import ALIGNMENT
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.commands import Commands
@@ -20,7 +21,7 @@ _MAPPABLE = vk.MEMORY_HOST_VISIBLE | vk.MEMORY_HOST_COHERENT
 
 
 def padded(nbytes: int) -> int:
-    return max(-(-nbytes // ALIGNMENT), 1) * ALIGNMENT
+    return max(ceil_div(nbytes, ALIGNMENT), 1) * ALIGNMENT
 
 
 class Buffer(Owner):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from staged.ir.dtypes import INT32, NDArray
 from staged.ir.graph import TensorType
+from staged.ir.index import ceil_div
 from staged.program import Jump, Launch, Place, Program, Shader, Space
 from staged.runtime import Runner
 from staged.runtime.vulkan import structs as vk
@@ -214,7 +215,7 @@ class _Recording(Owner):
         writes = []
         for binding, (number, span) in enumerate(pipeline.shader.bindings):
             buffer, offset = locate(launch.buffers[number])
-            whole_words = -(-len(span) // 4) * 4
+            whole_words = ceil_div(len(span), 4) * 4
             writes.append(
                 vk.WriteDescriptorSet(
                     dstSet=descriptor_set,

@@ -1,6 +1,6 @@
 """Writes tests/data/*.npz: the outputs that transformers gives with the trained weights.
 
-    pip install torch transformers && python scripts/make_references.py
+    pip install torch torchvision timm transformers && python scripts/make_references.py
 
 Only outputs are stored. The tests make the same inputs again, with `tests.*_inputs`.
 """
@@ -51,7 +51,23 @@ def language_models():
     np.savez_compressed(ROOT / "tests/data/text.npz", greedy=generated[0, len(PROMPT) :], **outputs)
 
 
+def t5_and_detr():
+    from tests.resnet_inputs import INPUTS
+    from tests.text_inputs import t5_batch
+
+    model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-small").eval()
+    outputs = {"t5": model(*map(torch.from_numpy, t5_batch())).last_hidden_state[..., ::4]}
+    model = transformers.DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+    for name, make in INPUTS.items():
+        found = model(torch.from_numpy(make()))
+        outputs.update(
+            {f"{name} logits": found.logits[..., ::4], f"{name} boxes": found.pred_boxes}
+        )
+    np.savez_compressed(ROOT / "tests/data/t5_detr.npz", **outputs)
+
+
 if __name__ == "__main__":
     resnet()
     with torch.no_grad():
         language_models()
+        t5_and_detr()

@@ -5,8 +5,11 @@ module is internal.
 """
 
 from staged import errors, models, nn, numpy, stages
-from staged.api import compile
+from staged.api import compile, mixed_precision
 from staged.frozen import freeze
+from staged.precision.policy import Policy
+from staged.precision.scopes import full_precision, named_scope
+from staged.precision_tools import calibrate, precision_report
 from staged.resident import DeviceArray
 from staged.target import Target
 from staged.transforms.autodiff import grad, jvp, stop_gradient, value_and_grad, vjp
@@ -17,17 +20,23 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DeviceArray",
+    "Policy",
     "Target",
+    "calibrate",
     "compile",
     "cond",
     "errors",
     "fori_loop",
     "freeze",
+    "full_precision",
     "grad",
     "jvp",
+    "mixed_precision",
     "models",
+    "named_scope",
     "nn",
     "numpy",
+    "precision_report",
     "scan",
     "stages",
     "stop_gradient",

@@ -14,11 +14,13 @@ from typing import Any, Generic, NamedTuple, ParamSpec, overload
 from staged.arguments import Arguments, Parameters
 from staged.capture import capture
 from staged.errors import ArgumentError
-from staged.ir.dtypes import DType, NDArray
+from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph
 from staged.ir.structure import structure_of
 from staged.ir.tracing import Trace, is_tracing, outermost_trace, replay
-from staged.precision.rule import apply_precision, parse_precision
+from staged.precision.narrowing import Narrowing
+from staged.precision.policy import Policy, as_policy
+from staged.precision.widening import Widening, check_action
 from staged.results import Results
 from staged.stages import Compiled, Lowered, Traced
 from staged.target import Target, as_target, check_target
@@ -35,7 +37,8 @@ class CacheInfo(NamedTuple):
 
 
 class _Cache:
-    def __init__(self) -> None:
+    def __init__(self, widening: Widening) -> None:
+        self.widening = widening
         self.entries: dict[Hashable, Compiled] = {}
         self.hits = self.misses = 0
         self.compiling = threading.RLock()
@@ -48,13 +51,12 @@ class CompiledFunction(Generic[_Params]):
         self,
         function: Callable[_Params, Any],
         target: str | Target,
-        precision: DType | None,
+        widening: Widening,
         parameters: Parameters,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._parameters = function, parameters
-        self._target, self._precision = target, precision
-        self._cache = _Cache()
+        self._target, self._cache = target, _Cache(widening)
         self._instance_caches: dict[int, tuple[_Cache, Any]] = {}
 
     def __call__(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Any:
@@ -80,17 +82,19 @@ class CompiledFunction(Generic[_Params]):
 
     def _trace(self, arguments: Arguments) -> Traced:
         captured, target = capture(self._function, arguments), as_target(self._target)
-        return Traced(captured, self._parameters, arguments.signature, target, self._precision)
+        return Traced(captured, self._parameters, arguments.signature, target, self._cache.widening)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside another trace, the function keeps its precision and takes the caller's target."""
-        outermost = outermost_trace()
-        outermost.runner = outermost.runner or functools.partial(_run_graph, self._target)
-        if self._precision is None:
+        outermost, widening = outermost_trace(), self._cache.widening
+        outermost.runner = outermost.runner or functools.partial(
+            _run_graph, self._target, widening.on_overflow
+        )
+        if widening.given.dtype is None:
             return self._function(*args, **kwargs)
         with Trace() as trace:
             results, arrays = Results.flatten(self._function(*args, **kwargs))
-            graph = apply_precision(trace.finish(arrays), self._precision)
+            graph = widening.decide(trace.finish(arrays)).graph
         return results.unflatten(replay(graph, list(trace.captured.values())))
 
     def trace(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Traced:
@@ -100,6 +104,11 @@ class CompiledFunction(Generic[_Params]):
     def lower(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Lowered:
         """The function's kernels for these arguments, of which only the types matter."""
         return self.trace(*args, **kwargs).lower()
+
+    @property
+    def policy(self) -> Policy:
+        """The precision, with what the guard has widened. Pass it as `precision` to pin that."""
+        return self._cache.widening.current
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._cache.hits, 0, self._cache.misses)
@@ -115,7 +124,7 @@ class CompiledFunction(Generic[_Params]):
                 keeper = weakref.ref(instance, lambda _: self._instance_caches.pop(key, None))
             except TypeError:
                 keeper = instance
-            self._instance_caches.setdefault(key, (_Cache(), keeper))
+            self._instance_caches.setdefault(key, (_Cache(self._cache.widening.afresh()), keeper))
         method = copy.copy(self)
         method._function = method.__wrapped__ = types.MethodType(self._function, instance)  # type: ignore[attr-defined]
         method._parameters = self._parameters.without_first()
@@ -136,16 +145,47 @@ class _ByStructure:
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled_graph(target: str | Target, key: _ByStructure) -> CompiledFunction[...]:
-    return compile(lambda *arrays: replay(key.graph, arrays), target=target)
-
-
-def _run_graph(target: str | Target, graph: Graph, arrays: list[NDArray]) -> list[NDArray]:
-    """For `grad(compiled)` and its kin, which trace at every call but compile only once."""
-    results: list[NDArray] = _compiled_graph(target, _ByStructure(structure_of(graph), graph))(
-        *arrays
+def _compiled_graph(
+    target: str | Target, on_overflow: str, key: _ByStructure
+) -> CompiledFunction[...]:
+    return compile(
+        lambda *arrays: replay(key.graph, arrays), target=target, on_overflow=on_overflow
     )
+
+
+def _run_graph(
+    target: str | Target, on_overflow: str, graph: Graph, arrays: list[NDArray]
+) -> list[NDArray]:
+    """For `grad(compiled)` and its kin, which trace at every call but compile only once."""
+    key = _ByStructure(structure_of(graph), graph)
+    results: list[NDArray] = _compiled_graph(target, on_overflow, key)(*arrays)
     return results
+
+
+def mixed_precision(
+    fn: Callable[_Params, Any], precision: str | Policy | None = "float16"
+) -> MixedPrecision[_Params]:
+    """`fn` under the precision rule, to pass to `compile`, `grad` or `vmap`, or to call on the CPU.
+
+    It gives the same graph as the `precision` option of `compile`, and is guarded in the same way.
+    Derivatives taken of it stay in float32.
+    """
+    if not callable(fn):
+        raise ArgumentError(f"mixed_precision needs a function, got {fn!r}")
+    return MixedPrecision(
+        fn, "cpu", Widening(as_policy(precision), "widen"), Parameters(fn, (), ())
+    )
+
+
+class MixedPrecision(CompiledFunction[_Params]):
+    def trace(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Traced:
+        """The rewritten graph for these arguments, with its conversions."""
+        traced = super().trace(*args, **kwargs)
+        traced._shown = Narrowing().graph(traced._widening.decide(traced.graph).graph)
+        return traced
+
+    def __repr__(self) -> str:
+        return f"<{getattr(self, '__name__', self._function)} under {self.policy}>"
 
 
 @overload
@@ -153,10 +193,11 @@ def compile(
     fn: Callable[_Params, Any],
     *,
     target: str | Target = ...,
-    precision: str | None = ...,
+    precision: str | Policy | None = ...,
     static_argnums: int | Iterable[int] = ...,
     static_argnames: str | Iterable[str] = ...,
     donate_argnums: int | Iterable[int] = ...,
+    on_overflow: str = ...,
 ) -> CompiledFunction[_Params]: ...
 
 
@@ -165,10 +206,11 @@ def compile(
     fn: None = None,
     *,
     target: str | Target = ...,
-    precision: str | None = ...,
+    precision: str | Policy | None = ...,
     static_argnums: int | Iterable[int] = ...,
     static_argnames: str | Iterable[str] = ...,
     donate_argnums: int | Iterable[int] = ...,
+    on_overflow: str = ...,
 ) -> Callable[[Callable[_Params, Any]], CompiledFunction[_Params]]: ...
 
 
@@ -176,24 +218,30 @@ def compile(
     fn: Any = None,
     *,
     target: str | Target = "cpu",
-    precision: str | None = None,
+    precision: str | Policy | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
+    on_overflow: str = "widen",
 ) -> Any:
     """Compiles a function of pytrees of arrays. Use it as a decorator, or call it.
 
     target: "cpu", "vulkan" or a `Target`.
     precision: None computes as written. "float16" and "bfloat16" narrow the operands of matrix
         products and convolutions, accumulate in float32, and leave all else in float32. With
-        those or "float32", float64 is computed as float32. Results keep their dtypes.
+        those or "float32", float64 is computed as float32. Results keep their dtypes. A `Policy`
+        makes exceptions.
     static_argnums, static_argnames: arguments that are Python values while tracing. Each new
         value compiles again. Strings, None and callables are always static.
     donate_argnums: arguments to update in place. A result of the same shape and dtype takes over
         each one's buffer, and stays on the device as a `DeviceArray`, to be donated again.
+    on_overflow: what to do where a value does not fit the narrow dtype. "widen" compiles that site
+        again in float32, returns the right result and warns once. "raise" raises a `RangeError`.
+        "ignore" compiles no guard.
     """
     check_target(target)
-    narrow = parse_precision(precision)
+    check_action(on_overflow)
+    policy = as_policy(precision)
 
     def decorate(function: Callable[_Params, Any]) -> CompiledFunction[_Params]:
         if not callable(function):
@@ -202,6 +250,6 @@ def compile(
                 "Options go by keyword, as in @compile(target='cpu').",
             )
         parameters = Parameters(function, static_argnums, static_argnames, donate_argnums)
-        return CompiledFunction(function, target, narrow, parameters)
+        return CompiledFunction(function, target, Widening(policy, on_overflow), parameters)
 
     return decorate if fn is None else decorate(fn)

@@ -10,6 +10,9 @@ __all__ = [
     "DeviceError",
     "InternalError",
     "ModelError",
+    "PolicyError",
+    "PrecisionWarning",
+    "RangeError",
     "ShapeError",
     "StagedError",
     "TargetError",
@@ -41,6 +44,18 @@ class DTypeError(StagedError, TypeError):
 
 class ArgumentError(StagedError, ValueError, TypeError):
     """An option or an argument is not one of those allowed."""
+
+
+class PolicyError(ArgumentError):
+    """A precision or a policy is invalid, or does not fit the function."""
+
+
+class RangeError(StagedError, OverflowError, FloatingPointError):
+    """A value does not fit the narrow dtype that it was to be converted to."""
+
+
+class PrecisionWarning(RuntimeWarning):
+    """The range guard has moved part of a function to float32."""
 
 
 class UnsupportedError(StagedError, AttributeError, TypeError):

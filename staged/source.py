@@ -8,8 +8,10 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-# The bundled models are written on the public interface, so their lines count as a user's.
-_USER_PACKAGES = ("staged.models.resnet", "staged.models.bert", "staged.models.gpt2")
+# The bundled networks are written on the public interface, so their lines count as a user's.
+_NETWORKS = frozenset(
+    f"staged.models.{name}" for name in ("bert", "detr", "gpt2", "resnet", "ssd", "t5")
+)
 _LIBRARY_PACKAGES = frozenset({"staged", "numpy", "optree", "contextlib", "functools", "runpy"})
 
 
@@ -20,17 +22,32 @@ class SourceLine(NamedTuple):
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"
 
+    @property
+    def text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
     def with_text(self) -> str:
-        return f"{self}  {linecache.getline(self.file, self.line).strip()}".rstrip()
+        return f"{self}  {self.text}".rstrip()
+
+
+def _user_frame() -> tuple[FrameType | None, int]:
+    frame: FrameType | None = sys._getframe(2)
+    depth = 1
+    while frame is not None:
+        spec = frame.f_globals.get("__spec__")
+        module = str(getattr(spec, "name", None) or frame.f_globals.get("__name__"))
+        if module.partition(".")[0] not in _LIBRARY_PACKAGES or module in _NETWORKS:
+            break
+        frame, depth = frame.f_back, depth + 1
+    return frame, depth
 
 
 def user_line() -> SourceLine | None:
     """The innermost line on the stack that is not the library's own."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        spec = frame.f_globals.get("__spec__")
-        module = str(getattr(spec, "name", None) or frame.f_globals.get("__name__"))
-        if module.partition(".")[0] not in _LIBRARY_PACKAGES or module in _USER_PACKAGES:
-            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
-        frame = frame.f_back
-    return None
+    frame, _ = _user_frame()
+    return None if frame is None else SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_depth() -> int:
+    """The `stacklevel` that attributes a warning to that line."""
+    return _user_frame()[1]

@@ -4,34 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
-
-import numpy as np
 
 from staged.arguments import Arguments, Parameters
 from staged.capture import Capture
 from staged.errors import ArgumentError, DeviceError
-from staged.frozen import Frozen
-from staged.ir.dtypes import DType, NDArray
 from staged.ir.graph import Graph
 from staged.ir.verify import verify
+from staged.loading import Loaded
 from staged.lower.backends import backend_for
 from staged.lower.listing import describe_launches
 from staged.lower.pipeline import lower
-from staged.numpy._promotion import number_as
 from staged.passes.donation import match_donations
+from staged.passes.inline import inline
 from staged.passes.pipeline import PASSES
-from staged.precision.rule import apply_precision
-from staged.program import NativeCode
-from staged.resident import DeviceArray
-from staged.runtime import Executable, Runner
-from staged.runtime.cpu.executable import CpuExecutable
+from staged.precision.guard import Guard
+from staged.precision.narrowing import Narrowing
+from staged.precision.widening import Offence, Widening, offences, range_error
 from staged.runtime.vulkan.device import shared_device
-from staged.runtime.vulkan.executable import VulkanExecutable
-from staged.target import CpuTarget, Target, VulkanTarget
-from staged.weights import prepare_weights
+from staged.target import Target, VulkanTarget
+from staged.weights import OutOfRange
 
 __all__ = ["Compiled", "Lowered", "Traced"]
 
@@ -52,15 +45,16 @@ class Traced:
         parameters: Parameters,
         signature: Hashable,
         target: Target,
-        precision: DType | None,
+        widening: Widening,
     ) -> None:
         self._capture, self._parameters, self._signature = capture, parameters, signature
-        self._target, self._precision = target, precision
+        self._target, self._widening = target, widening
+        self._shown = capture.graph
 
     @property
     def graph(self) -> Graph:
         """The graph before any pass, to print."""
-        return self._capture.graph
+        return self._shown
 
     def lower(self) -> Lowered:
         return Lowered(self)
@@ -72,10 +66,12 @@ class Traced:
 class Lowered:
     """A function rewritten, fused and scheduled for its target. Made by `f.lower(*args)`."""
 
-    def __init__(self, traced: Traced) -> None:
-        self._traced = traced
-        graph = apply_precision(traced.graph, traced._precision)
-        self._graphs = {"trace": traced.graph, "precision": graph}
+    def __init__(self, traced: Traced, probing: bool = False) -> None:
+        self._traced, capture = traced, traced._capture
+        self._decided, self._guard = traced._widening.decide(capture.graph), Guard(probing)
+        narrowing = Narrowing() if traced._widening.on_overflow == "ignore" else self._guard
+        graph = narrowing.graph(self._decided.graph, capture.frozen)
+        self._graphs = {"trace": capture.graph, "guard": graph}
         for name, run_pass in PASSES.items():
             graph = self._graphs[name] = run_pass(graph)
         for result in self._graphs.values():
@@ -83,8 +79,8 @@ class Lowered:
         self._graph = graph
         self._target = _with_device_profile(traced._target)
         self._backend = backend_for(self._target)
-        self._donations = match_donations(graph, traced._capture.donated)
-        self._lowering = lower(graph, traced._capture.frozen, self._donations, self._backend)
+        self._donations = match_donations(graph, [] if probing else capture.donated)
+        self._lowering = lower(graph, capture.frozen, self._donations, self._backend)
         self._graphs.update(prepare=self._lowering.prepare, main=self._lowering.main)
 
     @property
@@ -105,10 +101,15 @@ class Lowered:
     def as_text(self, stage: str = "kernels") -> str:
         """One stage of the pipeline.
 
-        The graph after "trace", "precision", "inline", "simplify" or "fold"; its halves "prepare"
-        and "main"; "kernels"; "loops"; and "llvm" and "assembly", or "spirv".
+        The graph after "trace", "inline", "precision", "guard", "simplify" or "fold"; its halves
+        "prepare" and "main"; "kernels"; "loops"; and "llvm" and "assembly", or "spirv".
         """
-        _choose(stage, [*self._graphs, "kernels", "loops", *self._backend.forms], "stage")
+        others = ["inline", "precision", "kernels", "loops", *self._backend.forms]
+        _choose(stage, [*self._graphs, *others], "stage")
+        if stage == "inline":
+            return repr(inline(self._graphs["trace"]))
+        if stage == "precision":
+            return repr(Narrowing().graph(self._decided.graph))
         if stage in self._graphs:
             return repr(self._graphs[stage])
         if stage in self._backend.forms:
@@ -119,6 +120,10 @@ class Lowered:
 
     def compile(self) -> Compiled:
         return Compiled(self)
+
+    def _load(self) -> Loaded:
+        capture = self._traced._capture
+        return Loaded(capture, self._lowering, self._donations, self._backend, self._target)
 
     def __repr__(self) -> str:
         return self.as_text()
@@ -135,20 +140,15 @@ class Compiled:
     """Machine code or SPIR-V for one signature. Call it with arguments that match."""
 
     def __init__(self, lowered: Lowered) -> None:
-        self._lowered, self._capture = lowered, lowered._traced._capture
-        lowering = lowered._lowering
-        self._code = lowered._backend.code(lowering.functions)
-        self._feeds = [(self._capture.feeds[v].leaf, v.type.dtype) for v in lowering.arguments]
-        self._frozen_leaves = sorted(
-            {self._capture.feeds[var].leaf for var in self._capture.frozen}
-        )
-        self._executable: Executable | None = None
-        self._runners = _Runners()
-        self._lock = threading.Lock()
+        self._traced = lowered._traced
+        #: Replaced as one, when the guard widens a site.
+        self._current = lowered, lowered._load()
+        self._widening = threading.Lock()
 
     def as_text(self, stage: str | None = None) -> str:
         """The assembly or the SPIR-V, or any earlier stage that `Lowered.as_text` takes."""
-        return self._lowered.as_text(self._lowered._backend.forms[-1] if stage is None else stage)
+        lowered, _ = self._current
+        return lowered.as_text(lowered._backend.forms[-1] if stage is None else stage)
 
     def __repr__(self) -> str:
         return self.as_text()
@@ -157,7 +157,7 @@ class Compiled:
         return self  # A copy of loaded code would unload it twice.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        traced = self._lowered._traced
+        traced = self._traced
         arguments = Arguments(traced._parameters, args, kwargs)
         if arguments.signature != traced._signature:
             expected = ", ".join(
@@ -171,65 +171,49 @@ class Compiled:
         return self._run(arguments.leaves)
 
     def _run(self, leaves: list[Any]) -> Any:
-        leaves = [*leaves, self._capture.closed_over]
-        slot = self._runners
-        for position in self._frozen_leaves:
-            slot = slot.following(leaves[position])
-        if slot.runner is None:
-            with self._lock:
-                slot.runner = slot.runner or self._bind(leaves)
-        arrays = [_as_buffer(leaves[position], dtype) for position, dtype in self._feeds]
-        donations, executable = self._lowered._donations, self._executable
-        if not donations or executable is None:
-            return self._capture.results.unflatten(slot.runner(arrays, ()))
-        buffers = _take_buffers(
-            [leaves[self._capture.feeds[v].leaf] for v in donations.values()], executable
-        )
-        results: list[Any] = slot.runner(arrays, buffers)
-        for (position, var), buffer in zip(donations.items(), buffers, strict=True):
-            results.insert(position, DeviceArray(buffer, var.type, executable))
-        return self._capture.results.unflatten(results)
+        news: list[Offence] = []
+        while True:
+            lowered, loaded = self._current
+            try:
+                results = loaded.run(leaves)
+                break
+            except OutOfRange as caught:
+                alarm = caught
+            news += self._widen(lowered, alarm, leaves)
+        if news:
+            self._traced._widening.warn(news)
+        return self._traced._capture.results.unflatten(results)
 
-    def _bind(self, leaves: list[Any]) -> Runner:
-        lowering, target = self._lowered._lowering, self._lowered._target
-        if self._executable is None:
-            if isinstance(self._code, NativeCode):
-                assert isinstance(target, CpuTarget)
-                self._executable = CpuExecutable(lowering.program, self._code, target)
-            else:
-                self._executable = VulkanExecutable(lowering.program, self._code, shared_device())
-        arrays, names = [], []
-        for var in lowering.prepare.inputs:
-            position, within = self._capture.feeds[var]
-            arrays.append(_as_buffer(leaves[position]._leaves[within], var.type.dtype))
-            names.append(f"{leaves[position]._token}/{within}")
-        return self._executable.bind(
-            prepare_weights(lowering.prepare, arrays, names, self._executable)
-        )
+    def _widen(self, lowered: Lowered, alarm: OutOfRange, leaves: list[Any]) -> list[Offence]:
+        widening, found = self._traced._widening, offences(alarm.alarms, lowered._guard.watches)
+        if not alarm.in_weights:  # What follows the first alarm was computed from spoilt values.
+            first = next(p for p in lowered._guard.watches if p in dict(alarm.alarms))
+            found = offences([(first, dict(alarm.alarms)[first])], lowered._guard.watches)
+        if widening.on_overflow == "raise":
+            raise range_error(found)
+        with self._widening:
+            news = []
+            if self._current[0] is lowered:
+                may_hide_others = len(lowered._decided.sites) > len(found)
+                if may_hide_others and not (alarm.in_weights or alarm.overwritten):
+                    found = self._probe(leaves) or found
+                news = widening.learn(found, lowered._decided.site_count)
+                wider = Lowered(self._traced)
+                self._current = wider, wider._load()
+        if alarm.overwritten:
+            error = range_error(found)
+            error._hints.append(
+                "This call cannot be run again, as it has overwritten a donated argument. "
+                "The site is now in float32: repeat the work that made that argument."
+            )
+            raise error
+        return news
 
-
-class _Runners:
-    """A trie from a call's frozen trees to their runner, which is dropped when any of them is."""
-
-    def __init__(self) -> None:
-        self.runner: Runner | None = None
-        self._next: weakref.WeakKeyDictionary[Frozen, _Runners] = weakref.WeakKeyDictionary()
-
-    def following(self, frozen: Frozen) -> _Runners:
-        return self._next.get(frozen) or self._next.setdefault(frozen, _Runners())
-
-
-def _take_buffers(leaves: list[Any], executable: Executable) -> list[Any]:
-    """A NumPy array is copied to the device, and stays as it is. A `DeviceArray` is used up."""
-    handles = [leaf for leaf in leaves if isinstance(leaf, DeviceArray)]
-    if len(set(handles)) != len(handles):
-        raise ArgumentError("the same array is donated twice in one call")
-    copies = iter([executable.upload(leaf) for leaf in leaves if isinstance(leaf, np.ndarray)])
-    return [x._take(executable) if isinstance(x, DeviceArray) else next(copies) for x in leaves]
-
-
-def _as_buffer(leaf: Any, dtype: DType) -> NDArray:
-    if not isinstance(leaf, np.ndarray):
-        return np.asarray(leaf) if isinstance(leaf, DeviceArray) else number_as(leaf, dtype)
-    flags = leaf.flags
-    return leaf if flags.c_contiguous and flags.aligned else leaf.copy()
+    def _probe(self, leaves: list[Any]) -> list[Offence]:
+        """Every site that is out of range when all is computed in float32."""
+        probe = Lowered(self._traced, probing=True)
+        try:
+            probe._load().run(leaves)
+        except OutOfRange as alarm:
+            return offences(alarm.alarms, probe._guard.watches)
+        return []

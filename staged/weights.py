@@ -6,16 +6,28 @@ import hashlib
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import Graph
+from staged.ir.graph import Graph, Node
 from staged.ir.interpreter import interpret
 from staged.ir.literal import Literal
+from staged.ops.guard import Alarm, check_watch, watch
 from staged.runtime import Executable
 
 _resident: weakref.WeakValueDictionary[tuple[Hashable, bytes], Any] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
+
+
+@dataclass
+class OutOfRange(Exception):
+    """The guard's alarms, on their way to the function that acts on them."""
+
+    alarms: list[Alarm]
+    in_weights: bool
+    #: Whether the call has used up a donated array.
+    overwritten: bool
 
 
 def prepare_weights(
@@ -26,7 +38,15 @@ def prepare_weights(
     with _lock:
         found = {key: weight for key in keys if (weight := _resident.get(key)) is not None}
     missing = {key: var for key, var in zip(keys, prepare.outputs, strict=True) if key not in found}
-    values = interpret(Graph.pruned(prepare.inputs, prepare.nodes, missing.values()), inputs)
+    alarms: list[Alarm] = []
+
+    def check(node: Node, results: list[NDArray]) -> None:
+        if node.primitive is watch:
+            alarms.extend(check_watch(node.params["fits"], *results))
+
+    values = interpret(Graph.pruned(prepare.inputs, prepare.nodes, missing.values()), inputs, check)
+    if alarms:  # Before any upload, so that a resident weight is one that has passed.
+        raise OutOfRange(alarms, in_weights=True, overwritten=False)
     for key in reversed(missing):
         found[key] = executable.upload(values.pop())
     with _lock:

@@ -158,10 +158,17 @@ TRACED_ONLY = {"indexing", "operators"}
 def differs_by_design(expression, x):
     if not np.isfinite(x).all():  # JAX multiplies by weights of 0, which spreads NaN.
         return "linspace" in expression or "bilinear" in expression
-    if not x.size:  # As in NumPy, an empty axis has no mean to pad with, and no first element.
-        return any(part in expression for part in ("'mean'", "m.take(x", "z[-1, 0]", "z[:, 0"))
-    # Division by False gives NaN or 0, as in NumPy.
-    return x.dtype == np.bool_ and ("'mean'" in expression or "divide" in expression)
+    # As in NumPy, an empty axis has no mean to pad with, and no first element.
+    parts = [] if x.size else ["'mean'", "m.take(x", "z[-1, 0]", "z[:, 0", "None, 0]"]
+    parts += {
+        "bool": ["'mean'", "divide"],  # Division by False gives NaN or 0, as in NumPy.
+        "uint32": ["(x, i", "[x, i"],  # With int32 it gives int64, and loses nothing.
+        "float16": ["attention"],  # JAX has none on a CPU.
+        "float64": ["attention"],  # JAX's softmax there is in float32.
+    }.get(x.dtype.name, [])
+    if x.dtype.kind in "iu":  # The array API widens small integers, and JAX does not.
+        parts.append("cumulative_prod")
+    return any(part in expression for part in parts)
 
 
 def _floats_only(function):

@@ -16,7 +16,8 @@ import staged
 from staged import Target, host
 from staged.ir import dtypes
 from staged.ir.interpreter import interpret
-from staged.numpy._promotion import number_as
+from staged.loading import input_array
+from staged.precision.narrowing import Narrowing
 
 ROOT = Path(__file__).parent.parent
 _HOST = Target.cpu(threads=2)
@@ -68,13 +69,9 @@ def run_python(program, *arguments, cwd=ROOT, **environment):
 def interpreted(function, *args, precision=None):
     """The interpreter's results for the graph as traced, with only the precision rule applied."""
     traced = staged.compile(function, precision=precision).trace(*args)
-    graph = staged.precision.rule.apply_precision(traced.graph, traced._precision)
+    graph = Narrowing().graph(traced._widening.decide(traced.graph).graph)
     leaves = [*optree.tree_leaves(args), traced._capture.closed_over]
-    inputs = []
-    for var in graph.inputs:
-        position, within = traced._capture.feeds[var]
-        leaf = leaves[position] if within is None else leaves[position]._leaves[within]
-        inputs.append(leaf if isinstance(leaf, np.ndarray) else number_as(leaf, var.type.dtype))
+    inputs = [input_array(traced._capture, leaves, var) for var in graph.inputs]
     return traced._capture.results.unflatten(interpret(graph, inputs))
 
 

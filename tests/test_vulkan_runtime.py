@@ -49,7 +49,8 @@ def test_odd_narrow_and_boolean_shapes():
 def test_a_large_launch_folds_its_grid():
     x = np.arange(52001 * 383, dtype=np.float32).reshape(52001, 383)
     compiled = staged.compile(lambda x: x + 1, target="vulkan").lower(x).compile()
-    assert max(compiled._code[0].groups) <= 65535 and compiled._code[0].groups[1] > 1
+    groups = compiled._current[1].code[0].groups
+    assert max(groups) <= 65535 and groups[1] > 1
     np.testing.assert_array_equal(compiled(x), x + 1)
 
 

@@ -9,3 +9,10 @@ SAMPLED_LOGITS = slice(0, None, 349)  # From the first to the last.
 def padded_batch():
     mask = (np.arange(11) < np.array([[11], [6]])).astype(np.int64)
     return np.random.default_rng(0).integers(1000, 9000, mask.shape) * mask, mask
+
+
+def t5_batch():
+    """Hello world, padded, and a sequence long enough for the farthest bucket. Both end in 1."""
+    ids = np.random.default_rng(0).integers(3, 32000, (2, 135))
+    ids[0], ids[1, -1] = [8774, 296, 1, *[0] * 132], 1
+    return ids, (ids != 0).astype(np.int64)

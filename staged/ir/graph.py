@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType, Shape
+from staged.ir.scope import OUTERMOST, Scope
 from staged.source import SourceLine
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Node:
     params: Mapping[str, Any]
     outputs: tuple[Var, ...]
     source: SourceLine | None
+    scope: Scope = OUTERMOST
 
     @staticmethod
     def create(
@@ -67,10 +69,12 @@ class Node:
         inputs: Sequence[Var],
         params: Mapping[str, Any],
         source: SourceLine | None,
+        scope: Scope = OUTERMOST,
     ) -> Node:
         types = primitive.result_types([var.type for var in inputs], params)
         outputs = tuple(map(Var, types))
-        return Node(primitive, tuple(inputs), MappingProxyType(dict(params)), outputs, source)
+        params = MappingProxyType(dict(params))
+        return Node(primitive, tuple(inputs), params, outputs, source, scope)
 
     @property
     def output(self) -> Var:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 
 class _Term:
@@ -191,6 +193,19 @@ class Index(_Term):
             else:
                 parts.append((atom.applied_to(atom.inner.substitute(values)), factor))
         return weighted_sum(parts, self.constant)
+
+    def evaluate(self, positions: Mapping[Axis, Any]) -> Any:
+        """Its value where the axes have these, which may be arrays."""
+        total = self.constant
+        for atom, factor in self.terms:
+            if isinstance(atom, Axis):
+                value = positions[atom]
+            elif isinstance(atom, Clamp):
+                value = np.clip(atom.inner.evaluate(positions), atom.low, atom.high)
+            else:
+                value = atom.applied_to(atom.inner.evaluate(positions))
+            total = total + value * factor
+        return total
 
     def _separate(self, divisor: int) -> tuple[Index, Index]:
         """Splits into `whole * divisor + rest`, with the least value of `rest` in [0, divisor)."""

@@ -38,7 +38,8 @@ def _lines(graph: Graph, title: str) -> Iterator[str]:
         operands = [names[var] for var in node.inputs]
         operands += [f"{k}={v}" for k, v in node.params.items() if not isinstance(v, Graph)]
         line = f"  {', '.join(declare(node.outputs))} = {node.primitive}({', '.join(operands)})"
-        yield f"{line}  # {node.source}" if node.source else line
+        remark = f"{node.source or ''} {node.scope}".strip()
+        yield f"{line}  # {remark}" if remark else line
         for name, subgraph in node.subgraphs.items():
             yield from (f"    {nested}" for nested in _lines(subgraph, name))
     yield f"  return {', '.join(names[var] for var in graph.outputs)}"

@@ -27,6 +27,8 @@ class Expr:
         within     whether `0 <= index < detail`
         reduce     `args[0]` over all of `bound`, combined by the elementwise op `detail`
         lookup     `args[1]`, with `bound[0]` set to the run-time value `args[0]`, clamped
+        watch      `args[0]`, checked against the range of the dtype of `args[1]`. Its row's peak
+                   is element `index` of the buffer numbered `detail`
         update     the load `args[2]` combined with `args[1]` by `detail`, or replaced if that is
                    None, with `bound[0]` set to `args[0]`. Out of range, nothing is stored
     """

@@ -13,7 +13,8 @@ def structure_of(graph: Graph) -> Hashable:
     nodes = []
     for node in graph.nodes:
         params = [structure_of(p) if isinstance(p, Graph) else p for p in node.params.values()]
-        nodes.append((node.primitive, tuple(numbers[var] for var in node.inputs), *params))
+        operands = tuple(numbers[var] for var in node.inputs)
+        nodes.append((node.primitive, node.scope, operands, *params))
         for var in node.outputs:
             numbers[var] = len(numbers)
     inputs = tuple(var.type for var in graph.inputs)

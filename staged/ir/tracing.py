@@ -14,6 +14,7 @@ from staged.ir.dtypes import DType, NDArray, Shape
 from staged.ir.graph import Graph, Node, TensorType, Var
 from staged.ir.literal import LARGEST_LITERAL, Literal, literal
 from staged.ir.primitive import Primitive
+from staged.ir.scope import OUTERMOST, Scope
 from staged.source import SourceLine, user_line
 
 #: A `Tracer` inside a trace, a NumPy array outside one.
@@ -114,6 +115,8 @@ class Trace:
         self.inputs: list[Var] = []
         self.captured: dict[Var, Array] = {}
         self._nodes: list[Node] = []
+        #: The last is in force.
+        self._scopes = [OUTERMOST]
         self._outer_vars: dict[Var, Var] = {}
         self._seen_arrays: dict[int, Var] = {}
         #: Runs the graph, if this trace is a transform's outside any compiled function.
@@ -154,7 +157,8 @@ class Trace:
     ) -> list[Tracer]:
         inputs = [self.var_of(operand) for operand in operands]
         try:
-            node = Node.create(primitive, inputs, params, _current.source or user_line())
+            source = _current.source or user_line()
+            node = Node.create(primitive, inputs, params, source, self._scopes[-1])
         except StagedError as error:
             name_arguments(error, operands)
             raise
@@ -178,13 +182,25 @@ def outermost_trace() -> Trace:
     return trace
 
 
+def enter_scope(scope: Scope) -> None:
+    if (trace := _current.trace) is not None:
+        trace._scopes.append(trace._scopes[-1].around(scope))
+
+
+def leave_scope() -> None:
+    if (trace := _current.trace) is not None:
+        trace._scopes.pop()
+
+
 @contextmanager
-def on_behalf_of(node: Node) -> Iterator[None]:
-    """What a transform binds for a node keeps that node's source line."""
+def on_behalf_of(node: Node, derivative: bool = False) -> Iterator[None]:
+    """What a transform binds for a node keeps that node's source line and scope."""
     previous, _current.source = _current.source, node.source
+    enter_scope(node.scope.for_derivatives() if derivative else node.scope)
     try:
         yield
     finally:
+        leave_scope()
         _current.source = previous
 
 
@@ -253,7 +269,8 @@ def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     copies = dict(zip(graph.inputs, map(trace.var_of, arguments), strict=True))
     for node in graph.nodes:
         inputs = [copies[var] for var in node.inputs]
-        trace._nodes.append(Node.create(node.primitive, inputs, node.params, node.source))
+        scope = trace._scopes[-1].around(node.scope)
+        trace._nodes.append(Node.create(node.primitive, inputs, node.params, node.source, scope))
         copies.update(zip(node.outputs, trace._nodes[-1].outputs, strict=True))
     source = user_line()
     return [Tracer(trace, copies[var], source) for var in graph.outputs]

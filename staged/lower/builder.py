@@ -128,6 +128,19 @@ class Builder:
         lanes = args[0].lanes
         return self.emit("select", args[0].dtype, lanes, self.splat(condition, lanes), *args)
 
+    def any(self, condition: Value) -> Value:
+        return condition if condition.lanes == 1 else self.emit("any", BOOL, 1, condition)
+
+    def across_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """All the lanes of a vector, combined into a scalar."""
+        width = vector.lanes
+        for distance in (width >> step for step in range(1, width.bit_length())):
+            swapped = tuple(lane ^ distance for lane in range(width))
+            vector = combine(
+                vector, self.emit("shuffle", vector.dtype, width, vector, detail=swapped)
+            )
+        return vector.lane(0)
+
     # Indices
 
     def as_index(self, value: Value, size: int) -> Index:
@@ -194,6 +207,12 @@ class Builder:
     def store(self, memory: Memory, index: Index, value: Value, active: int = 0) -> None:
         address = self._address(memory, index, value.lanes, active or value.lanes)
         self._blocks[-1].statements.append(loops.Store(address, value))
+
+    def raise_to(self, memory: Memory, index: Index, value: Value) -> None:
+        """An atomic maximum with an int32 that is not negative."""
+        with self.when(value > 0):
+            address = self._address(memory, index, 1, 1)
+            self._blocks[-1].statements.append(loops.Store(address, value, raises=True))
 
     def prefetch(self, memory: Memory, index: Index) -> None:
         address = self._address(memory, index, 1, 1)

@@ -51,6 +51,11 @@ class Kernel:
         """Each comes after those that it reads."""
         return [expr for expr in self.exprs if expr.op == "reduce"]
 
+    @cached_property
+    def watched(self) -> list[int]:
+        """The buffers in which it records peaks for the range guard."""
+        return [expr.detail for expr in self.exprs if expr.op == "watch"]
+
     @property
     def is_update(self) -> bool:
         """Whether it changes a buffer in place, at each point of `inner` in order."""
@@ -112,6 +117,9 @@ def verify_kernel(kernel: Kernel) -> None:
     """Proves, from the ranges of its indices, that no access leaves its buffer."""
     accesses = [(store.buffer, store.index, store.value.dtype) for store in kernel.stores]
     accesses += [(e.detail, e.index, e.dtype) for e in kernel.exprs if e.op == "load" and e.index]
+    accesses += [
+        (e.detail, e.index, dtypes.INT32) for e in kernel.exprs if e.op == "watch" and e.index
+    ]
     for number, index, dtype in accesses:
         buffer = kernel.buffers[number]
         if index.low < 0 or index.high >= buffer.size or dtype != buffer.dtype:
@@ -142,6 +150,7 @@ def _lines(kernel: Kernel) -> Iterator[str]:
             continue
         text = {
             "load": f"b{expr.detail}[{expr.index}]",
+            "watch": f"{''.join(args[:1])}, watched in b{expr.detail}[{expr.index}]",
             "position": f"{expr.index}",
             "within": f"0 <= {expr.index} < {expr.detail}",
             "reduce": f"{expr.detail} of {''.join(args)} over [{_declare(expr.bound)}]",

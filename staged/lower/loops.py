@@ -10,6 +10,7 @@ buffers: a load widens, and a store narrows.
     eq ne lt le select             only `ne` holds for NaN
     convert bitcast                a float converted to an integer is in range
     round_half                     to the nearest float16; only where the target has it
+    any                            whether any lane of a boolean vector holds
     splat vector lane shuffle      `detail` is the lane, or the lanes, to take
 """
 
@@ -183,6 +184,8 @@ class Load:
 class Store:
     address: Address
     value: Value
+    #: Whether it is an atomic maximum of one int32 with what is there.
+    raises: bool = False
 
 
 @dataclass(frozen=True)
@@ -317,8 +320,8 @@ def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}{_declare(result)} = {name}({', '.join(map(str, shown))})"
             case Load(result, address):
                 yield f"{indent}{_declare(result)} = {address}"
-            case Store(address, value):
-                yield f"{indent}{address} = {value}"
+            case Store(address, value, raises):
+                yield f"{indent}{address} {'max=' if raises else '='} {value}"
             case Prefetch(address):
                 yield f"{indent}prefetch {address}"
             case If(condition, nested):

@@ -20,14 +20,19 @@ def plan_program(
     external: Mapping[Space, Sequence[Var]],
     buffers: Buffers,
     numbers: Mapping[Kernel, int],
+    parts: Mapping[Var, tuple[Var, int]],
 ) -> Program:
+    """Each of `parts` lies at a byte offset within a temporary that outlives it."""
     places = {
         var: Place(space, position, var.type.nbytes)
         for space, variables in external.items()
         for position, var in enumerate(variables)
     }
-    lifetimes = {var: life for var, life in _lifetimes(steps, buffers).items() if var not in places}
-    offsets, arena_bytes = _plan_arena(lifetimes)
+    lifetimes = _lifetimes(steps, buffers)
+    offsets, arena_bytes = _plan_arena(
+        {var: life for var, life in lifetimes.items() if var not in places and var not in parts}
+    )
+    offsets.update((var, offsets[whole] + at) for var, (whole, at) in parts.items())
     places.update((var, Place(Space.ARENA, at, var.type.nbytes)) for var, at in offsets.items())
 
     labels: dict[Label, int] = {}

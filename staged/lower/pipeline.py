@@ -13,6 +13,7 @@ from staged.lower.backends import Backend, schedule
 from staged.lower.coalescing import Buffers, remove_copies
 from staged.lower.flattening import flatten
 from staged.lower.fusion import Fused, fuse, move
+from staged.lower.guarding import Guarding, add_guard
 from staged.lower.kernel import Kernel
 from staged.lower.long_axes import divide_long_axes
 from staged.lower.loops import Loops, verify_loops
@@ -36,6 +37,7 @@ class Lowering:
     program: Program
     #: The inputs of `main` that are passed at each call, and not donated.
     arguments: tuple[Var, ...]
+    guarding: Guarding
 
 
 def lower(
@@ -62,6 +64,7 @@ def lower(
     results = [var for at, var in enumerate(main.outputs) if at not in donations]
     buffers = Buffers({*results, *donated}, shared)
     steps = remove_copies(steps, buffers, {*arguments, *weights}, buffers.external)
+    steps, guarding = add_guard(steps)
 
     launches = [step for step in steps if isinstance(step, Fused)]
     numbers: dict[Kernel, int] = {}
@@ -74,12 +77,12 @@ def lower(
     external = {
         Space.ARGUMENT: arguments,
         Space.WEIGHT: weights,
-        Space.RESULT: results,
+        Space.RESULT: [*results, guarding.status] if guarding.status else results,
         Space.DONATED: donated,
     }
-    program = plan_program(steps, external, buffers, numbers)
+    program = plan_program(steps, external, buffers, numbers, guarding.parts)
     return Lowering(
-        parts.prepare, main, tuple(launches), tuple(functions), program, tuple(arguments)
+        parts.prepare, main, tuple(launches), tuple(functions), program, tuple(arguments), guarding
     )
 
 

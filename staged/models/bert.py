@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 
 import staged.numpy as snp
 from staged import nn
-from staged.errors import ShapeError
 from staged.models.checkpoints import Tensors
+from staged.models.layers import read_pair, token_shape
+from staged.precision.scopes import named_scope
 
 _VOCABULARY, _POSITIONS, _HEADS = 30522, 512, 12
 
@@ -30,22 +32,19 @@ class Bert:
 
     def apply(self, params: Any, input_ids: Any, attention_mask: Any) -> Any:
         """The last hidden state [N, T, width], for ids and a mask of 1s and 0s, both [N, T]."""
-        shape = snp.shape(input_ids)
-        if len(shape) != 2 or shape[1] > _POSITIONS or snp.shape(attention_mask) != shape:
-            raise ShapeError(
-                f"input_ids is {shape} and attention_mask is {snp.shape(attention_mask)}",
-                f"Both must be [batch, length], with a length of at most {_POSITIONS}.",
-            )
+        shape = token_shape(input_ids, attention_mask, _POSITIONS)
         x = snp.take(params["words"], input_ids, 0) + params["segments"][0]
         x = _norm(params["norm"], x + params["positions"][: shape[1]])
         mask = snp.not_equal(attention_mask, 0)[:, None, None, :]
         split = (*shape, _HEADS, self.width // _HEADS)
-        for layer in params["layers"]:
-            q, k, v = (_dense(layer[name], x).reshape(split) for name in ("query", "key", "value"))
-            attended = nn.dot_product_attention(q, k, v, mask=mask).reshape(x.shape)
-            x = _norm(layer["attended_norm"], _dense(layer["attended"], attended) + x)
-            hidden = nn.gelu(_dense(layer["up"], x), approximate=False)
-            x = _norm(layer["norm"], _dense(layer["down"], hidden) + x)
+        for number, layer in enumerate(params["layers"]):
+            with named_scope(f"layer{number}/attention"):
+                q, k, v = (_dense(layer[n], x).reshape(split) for n in ("query", "key", "value"))
+                attended = nn.dot_product_attention(q, k, v, mask=mask).reshape(x.shape)
+                x = _norm(layer["attended_norm"], _dense(layer["attended"], attended) + x)
+            with named_scope(f"layer{number}/mlp"):
+                hidden = nn.gelu(_dense(layer["up"], x), approximate=False)
+                x = _norm(layer["norm"], _dense(layer["down"], hidden) + x)
         return x
 
     def example_inputs(self) -> tuple[Any, ...]:
@@ -53,13 +52,7 @@ class Bert:
         return ids, np.ones_like(ids)
 
     def read_params(self, tensor: Tensors) -> dict[str, Any]:
-        width = self.width
-
-        def pair(name: str, *shape: int) -> dict[str, Any]:
-            return {
-                "weight": tensor(f"{name}.weight", shape),
-                "bias": tensor(f"{name}.bias", shape[:1]),
-            }
+        width, pair = self.width, functools.partial(read_pair, tensor)
 
         def layer(at: str) -> dict[str, Any]:
             return {

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from staged.errors import ArgumentError
-from staged.models import gpt2, resnet
+from staged.models import detr, gpt2, resnet, ssd, t5
 from staged.models.bert import Bert
 from staged.models.checkpoints import Checkpoint, seeded_tensors
 
-#: Each model's repository, and its `apply`, `read_params` and `example_inputs`.
-_MODELS: dict[str, tuple[str, Any]] = {
+#: Each model's repository, if it has one, and its `apply`, `read_params` and `example_inputs`.
+_MODELS: dict[str, tuple[str | None, Any]] = {
     "resnet50": ("microsoft/resnet-50", resnet),
     "bert": ("google-bert/bert-base-uncased", Bert(layers=12, width=768)),
     "minilm": ("sentence-transformers/all-MiniLM-L6-v2", Bert(layers=6, width=384)),
     "gpt2": ("openai-community/gpt2", gpt2),
+    "detr": ("facebook/detr-resnet-50", detr),
+    "t5_encoder": ("google/flan-t5-small", t5),
+    "ssd_mobilenet_v2": (None, ssd),
 }
 
 
@@ -32,6 +35,8 @@ class Model:
     example_inputs: Callable[[], tuple[Any, ...]] = field(repr=False)
     #: The name of each class, for a classifier.
     labels: tuple[str, ...] = field(default=(), repr=False)
+    #: Where the weights came from. It starts with "seeded" if they are random.
+    weights: str = ""
 
 
 def load(
@@ -48,10 +53,14 @@ def load(
     if seed is not None and path is not None:
         raise ArgumentError("load takes a path or a seed, not both")
     repository, network = _MODELS[name]
-    if seed is None:
+    if repository is None and path is not None:
+        raise ArgumentError(f"{name} has only seeded weights, and reads no checkpoint")
+    if seed is None and repository is not None:
+        origin = repository if path is None else os.fspath(path)
         checkpoint = Checkpoint(repository, path)
         params, labels = network.read_params(checkpoint.tensor), checkpoint.labels()
     else:
-        params, labels = network.read_params(seeded_tensors(seed)), ()
+        origin = f"seeded at random with {seed or 0}, so the outputs mean nothing"
+        params, labels = network.read_params(seeded_tensors(seed or 0)), ()
     labels = labels or tuple(f"class {n}" for n in range(getattr(network, "CLASSES", 0)))
-    return Model(name, network.apply, params, network.example_inputs, labels)
+    return Model(name, network.apply, params, network.example_inputs, labels, origin)

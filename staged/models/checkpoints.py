@@ -81,7 +81,8 @@ class Checkpoint:
             return ()
         try:
             names = json.loads(self._config.read_bytes()).get("id2label", {})
-            return tuple(names[str(number)] for number in range(len(names)))
+            count = max(map(int, names), default=-1) + 1
+            return tuple(names.get(str(number), "N/A") for number in range(count))
         except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
             raise ModelError(f"cannot read the labels in {self._config}: {error!r}") from error
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 import staged.numpy as snp
 from staged import nn
 from staged.api import compile
-from staged.errors import ArgumentError, ShapeError
+from staged.errors import ArgumentError, PrecisionWarning, RangeError, ShapeError
 from staged.frozen import freeze
 from staged.models.checkpoints import Tensors
+from staged.precision.policy import Policy
+from staged.precision.scopes import full_precision, named_scope
 from staged.target import Target
 
 _VOCABULARY, _POSITIONS, _WIDTH, _HEADS, _LAYERS = 50257, 1024, 768, 12, 12
@@ -30,11 +33,14 @@ def _logits(params: Any, ids: Any, positions: Any, attend: Callable[..., Any]) -
     """`attend(layer number, q, k, v)` takes and returns [N, T, heads, width]."""
     x = snp.take(params["words"], ids, 0) + snp.take(params["positions"], positions, 0)
     for number, layer in enumerate(params["layers"]):
-        parts = snp.split(_dense(layer["qkv"], _norm(layer["attention_norm"], x)), 3, -1)
-        heads = (part.reshape(*x.shape[:2], _HEADS, _WIDTH // _HEADS) for part in parts)
-        x = _dense(layer["attended"], attend(number, *heads).reshape(x.shape)) + x
-        x = _dense(layer["down"], nn.gelu(_dense(layer["up"], _norm(layer["norm"], x)))) + x
-    return snp.matmul(_norm(params["norm"], x), snp.transpose(params["words"]))
+        with named_scope(f"layer{number}/attention"):
+            parts = snp.split(_dense(layer["qkv"], _norm(layer["attention_norm"], x)), 3, -1)
+            heads = (part.reshape(*x.shape[:2], _HEADS, _WIDTH // _HEADS) for part in parts)
+            x = _dense(layer["attended"], attend(number, *heads).reshape(x.shape)) + x
+        with named_scope(f"layer{number}/mlp"):
+            x = _dense(layer["down"], nn.gelu(_dense(layer["up"], _norm(layer["norm"], x)))) + x
+    with named_scope("logits"):
+        return snp.matmul(_norm(params["norm"], x), snp.transpose(params["words"]))
 
 
 def apply(params: Any, input_ids: Any) -> Any:
@@ -52,6 +58,8 @@ def apply(params: Any, input_ids: Any) -> Any:
 def _decode_one(params: Any, cache: Any, token: Any, position: Any) -> tuple[Any, Any]:
     cache = list(cache)
 
+    # The cache is float32, and narrowing all of it for each token would cost more than it saves.
+    @full_precision
     def attend(number: int, q: Any, *new: Any) -> Any:
         pairs = zip(cache[number], new, strict=True)
         k, v = cache[number] = [snp.dynamic_update_slice_in_dim(*p, position, 1) for p in pairs]
@@ -72,7 +80,7 @@ class GreedyDecoder:
         capacity: int = 128,
         *,
         target: str | Target = "cpu",
-        precision: str | None = None,
+        precision: str | Policy | None = None,
     ) -> None:
         if not isinstance(capacity, int) or not 1 <= capacity <= _POSITIONS:
             raise ArgumentError(f"capacity={capacity!r} is not an integer from 1 to {_POSITIONS}")
@@ -91,6 +99,15 @@ class GreedyDecoder:
                 f"{prompt.size} tokens and {max_new_tokens} more "
                 f"do not fit the capacity {self._capacity}"
             )
+        while True:
+            try:
+                return self._generate(prompt, max_new_tokens)
+            except RangeError as error:  # The step has been widened, but the cache is spoilt.
+                warnings.warn(
+                    f"{error.args[0]}. It is now float32.", PrecisionWarning, stacklevel=2
+                )
+
+    def _generate(self, prompt: Any, max_new_tokens: int) -> list[int]:
         empty = np.zeros((1, self._capacity, _HEADS, _WIDTH // _HEADS), np.float32)
         cache, tokens = [[empty, empty]] * _LAYERS, prompt.tolist()
         for position in range(prompt.size + max_new_tokens - 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 import staged.numpy as snp
 from staged import nn
 from staged.models.checkpoints import Tensors
+from staged.models.layers import read_conv_norm, read_pair
+from staged.precision.scopes import named_scope
 
-CLASSES = 1000
+CLASSES, FEATURES = 1000, 2048
 _STAGES = ((3, 256), (4, 512), (6, 1024), (3, 2048))  # Blocks, and their channels.
 _STEM_CHANNELS = 64
 
@@ -27,57 +30,60 @@ def _bottleneck(block: Any, x: Any, stride: int) -> Any:
     return nn.relu(snp.add(_conv_norm(block["expand"], x), shortcut))
 
 
-def apply(params: Any, pixel_values: Any) -> Any:
-    """Logits [N, 1000] for normalised images [N, 3, height, width]."""
-    x = nn.relu(_conv_norm(params["stem"], pixel_values, stride=2))
-    x = nn.max_pool(x, 3, stride=2, padding=1)
+def features(params: Any, pixel_values: Any) -> Any:
+    with named_scope("stem"):
+        x = nn.relu(_conv_norm(params["stem"], pixel_values, stride=2))
+        x = nn.max_pool(x, 3, stride=2, padding=1)
     for depth, stage in enumerate(params["stages"]):
         for position, block in enumerate(stage):
-            x = _bottleneck(block, x, stride=2 if depth and not position else 1)
-    head = params["classifier"]
-    return snp.matmul(snp.mean(x, axis=(2, 3)), snp.transpose(head["weight"])) + head["bias"]
+            with named_scope(f"stage{depth}/block{position}"):
+                x = _bottleneck(block, x, stride=2 if depth and not position else 1)
+    return x
+
+
+def apply(params: Any, pixel_values: Any) -> Any:
+    """Logits [N, 1000] for normalised images [N, 3, height, width]."""
+    pooled, head = snp.mean(features(params, pixel_values), axis=(2, 3)), params["classifier"]
+    with named_scope("classifier"):
+        return snp.matmul(pooled, snp.transpose(head["weight"])) + head["bias"]
 
 
 def example_inputs() -> tuple[Any, ...]:
     return (np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32),)
 
 
-def read_params(tensor: Tensors) -> dict[str, Any]:
-    def layer(prefix: str, inputs: int, outputs: int, window: int) -> dict[str, Any]:
-        names = {
-            "mean": "running_mean",
-            "variance": "running_var",
-            "scale": "weight",
-            "bias": "bias",
-        }
-        return {
-            "filters": tensor(f"{prefix}.convolution.weight", (outputs, inputs, window, window)),
-            **{
-                ours: tensor(f"{prefix}.normalization.{its}", (outputs,))
-                for ours, its in names.items()
-            },
-        }
+def _names(depth: int, position: int, part: int | None) -> tuple[str, str]:
+    at = f"resnet.encoder.stages.{depth}.layers.{position}"
+    at = f"{at}.shortcut" if part is None else f"{at}.layer.{part}"
+    at = "resnet.embedder.embedder" if depth < 0 else at
+    return f"{at}.convolution", f"{at}.normalization"
+
+
+def read_features(
+    tensor: Tensors, names: Callable[[int, int, int | None], tuple[str, str]]
+) -> dict[str, Any]:
+    """`names` gives a convolution's and its norm's, by stage (-1 for the stem), block and part."""
+
+    def layer(place: Any, inputs: int, outputs: int, window: int) -> dict[str, Any]:
+        return read_conv_norm(tensor, *names(*place), outputs, inputs, window, window)
 
     stages, inputs = [], _STEM_CHANNELS
     for depth, (count, outputs) in enumerate(_STAGES):
         blocks, narrow = [], outputs // 4
         for position in range(count):
-            prefix = f"resnet.encoder.stages.{depth}.layers.{position}"
             block = {
-                "reduce": layer(f"{prefix}.layer.0", inputs, narrow, 1),
-                "spatial": layer(f"{prefix}.layer.1", narrow, narrow, 3),
-                "expand": layer(f"{prefix}.layer.2", narrow, outputs, 1),
+                "reduce": layer((depth, position, 0), inputs, narrow, 1),
+                "spatial": layer((depth, position, 1), narrow, narrow, 3),
+                "expand": layer((depth, position, 2), narrow, outputs, 1),
             }
             if inputs != outputs:
-                block["shortcut"] = layer(f"{prefix}.shortcut", inputs, outputs, 1)
+                block["shortcut"] = layer((depth, position, None), inputs, outputs, 1)
             blocks.append(block)
             inputs = outputs
         stages.append(blocks)
-    return {
-        "stem": layer("resnet.embedder.embedder", 3, _STEM_CHANNELS, 7),
-        "stages": stages,
-        "classifier": {
-            "weight": tensor("classifier.1.weight", (CLASSES, inputs)),
-            "bias": tensor("classifier.1.bias", (CLASSES,)),
-        },
-    }
+    return {"stem": layer((-1, 0, 0), 3, _STEM_CHANNELS, 7), "stages": stages}
+
+
+def read_params(tensor: Tensors) -> dict[str, Any]:
+    params = read_features(tensor, _names)
+    return {**params, "classifier": read_pair(tensor, "classifier.1", CLASSES, FEATURES)}

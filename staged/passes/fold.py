@@ -9,6 +9,7 @@ from __future__ import annotations
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.literal import LARGEST_LITERAL, Literal, literal, literal_value
 from staged.ops import views
+from staged.ops.guard import watch
 from staged.passes.rewrite import Rewriter, rewrite
 
 
@@ -19,6 +20,8 @@ def fold(graph: Graph) -> Graph:
 def _fold_node(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
     # A broadcast is free in an address, and would cost a load as an array.
     if not inputs or node.primitive is views.broadcast or node.subgraphs or node.primitive.pinned:
+        return None
+    if node.primitive is watch:  # The prepare graph checks it.
         return None
     arrays = [a for var in inputs if (a := literal_value(new.producers.get(var))) is not None]
     if len(arrays) < len(inputs) or any(var.type.size > LARGEST_LITERAL for var in node.outputs):

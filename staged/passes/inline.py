@@ -12,4 +12,6 @@ def inline(graph: Graph) -> Graph:
 
 
 def _inline_call(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
-    return new.apply(node.params["body"], inputs, _inline_call) if node.primitive is call else None
+    if node.primitive is not call:
+        return None
+    return new.apply(node.params["body"], inputs, _inline_call, within=new.scope)

@@ -1,4 +1,4 @@
-"""The target-free passes, in order."""
+"""The target-free passes that follow the precision rule, in order."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ from collections.abc import Callable
 
 from staged.ir.graph import Graph
 from staged.passes.fold import fold
-from staged.passes.inline import inline
 from staged.passes.simplify import simplify
 
 PASSES: dict[str, Callable[[Graph], Graph]] = {
-    # The others do not look inside composites.
-    "inline": inline,
     # Moves arithmetic ahead of broadcasts, where it is small enough to fold.
     "simplify": simplify,
     "fold": fold,

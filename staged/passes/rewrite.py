@@ -11,23 +11,26 @@ from staged.ir.dtypes import DType, Shape
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.literal import Literal, literal
 from staged.ir.primitive import Primitive
+from staged.ir.scope import OUTERMOST, Scope
 from staged.ops import elementwise, views
 from staged.source import SourceLine
 
 
 class Rewriter:
-    """Collects the new graph. New nodes take the source line of the node being rewritten."""
+    """Collects the new graph. New nodes take the source and scope of the node being rewritten."""
 
     def __init__(self) -> None:
         self.producers: dict[Var, Node] = {}
         self.source: SourceLine | None = None
+        self.scope = OUTERMOST
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
     def emit_all(self, primitive: Primitive, *inputs: Var, **params: Any) -> tuple[Var, ...]:
-        key = (primitive, inputs, tuple(params.items()))
+        key = (primitive, inputs, tuple(params.items()), self.scope)
         node = self._nodes.get(key)
         if node is None:
-            node = self._nodes[key] = Node.create(primitive, inputs, params, self.source)
+            node = Node.create(primitive, inputs, params, self.source, self.scope)
+            self._nodes[key] = node
             self.producers.update(dict.fromkeys(node.outputs, node))
         return node.outputs
 
@@ -63,11 +66,13 @@ class Rewriter:
         node = self.producers.get(var)
         return node if node is not None and node.primitive is primitive else None
 
-    def apply(self, graph: Graph, inputs: Sequence[Var], rule: Rule) -> list[Var]:
+    def apply(
+        self, graph: Graph, inputs: Sequence[Var], rule: Rule, within: Scope = OUTERMOST
+    ) -> list[Var]:
         """Rewrites the nodes of `graph` onto `inputs`, and returns its outputs."""
         replaced = dict(zip(graph.inputs, inputs, strict=True))
         for node in graph.nodes:
-            self.source = node.source
+            self.source, self.scope = node.source, within.around(node.scope)
             operands = [replaced[var] for var in node.inputs]
             results = rule(self, node, operands)
             if results is None:

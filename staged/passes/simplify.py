@@ -12,6 +12,7 @@ from staged.ir import dtypes
 from staged.ir.graph import Graph, Node, Var, broadcast_shapes
 from staged.ir.primitive import Kind
 from staged.ops import elementwise, views
+from staged.ops.guard import watch
 from staged.passes.rewrite import Rewriter, rewrite
 
 _LONGEST_HOIST = 16
@@ -25,8 +26,10 @@ def _simplify_node(new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var
     if node.primitive is elementwise.stop_gradient:
         return inputs
     if node.primitive is elementwise.convert and _narrows(inputs[0], node.output):
-        return [_hoist_narrowing(new, inputs[0], node.output.type.dtype)]
-    if node.primitive.kind is Kind.ELEMENTWISE:
+        passed = views_before(new, inputs[0])
+        source = passed[-1].inputs[0] if passed else inputs[0]
+        return [convert_before(new, source, passed, node.output.type.dtype)]
+    if node.primitive.kind is Kind.ELEMENTWISE and node.primitive is not watch:
         return _before_broadcast(new, node, inputs)
     earlier = new.producer(inputs[0], node.primitive) if inputs else None
     if node.primitive is views.reshape:
@@ -43,19 +46,29 @@ def _narrows(source: Var, result: Var) -> bool:
     return result.type.dtype.itemsize < source.type.dtype.itemsize
 
 
-def _hoist_narrowing(new: Rewriter, var: Var, dtype: dtypes.DType) -> Var:
-    """Converts before the views that led to `var`, where the producer can store it narrow."""
+def views_before(new: Rewriter, var: Var) -> list[Node]:
+    """The views that led to `var` and dropped no element, the last first."""
     passed: list[Node] = []
     while (view := new.producers.get(var)) and view.primitive.keeps_all:
         if len(passed) == _LONGEST_HOIST:
             break
         passed.append(view)
         var = view.inputs[0]
+    return passed
+
+
+def widened_from(new: Rewriter, var: Var, dtype: dtypes.DType) -> Var | None:
+    """The value of `dtype` that `var` is an exact conversion of."""
     widening = new.producer(var, elementwise.convert)
     exact = dtypes.is_float(dtype) and dtypes.is_float(var.type.dtype)
     if widening and exact and widening.inputs[0].type.dtype == dtype:
-        var = widening.inputs[0]
-    var = new.convert(var, dtype)
+        return widening.inputs[0] if dtype.itemsize < var.type.dtype.itemsize else None
+    return None
+
+
+def convert_before(new: Rewriter, var: Var, passed: list[Node], dtype: dtypes.DType) -> Var:
+    """Converts `var`, where its producer can store it narrow, and then applies the views again."""
+    var = widened_from(new, var, dtype) or new.convert(var, dtype)
     for view in reversed(passed):
         (var,) = new.copy(view, [var, *(new.convert(fill, dtype) for fill in view.inputs[1:])])
     return var

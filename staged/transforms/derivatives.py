@@ -58,35 +58,40 @@ def push_forward(
     slopes = {v: t for v, t in zip(graph.inputs, tangents, strict=True) if is_differentiable(v)}
     for node in graph.nodes:
         operands, given = [values[v] for v in node.inputs], [slopes.get(v) for v in node.inputs]
-        with on_behalf_of(node):
-            if any(_present(given)) and any(map(is_differentiable, node.outputs)):
-                results, found = _push_node(node, operands, given)
-                slopes.update(
-                    (v, t) for v, t in zip(node.outputs, found, strict=True) if is_differentiable(v)
-                )
-            else:
-                results = bind_node(node, operands)
+        if any(_present(given)) and any(map(is_differentiable, node.outputs)):
+            results, found = _push_node(node, operands, given)
+            slopes.update(
+                (v, t) for v, t in zip(node.outputs, found, strict=True) if is_differentiable(v)
+            )
+        else:
+            results = _bind_primal(node, operands)
         values.update(zip(node.outputs, results, strict=True))
     return [values[var] for var in graph.outputs], [slopes.get(var) for var in graph.outputs]
 
 
+def _bind_primal(node: Node, operands: Values) -> list[Array]:
+    with on_behalf_of(node):
+        return bind_node(node, operands)
+
+
 def _push_node(node: Node, operands: Values, tangents: Values) -> Any:
-    if node.primitive is call:
-        return push_forward(node.params["body"], operands, tangents)
     if node.subgraphs:
         rules = {
+            call: lambda node, *values: push_forward(node.params["body"], *values),
             control.cond: _push_cond,
             control.while_loop: _push_while,
             control.scan: _push_scan,
         }
-        return rules[node.primitive](node, operands, tangents)
-    (result,), total = bind_node(node, operands), None
-    for at, tangent in enumerate(tangents):
-        if tangent is not None:
-            term = _rule(node.primitive, "derivative")(
-                snp, at, tangent, result, *operands, **node.params
-            )
-            total = _plus(total, _fitted(term, node.output.type))
+        with on_behalf_of(node):
+            return rules[node.primitive](node, operands, tangents)
+    (result,), total = _bind_primal(node, operands), None
+    with on_behalf_of(node, derivative=True):
+        for at, tangent in enumerate(tangents):
+            if tangent is not None:
+                term = _rule(node.primitive, "derivative")(
+                    snp, at, tangent, result, *operands, **node.params
+                )
+                total = _plus(total, _fitted(term, node.output.type))
     return [result], [total]
 
 
@@ -144,10 +149,8 @@ def pull_back(
     """The cotangents of the `wanted` inputs."""
     values = dict(zip(graph.inputs, primals, strict=True))
     for node in graph.nodes:
-        with on_behalf_of(node):
-            values.update(
-                zip(node.outputs, bind_node(node, [values[v] for v in node.inputs]), strict=True)
-            )
+        results = _bind_primal(node, [values[var] for var in node.inputs])
+        values.update(zip(node.outputs, results, strict=True))
 
     active = affected(graph, wanted, is_differentiable)
     totals: dict[Var, Array] = {}
@@ -162,7 +165,7 @@ def pull_back(
         given = [totals.pop(var, None) for var in node.outputs]
         if any(_present(given)):
             operands, results = ([values[v] for v in part] for part in (node.inputs, node.outputs))
-            with on_behalf_of(node):
+            with on_behalf_of(node, derivative=True):
                 needed = [var in active for var in node.inputs]
                 accumulate(node.inputs, _pull_node(node, operands, results, given, needed))
     return [totals.get(var) for var in graph.inputs]

@@ -13,6 +13,7 @@ from staged.lower.flattening import loops_around
 from staged.lower.fusion.group import Group
 from staged.lower.probe import AxisPool
 from staged.ops import contractions, views
+from staged.ops.guard import watch
 
 # These bound a kernel's compile time and recursion, and its Vulkan bindings.
 _LONGEST_CHAIN = 48
@@ -48,6 +49,10 @@ def find_anchors(graph: Graph, panels: Mapping[Var, int]) -> Anchors:
     for node in graph.nodes:
         search.visit(node, panels.get(node.outputs[0], 0))
     return search.anchors
+
+
+def _own_buffers(node: Node) -> frozenset[Var]:
+    return frozenset([node.params["fits"].peaks] if node.primitive is watch else [])
 
 
 class _Search:
@@ -119,7 +124,7 @@ class _Search:
         elif node.primitive.kind is not Kind.ELEMENTWISE:
             return
         reads = sum(len(self.anchors.chains[var].reads) for var in outside)
-        buffers = self._buffers[group] + reads
+        buffers = self._buffers[group] + reads + len(_own_buffers(node))
         if (
             len(group.members) < _LONGEST_CHAIN
             and buffers + self._uses[node.output] <= _MOST_BUFFERS
@@ -133,7 +138,7 @@ class _Search:
         while True:
             parts = [chains[var] for var in node.inputs]
             length = 1 + max((part.length for part in parts), default=0)
-            reads = frozenset[Var]().union(*(part.reads for part in parts))
+            reads = _own_buffers(node).union(*(part.reads for part in parts))
             if length > _LONGEST_CHAIN:
                 cut, why = max(node.inputs, key=lambda v: chains[v].length), "ends a long chain"
             elif len(reads) > _MOST_BUFFERS:

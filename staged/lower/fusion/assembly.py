@@ -14,6 +14,7 @@ from staged.lower.fusion.group import Group
 from staged.lower.fusion.placement import Placement
 from staged.lower.kernel import Buffer, Kernel, Store, merge_axes, verify_kernel
 from staged.lower.probe import NodeElement
+from staged.ops.guard import watch
 from staged.source import SourceLine
 
 
@@ -91,6 +92,11 @@ class _Assembler:
             else:
                 operands = [Operand(x.type, partial(self._element, x)) for x in node.inputs]
                 expr = NodeElement(node, coords, self._group.pool).expression(operands)
+                if node.primitive is watch:
+                    number = self._buffer(expr.detail)
+                    expr = scalar.make(
+                        "watch", expr.dtype, *expr.args, index=expr.index, detail=number
+                    )
                 if node.primitive.kind is not Kind.CONSTANT:
                     self._sources[node.source] = None
             self._built[var, coords] = expr

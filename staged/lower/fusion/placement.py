@@ -17,6 +17,7 @@ from staged.lower.fusion.group import Group
 from staged.lower.layout import Layouts
 from staged.lower.probe import AxisPool, NodeElement
 from staged.ops import contractions, elementwise
+from staged.ops.guard import watch
 
 _CHEAP = 4  # Recomputing this many instructions costs less than a store and a load.
 _MOST_COPIES = 8
@@ -156,9 +157,15 @@ class Placement:
 
     def _narrow_copies(self, var: Var) -> list[Var]:
         """Conversions of `var` that have a kernel to themselves, and can share that of `var`."""
+        watched = [
+            node.output
+            for node in self._readers[var]
+            if node.primitive is watch and node.output not in self.owners
+        ]
         return [
             copy
-            for reader in self._readers[var]
+            for source in [var, *watched]
+            for reader in self._readers[source]
             if reader.primitive is elementwise.convert
             and (copy := reader.output) in self.owners
             and len(self.owners[copy].stores) == 1

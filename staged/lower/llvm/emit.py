@@ -149,6 +149,10 @@ class _FunctionWriter:
                     self._define(result, self._instruction(statement))
                 case loops.Load(result, address):
                     self._define(result, self._load(result, address))
+                case loops.Store(address, value, raises=True):
+                    self._new(
+                        f"atomicrmw max ptr {self._pointer(address)}, {_typed(value)} monotonic"
+                    )
                 case loops.Store(address, value):
                     self._store(address, value)
                 case loops.Prefetch(address):
@@ -213,6 +217,9 @@ class _FunctionWriter:
             case "round_half":
                 half = _type(dtypes.FLOAT16, first.lanes)
                 return f"fpext {half} {self._new(f'fptrunc {operands} to {half}')} to {type}"
+            case "any":
+                word = f"i{first.lanes}"
+                return f"icmp ne {word} {self._new(f'bitcast {operands} to {word}')}, 0"
             case "lane":
                 return f"extractelement {operands}, i32 {op.detail}"
             case "shuffle":

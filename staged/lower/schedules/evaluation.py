@@ -17,6 +17,8 @@ from staged.lower.kernel import Kernel
 from staged.lower.loops import Loops, Memory, Value, register_dtype
 from staged.lower.numerics import formats, operations
 from staged.lower.numerics.formats import HalfSupport
+from staged.lower.schedules.watching import check_range
+from staged.ops.guard import RANGES
 
 _INDEPENDENT_SUMS = 4  # Enough to hide the latency of an addition.
 _LIGHT_BODY = 8
@@ -61,7 +63,7 @@ class Writer:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         self.kernel, self.machine = kernel, machine
         self.builder = Builder(machine.index_dtype)
-        written = {store.buffer for store in kernel.stores}
+        written = {*(store.buffer for store in kernel.stores), *kernel.watched}
         self.buffers = [
             Memory(f"b{at}", formats.memory_dtype(b.dtype, machine.half), b.size, at in written)
             for at, b in enumerate(kernel.buffers)
@@ -129,26 +131,24 @@ class Point:
     def write(self, memory: Memory, index: Index, value: Value) -> None:
         builder, (width, active) = self.writer.builder, (self.lanes.width, self.lanes.active)
         if index.stride(self.lanes.axis) == 1:
-            builder.store(memory, self._in_lane(index, 0), builder.splat(value, width), active)
+            builder.store(memory, self.in_lane(index, 0), builder.splat(value, width), active)
             return
         for lane in range(active):
-            builder.store(memory, self._in_lane(index, lane), value.lane(lane))
+            builder.store(memory, self.in_lane(index, lane), value.lane(lane))
 
     def read(self, memory: Memory, index: Index) -> Value:
         builder = self.writer.builder
         if index.stride(self.lanes.axis) == 1:
-            return builder.load(
-                memory, self._in_lane(index, 0), self.lanes.width, self.lanes.active
-            )
+            return builder.load(memory, self.in_lane(index, 0), self.lanes.width, self.lanes.active)
         return self._lane_by_lane(index, lambda at: builder.load(memory, at))
 
-    def _in_lane(self, index: Index, lane: int) -> Index:
+    def in_lane(self, index: Index, lane: int) -> Index:
         return index.substitute({self.lanes.axis: ZERO + lane})
 
     def _lane_by_lane(self, index: Index, compute: Callable[[Index], Value]) -> Value:
         if self.lanes.axis not in index.axes:
             return compute(index)
-        values = [compute(self._in_lane(index, lane)) for lane in range(self.lanes.active)]
+        values = [compute(self.in_lane(index, lane)) for lane in range(self.lanes.active)]
         return self.writer.builder.vector(values, self.lanes.width)
 
     def _varies(self, expr: Expr) -> bool:
@@ -174,6 +174,10 @@ class Point:
                 return formats.decoded(
                     self.read(self.writer.buffers[expr.detail], index), expr.dtype
                 )
+            if expr.op == "watch":
+                x, limits = self.value(expr.args[0]), RANGES[expr.args[1].dtype]
+                check_range(self, x, self.writer.buffers[expr.detail], index, limits)
+                return x
             if expr.op == "within":
                 return self._lane_by_lane(index, lambda at: builder.within(at, expr.detail))
             return self._position(index, expr.dtype)
@@ -187,7 +191,7 @@ class Point:
         if not stride:
             return self._lane_by_lane(index, lambda at: builder.value_of(at).convert(dtype))
         steps = [builder.constant(lane * stride, dtype) for lane in range(self.lanes.active)]
-        first = builder.value_of(self._in_lane(index, 0)).convert(dtype)
+        first = builder.value_of(self.in_lane(index, 0)).convert(dtype)
         return first + builder.vector(steps, self.lanes.width)
 
     def _lookup(self, expr: Expr) -> Value:
@@ -200,7 +204,7 @@ class Point:
             return self.moved({axis: builder.as_index(position, axis.size)}).value(body)
         values = []
         for lane in range(self.lanes.active):
-            positions = {its: self._in_lane(index, lane) for its, index in self.positions.items()}
+            positions = {its: self.in_lane(index, lane) for its, index in self.positions.items()}
             positions[axis] = builder.as_index(position.lane(lane), axis.size)
             values.append(Point(self.writer, positions, SCALAR, self.provided, lane).value(body))
         return builder.vector(values, self.lanes.width)
@@ -250,9 +254,4 @@ class Point:
         total, *others = nest(self, outer, [start] * count)
         for other in others:
             total = combine(total, other)
-        for distance in (width >> step for step in range(1, width.bit_length())):
-            swapped = tuple(lane ^ distance for lane in range(width))
-            total = combine(
-                total, builder.emit("shuffle", total.dtype, width, total, detail=swapped)
-            )
-        return total if across else total.lane(0)
+        return total if across else builder.across_lanes(total, combine)

@@ -37,6 +37,7 @@ _BINARY = {
     "le": ("FOrdLessThanEqual", "SLessThanEqual", "ULessThanEqual"),
 }
 _DIRECT = {
+    "any": "Any",
     "neg": "FNegate",
     "select": "Select",
     "bitcast": "Bitcast",
@@ -151,6 +152,8 @@ class _ShaderWriter:
                     self._ids[result] = self._memory.load(
                         address, self._id(address.offset), result.lanes
                     )
+                case loops.Store(address, value, raises=True):
+                    self._memory.raise_to(address, self._id(address.offset), self._id(value))
                 case loops.Store(address, value):
                     self._memory.store(
                         address, self._id(address.offset), self._id(value), value.lanes

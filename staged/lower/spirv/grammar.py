@@ -19,6 +19,7 @@ OPCODES = {
     "FOrdEqual": 180, "FUnordNotEqual": 183, "FOrdLessThan": 184, "FOrdLessThanEqual": 188,
     "ShiftRightLogical": 194, "ShiftRightArithmetic": 195, "ShiftLeftLogical": 196,
     "BitwiseOr": 197, "BitwiseXor": 198, "BitwiseAnd": 199, "Phi": 245, "LoopMerge": 246,
+    "Any": 154, "AtomicSMax": 238,
     "SelectionMerge": 247, "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253,
 }  # fmt: skip
 
@@ -34,7 +35,7 @@ ENUMERANTS = {
     "StorageClass": {"Input": 1, "Function": 7, "StorageBuffer": 12},
     "Decoration": {
         "Block": 2, "ArrayStride": 6, "BuiltIn": 11, "Restrict": 19, "NonWritable": 24,
-        "Binding": 33, "DescriptorSet": 34, "Offset": 35, "NoContraction": 42,
+        "Coherent": 23, "Binding": 33, "DescriptorSet": 34, "Offset": 35, "NoContraction": 42,
     },
     "BuiltIn": {"NumWorkgroups": 24, "GlobalInvocationId": 28},
     "FunctionControl": {"None": 0},

@@ -19,6 +19,7 @@ from staged.lower.spirv.module import Id, Module, named
 from staged.program import ALIGNMENT
 
 _VECTOR = 4
+_DEVICE_SCOPE, _RELAXED = 1, 0
 
 
 def conversion(source: DType, dtype: DType) -> str:
@@ -68,7 +69,10 @@ class ShaderMemory:
         self._module, self._op, self._when, self._glsl = module, op, when, glsl
         self._bindings = bindings_of(function, binding_bytes)
         lanes = dict.fromkeys(function.buffers + function.scratch, _VECTOR)
+        self._shared: set[Memory] = set()
         for statement in loops.statements(function.body):
+            if isinstance(statement, loops.Store) and statement.raises:
+                self._shared.add(statement.address.memory)
             if isinstance(statement, loops.Load | loops.Store):
                 address = statement.address
                 if address.active != _VECTOR or not address.aligned:
@@ -101,6 +105,8 @@ class ShaderMemory:
                 module.decorate(variable, "DescriptorSet", 0)
                 module.decorate(variable, "Binding", binding)
                 module.decorate(variable, "Restrict")
+                if memory in self._shared:
+                    module.decorate(variable, "Coherent")
                 if not memory.written:
                     module.decorate(variable, "NonWritable")
         return _Variable(
@@ -187,6 +193,13 @@ class ShaderMemory:
             if elements[1:]
             else elements[0]
         )
+
+    def raise_to(self, address: Address, offset: Id, value: Id) -> None:
+        module = self._module
+        order = module.constant(_DEVICE_SCOPE, UINT32), module.constant(_RELAXED, UINT32)
+        for inside, pointer in self._pointers(address, offset, 0):
+            with nullcontext() if inside is None else self._when(inside):
+                self._op("AtomicSMax", module.type(INT32), pointer, *order, value)
 
     def store(self, address: Address, offset: Id, value: Id, lanes: int) -> None:
         module, op, variable = self._module, self._op, self._variables[address.memory]

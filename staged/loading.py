@@ -1,0 +1,118 @@
+"""One lowering's code on its device, bound to each set of frozen weights that it is called with."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from staged.capture import Capture
+from staged.errors import ArgumentError
+from staged.frozen import Frozen
+from staged.ir.dtypes import DType, NDArray
+from staged.ir.graph import Var
+from staged.lower.backends import Backend
+from staged.lower.pipeline import Lowering
+from staged.numpy._promotion import number_as
+from staged.program import NativeCode
+from staged.resident import DeviceArray
+from staged.runtime import Executable, Runner
+from staged.runtime.cpu.executable import CpuExecutable
+from staged.runtime.vulkan.device import shared_device
+from staged.runtime.vulkan.executable import VulkanExecutable
+from staged.target import CpuTarget, Target
+from staged.weights import OutOfRange, prepare_weights
+
+
+class Loaded:
+    def __init__(
+        self,
+        capture: Capture,
+        lowering: Lowering,
+        donations: Mapping[int, Var],
+        backend: Backend,
+        target: Target,
+    ) -> None:
+        self._capture, self._lowering, self._donations = capture, lowering, donations
+        self._target = target
+        self.code = backend.code(lowering.functions)
+        self._feeds = [(capture.feeds[var].leaf, var.type.dtype) for var in lowering.arguments]
+        self._frozen_leaves = sorted({capture.feeds[var].leaf for var in capture.frozen})
+        self._executable: Executable | None = None
+        self._runners = _Runners()
+        self._lock = threading.Lock()
+
+    def run(self, leaves: list[Any]) -> list[Any]:
+        """The flat results. Raises `OutOfRange` where the guard has an alarm."""
+        leaves = [*leaves, self._capture.closed_over]
+        slot = self._runners
+        for position in self._frozen_leaves:
+            slot = slot.following(leaves[position])
+        if slot.runner is None:
+            with self._lock:
+                slot.runner = slot.runner or self._bind(leaves)
+        arrays = [_as_buffer(leaves[position], dtype) for position, dtype in self._feeds]
+        donations, executable = self._donations, self._executable
+        assert executable is not None
+        donated = [leaves[self._capture.feeds[var].leaf] for var in donations.values()]
+        buffers = _take_buffers(donated, executable) if donated else []
+        results: list[Any] = slot.runner(arrays, buffers)
+        guarding = self._lowering.guarding
+        if guarding.status is not None and np.count_nonzero(status := results.pop()):
+            overwritten = any(isinstance(leaf, DeviceArray) for leaf in donated)
+            raise OutOfRange(guarding.alarms(status), in_weights=False, overwritten=overwritten)
+        for (position, var), buffer in zip(donations.items(), buffers, strict=True):
+            results.insert(position, DeviceArray(buffer, var.type, executable))
+        return results
+
+    def _bind(self, leaves: list[Any]) -> Runner:
+        lowering = self._lowering
+        if self._executable is None:
+            if isinstance(self.code, NativeCode):
+                assert isinstance(self._target, CpuTarget)
+                self._executable = CpuExecutable(lowering.program, self.code, self._target)
+            else:
+                self._executable = VulkanExecutable(lowering.program, self.code, shared_device())
+        arrays = [input_array(self._capture, leaves, var) for var in lowering.prepare.inputs]
+        feeds = [self._capture.feeds[var] for var in lowering.prepare.inputs]
+        names = [f"{leaves[position]._token}/{within}" for position, within in feeds]
+        return self._executable.bind(
+            prepare_weights(lowering.prepare, arrays, names, self._executable)
+        )
+
+
+class _Runners:
+    """A trie from a call's frozen trees to their runner, which is dropped when any of them is."""
+
+    def __init__(self) -> None:
+        self.runner: Runner | None = None
+        self._next: weakref.WeakKeyDictionary[Frozen, _Runners] = weakref.WeakKeyDictionary()
+
+    def following(self, frozen: Frozen) -> _Runners:
+        return self._next.get(frozen) or self._next.setdefault(frozen, _Runners())
+
+
+def _take_buffers(leaves: list[Any], executable: Executable) -> list[Any]:
+    """A NumPy array is copied to the device, and stays as it is. A `DeviceArray` is used up."""
+    handles = [leaf for leaf in leaves if isinstance(leaf, DeviceArray)]
+    if len(set(handles)) != len(handles):
+        raise ArgumentError("the same array is donated twice in one call")
+    copies = iter([executable.upload(leaf) for leaf in leaves if isinstance(leaf, np.ndarray)])
+    return [x._take(executable) if isinstance(x, DeviceArray) else next(copies) for x in leaves]
+
+
+def input_array(capture: Capture, leaves: list[Any], var: Var) -> NDArray:
+    """The value of one of the graph's inputs. The last of `leaves` is what was closed over."""
+    position, within = capture.feeds[var]
+    leaf = leaves[position] if within is None else leaves[position]._leaves[within]
+    return _as_buffer(leaf, var.type.dtype)
+
+
+def _as_buffer(leaf: Any, dtype: DType) -> NDArray:
+    if not isinstance(leaf, np.ndarray):
+        return np.asarray(leaf) if isinstance(leaf, DeviceArray) else number_as(leaf, dtype)
+    flags = leaf.flags
+    return leaf if flags.c_contiguous and flags.aligned else leaf.copy()

@@ -1,0 +1,91 @@
+"""`watch`: its operand unchanged, with its range checked wherever it is computed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from staged.ir import dtypes, scalar
+from staged.ir.dtypes import DType, NDArray, Shape
+from staged.ir.graph import Var
+from staged.ir.index import Axis, Index
+from staged.ir.primitive import Element, Kind, Operand, Primitive
+
+
+class Range(NamedTuple):
+    """A row's largest finite magnitude must be 0, or at least `low` and below `high`."""
+
+    low: float
+    #: The least magnitude that rounds to infinity.
+    high: float
+
+
+# bfloat16 has float32's exponents, so only the very largest values are out of its range.
+RANGES = {
+    dtypes.FLOAT16: Range(2.0**-14, 65520.0),
+    dtypes.BFLOAT16: Range(0.0, 2.0**128 - 2.0**119),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Watch:
+    dtype: DType
+    #: The row that each element belongs to, in terms of `element_axes`.
+    row: Index
+    #: Names this watch, and the int32 buffer in which generated code keeps each row's peak.
+    peaks: Var = field(hash=False)
+
+    def __repr__(self) -> str:
+        return f"{dtypes.name(self.dtype)} in row {self.row}"
+
+
+class Alarm(NamedTuple):
+    peaks: Var
+    magnitude: float
+
+
+def element_axes(shape: Shape) -> list[Axis]:
+    return [Axis(f"a{at}", size) for at, size in enumerate(shape)]
+
+
+def row_peaks(x: NDArray, axes: Shape | None) -> NDArray:
+    """The largest finite magnitudes along `axes`."""
+    peaks: NDArray = np.abs(x).max(axes, initial=0, where=np.isfinite(x))
+    return peaks
+
+
+def out_of_range(peaks: NDArray, dtype: DType) -> float:
+    """The largest peak that `dtype` cannot hold, or 0."""
+    low, high = RANGES[dtype]
+    return float(np.max(peaks, initial=0, where=(peaks < low) | (peaks >= high)))
+
+
+def check_watch(fits: Watch, x: NDArray) -> list[Alarm]:
+    """What generated code would find."""
+    peaks = row_peaks(x, None if fits.peaks.type.size == 1 else ())
+    if fits.peaks.type.size > 1:
+        grids: tuple[NDArray, ...] = np.indices(x.shape, sparse=True)
+        positions = dict(zip(element_axes(x.shape), grids, strict=True))
+        sizes, peaks = peaks, np.zeros(fits.peaks.type.size, x.dtype)
+        np.maximum.at(peaks, np.broadcast_to(fits.row.evaluate(positions), x.shape), sizes)
+    magnitude = out_of_range(peaks, fits.dtype)
+    return [Alarm(fits.peaks, magnitude)] if magnitude else []
+
+
+def _watch_index(element: Element, x: Operand, fits: Watch) -> scalar.Expr:
+    coords = dict(zip(element_axes(x.type.shape), element.coords, strict=True))
+    return scalar.make(
+        "watch",
+        x.type.dtype,
+        x.at(element.coords),
+        scalar.constant(0, fits.dtype),
+        index=fits.row.substitute(coords),
+        detail=fits.peaks,  # Fusion gives it a number among the kernel's buffers.
+    )
+
+
+watch = Primitive(
+    "watch", Kind.ELEMENTWISE, lambda x, fits: x, lambda x, fits: x, _watch_index, cost=2
+)

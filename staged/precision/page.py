@@ -1,0 +1,96 @@
+"""A precision report as HTML, with each site's range plotted against float16's limits."""
+
+from __future__ import annotations
+
+import math
+from html import escape
+from typing import TYPE_CHECKING
+
+from staged.ir.dtypes import FLOAT16
+from staged.ops.guard import RANGES
+
+if TYPE_CHECKING:
+    from staged.precision.report import PrecisionReport, SiteReport
+
+_LIMITS = RANGES[FLOAT16]
+_FIRST_DECADE, _LAST_DECADE = -10, 8
+_STYLE = """
+.staged-report { font: 14px/1.4 system-ui, sans-serif; color: #1c2430; background: #fff;
+  padding: 1em; overflow-x: auto }
+.staged-report h1 { font-size: 1.3em; margin: 0 }
+.staged-report p { max-width: 60em }
+.staged-report table { border-collapse: collapse; margin: 1em 0 }
+.staged-report th, .staged-report td { text-align: left; padding: 3px 10px; white-space: nowrap;
+  border-bottom: 1px solid #e2e6ec }
+.staged-report th { position: sticky; top: 0; background: #fff; z-index: 1; vertical-align: bottom }
+.staged-report code { display: block; max-width: 26em; overflow: hidden; text-overflow: ellipsis;
+  font-size: 12px; color: #566173; background: none }
+.staged-report .plot { position: relative; width: 320px; height: 18px }
+.staged-report .plot * { position: absolute }
+.staged-report .plot b { font-size: 11px; transform: translateX(-50%) }
+.staged-report .normal { height: 100%; background: #e0f0e3; border: solid #4b9460;
+  border-width: 0 1px; box-sizing: border-box }
+.staged-report .bar { top: 5px; height: 8px; min-width: 3px; background: #2c64b4 }
+.staged-report .wide .bar { background: #7d8796 }
+.staged-report .outside { background: #fdf0ee }
+.staged-report .outside .bar { background: #c7352a }
+"""
+_LEGEND = (
+    "A bar runs from the least to the greatest of a site's rows, each taken by its largest "
+    "magnitude, on a logarithmic scale. The green band is float16's normal range. Blue sites are "
+    "narrow, grey ones are wide, and red ones are out of range. Headroom is the factor by which "
+    "the operands could grow or shrink. A site's error is that of its own result, were it the only "
+    "one narrowed."
+)
+
+
+def _percent(magnitude: float) -> float:
+    share = (math.log10(magnitude) - _FIRST_DECADE) / (_LAST_DECADE - _FIRST_DECADE)
+    return 100 * min(max(share, 0), 1)
+
+
+def _span(kind: str, low: float, high: float) -> str:
+    left, width = _percent(low), _percent(high) - _percent(low)
+    return f'<div class="{kind}" style="left:{left:.1f}%;width:{width:.1f}%"></div>'
+
+
+def _cells(tag: str, texts: list[str]) -> list[str]:
+    return [f"<{tag}>{escape(text)}</{tag}>" for text in texts]
+
+
+def _site_row(site: SiteReport, texts: list[str]) -> str:
+    cells, code = _cells("td", texts), escape(site.code)
+    cells[1] = f'<td>{escape(site.source)}<code title="{code}">{code}</code></td>'
+    bar = _span("bar", *site.range) if site.range else ""
+    cells.insert(2, f'<td><div class="plot">{_span("normal", *_LIMITS)}{bar}</div></td>')
+    kind = "narrow" if site.dtype.endswith("16") else "wide"
+    if site.headroom is not None and site.headroom < 1:
+        kind = "outside"
+    return f'<tr class="{kind}">{"".join(cells)}</tr>'
+
+
+def fragment(report: PrecisionReport) -> str:
+    (output_heading, *outputs), (heading, *sites) = report._tables()
+    ticks = {"6.1e-5": _LIMITS.low, "1": 1, "65504": _LIMITS.high}
+    axis = "".join(f'<b style="left:{_percent(x):.1f}%">{text}</b>' for text, x in ticks.items())
+    headers = _cells("th", heading)
+    headers.insert(2, f'<th><div class="plot">{axis}</div></th>')
+    return "\n".join(
+        [
+            f'<div class="staged-report"><style>{_STYLE}</style>',
+            f"<h1>{escape(report.title)}</h1><p>{escape(report._summary())}</p>",
+            f"<table><tr>{''.join(_cells('th', output_heading))}</tr>",
+            *(f"<tr>{''.join(_cells('td', row))}</tr>" for row in outputs),
+            f"</table><p>{escape(_LEGEND)}</p><table><tr>{''.join(headers)}</tr>",
+            *map(_site_row, report.sites, sites),
+            "</table></div>",
+        ]
+    )
+
+
+def document(report: PrecisionReport) -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        f"<title>{escape(report.title)}</title></head>\n<body>{fragment(report)}</body></html>\n"
+    )

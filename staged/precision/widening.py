@@ -1,0 +1,111 @@
+"""What a compiled function has learnt from the guard, and what it tells the user."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from staged.errors import ArgumentError, PrecisionWarning, RangeError
+from staged.ir import dtypes
+from staged.ir.dtypes import DType
+from staged.ir.graph import Graph, Var
+from staged.ops.guard import RANGES
+from staged.precision.guard import Watched
+from staged.precision.policy import Policy, widened
+from staged.precision.rule import Decided, decide
+from staged.source import SourceLine, user_depth
+
+_ACTIONS = ("widen", "raise", "ignore")
+_MOST_LISTED = 5
+
+
+class Offence(NamedTuple):
+    site: str
+    source: SourceLine | None
+    dtype: DType
+    magnitude: float
+
+    def __str__(self) -> str:
+        low, name = RANGES[self.dtype].low, dtypes.name(self.dtype)
+        if self.magnitude < low:
+            return (
+                f"{self.site} underflows {name}: a row's largest magnitude is "
+                f"{self.magnitude:.3g}, below the smallest normal value {low:.3g}"
+            )
+        largest = "65504" if self.dtype == dtypes.FLOAT16 else "3.39e+38"
+        return (
+            f"{self.site} overflows {name}: a value has the magnitude {self.magnitude:.3g}, "
+            f"above the largest value {largest}"
+        )
+
+
+def offences(alarms: Sequence[tuple[Var, float]], watches: Mapping[Var, Watched]) -> list[Offence]:
+    """One for each site, in the order of the program."""
+    magnitudes = dict(alarms)
+    found: dict[str, Offence] = {}
+    for peaks, watched in watches.items():
+        for node in watched.sites if peaks in magnitudes else ():
+            assert node.scope.decision is not None
+            site = node.scope.decision.site
+            found.setdefault(site, Offence(site, node.source, watched.dtype, magnitudes[peaks]))
+    return list(found.values())
+
+
+def range_error(found: Sequence[Offence]) -> RangeError:
+    first, *others = found
+    error = RangeError(
+        str(first),
+        "on_overflow='widen' runs it in float32 from then on. To settle that in advance, "
+        "use staged.full_precision, or pass the function's .policy as its precision.",
+        first.source,
+    )
+    error._hints += [f"Also at {other.source}: {other}" for other in others[:_MOST_LISTED]]
+    if len(others) > _MOST_LISTED:
+        error._hints.append(f"And at {len(others) - _MOST_LISTED} more sites.")
+    return error
+
+
+def check_action(on_overflow: object) -> None:
+    if not isinstance(on_overflow, str) or on_overflow not in _ACTIONS:
+        raise ArgumentError(
+            f"unknown on_overflow {on_overflow!r}",
+            f"The choices are {', '.join(map(repr, _ACTIONS))}.",
+        )
+
+
+class Widening:
+    """Shared by all the signatures of one function."""
+
+    def __init__(self, policy: Policy, on_overflow: str, warns: bool = True) -> None:
+        self.given = self.current = policy
+        self.on_overflow, self._warns = on_overflow, warns
+        #: By the number of contractions: a static argument may change what a site's name means.
+        self._learnt: dict[int, list[str]] = {}
+        self._lock = threading.Lock()
+
+    def afresh(self) -> Widening:
+        return Widening(self.given, self.on_overflow, self._warns)
+
+    def decide(self, graph: Graph) -> Decided:
+        decided = decide(graph, self.given)
+        learnt = self._learnt.get(decided.site_count)
+        if not learnt:
+            return decided
+        present = {site.name for site in decided.sites}
+        sites = [site for site in learnt if site in present]
+        return decide(graph, widened(self.given, sites, decided.site_count))
+
+    def learn(self, found: Sequence[Offence], site_count: int) -> list[Offence]:
+        """Returns those that are news."""
+        with self._lock:
+            known = self._learnt.get(site_count, [])
+            news = [offence for offence in found if offence.site not in known]
+            self._learnt[site_count] = known = known + [offence.site for offence in news]
+            self.current = widened(self.given, known, site_count)
+        return news
+
+    def warn(self, news: Sequence[Offence]) -> None:
+        if news and self._warns:
+            warnings.warn(str(range_error(news)), PrecisionWarning, stacklevel=user_depth())

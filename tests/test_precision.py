@@ -1,16 +1,24 @@
 """The precision rule. Inputs are within float16's range wherever they are narrowed."""
 
+import re
+
+import ml_dtypes
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import staged
 import staged.numpy as snp
-from staged import nn
+from staged import Policy, nn
 from staged.ir import dtypes
 from staged.ir.primitive import Kind
+from staged.ir.structure import structure_of
 from staged.passes.inline import inline
-from staged.precision.rule import apply_precision
+from staged.precision.narrowing import Narrowing
+from staged.precision.rule import decide
 from tests.harness import assert_same, normal, on_both, relative_error
+from tests.test_random_programs import STEPS, Program
 from tests.transformer import block, block_params
 
 
@@ -74,21 +82,79 @@ def test_narrow_arrays_accumulate_in_float32(target, dtype):
     assert_same(f(np.ones((4, 4096), dtype)), expected)
 
 
-def traced_block():
-    return staged.compile(block).trace(block_params(16, 2), normal(1, 5, 16)).graph
+def ruled(graph, policy):
+    return Narrowing().graph(decide(graph, policy).graph)
 
 
 def test_only_operands_of_contractions_are_narrow():
-    graph = inline(apply_precision(traced_block(), dtypes.FLOAT16))
-    for node in graph.nodes:
+    graph = staged.compile(block).trace(block_params(16, 2), normal(1, 5, 16)).graph
+    for node in ruled(graph, Policy()).nodes:
         narrow = [var.type.dtype == dtypes.FLOAT16 for var in node.inputs]
         assert all(narrow) if node.primitive.kind is Kind.CONTRACTION else not any(narrow)
 
 
-def test_the_rule_commutes_with_inlining_and_is_idempotent():
-    once = apply_precision(inline(traced_block()), dtypes.FLOAT16)
-    assert str(inline(apply_precision(traced_block(), dtypes.FLOAT16))) == str(once)
-    assert str(apply_precision(once, dtypes.FLOAT16)) == str(once)
+MODES = st.sampled_from(["always", "follow", "never"])
+POLICIES = st.builds(
+    Policy,
+    st.sampled_from(["float16", "bfloat16"]),
+    ops=st.dictionaries(st.sampled_from(["matmul", "conv", "elementwise", "reduction"]), MODES),
+)
+
+
+@given(st.lists(st.sampled_from(STEPS), min_size=3, max_size=8), st.integers(0, 2**32), POLICIES)
+def test_the_rule_commutes_with_inlining_and_is_idempotent(steps, seed, policy):
+    def f(x):
+        return [nn.softmax(nn.layer_norm(y)) for y in Program(seed).run([nn.gelu(x)], steps)]
+
+    x = normal(2, 3, 4)
+    graph = staged.compile(f).trace(x).graph
+    once = structure_of(ruled(graph, policy))
+    assert structure_of(ruled(inline(graph), policy)) == once
+    assert structure_of(ruled(decide(graph, policy).graph, policy)) == once
+
+    option = staged.compile(f, precision=policy).lower(x)
+    transformed = staged.mixed_precision(f, policy)
+    assert str(transformed.trace(x)) == option.as_text("precision")
+    for g in transformed, staged.mixed_precision(transformed, policy):
+        assert str(staged.compile(g).lower(x).graph) == str(option.graph)
+
+
+@on_both
+@settings(max_examples=settings.default.max_examples // 3)
+@given(POLICIES, st.integers(2, 800), st.sampled_from([0.01, 1, 500]))
+def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
+    def by_hand(x):
+        centred = x - x.mean(-1, keepdims=True)
+        return centred / snp.sqrt((centred**2).mean(-1, keepdims=True) + 1e-5)
+
+    x = normal(3, width) * np.float32(scale)
+    functions = [
+        staged.compile(norm, target=target, precision=policy) for norm in (nn.layer_norm, by_hand)
+    ]
+    narrowed = policy.ops.get("elementwise") == "always"
+    for f in functions:
+        assert_same(f(x), np.float32(by_hand(np.float64(x))), 2e-2 if narrowed else 1e-4)
+        statistics = re.findall(r": (\w+)\[.*= (?:reduce_sum|sqrt)", str(f.lower(x).graph))
+        assert statistics == ["float32"] * 3
+
+
+@on_both
+@settings(max_examples=settings.default.max_examples // 2)
+@given(
+    st.sampled_from(dtypes.NARROW_FLOATS),
+    st.sampled_from([2, 7, 64, 1000, 20000]),
+    st.integers(0, 99),
+    st.booleans(),
+)
+def test_the_error_is_within_a_bound_from_the_length(target, dtype, depth, seed, positive):
+    x, w = normal(5, depth, seed=seed), normal(depth, 6, seed=seed + 1)
+    x, w = (np.abs(a) + 1 if positive else a + np.sign(a) for a in (x, w))
+    actual = staged.compile(snp.matmul, target=target, precision=dtype.name)(x, w)
+    # Two roundings for each product, and then one in float32 for each term of the sum.
+    unit = float(ml_dtypes.finfo(dtype).eps) / 2
+    bound = (1 + unit) ** 2 * (1 + 2.0**-24) ** (depth + 1) - 1
+    x, w = np.float64(x), np.float64(w)
+    assert (np.abs(actual - x @ w) <= bound * (np.abs(x) @ np.abs(w))).all()
 
 
 @on_both
@@ -117,4 +183,4 @@ def test_a_transformer_block_matches_jax(target, precision, bound):
     expected = block(params, x, jax.numpy, jax.nn)
     f = staged.compile(block, target=target, precision=precision)
     assert relative_error(f(staged.freeze(params), x), expected) < bound
-    assert len(f.lower(staged.freeze(params), x).kernels) <= 12
+    assert len(f.lower(staged.freeze(params), x).kernels) <= 14

@@ -130,7 +130,9 @@ def example_inputs() -> tuple[Any, ...]:
 
 def read_params(tensor: Tensors) -> dict[str, Any]:
     def layer(outputs: int, inputs: int, window: int) -> dict[str, Any]:
-        return read_conv_norm(tensor, "conv", "norm", outputs, inputs, window, window)
+        found = read_conv_norm(tensor, "conv", "norm", outputs, inputs, window, window)
+        # Makes up for what ReLU drops, so that the image still shows in the last layers.
+        return {**found, "filters": found["filters"] * np.float32(1.2)}
 
     blocks, inputs, mapped = [], _STEM, []
     for number, (outputs, _) in enumerate(_BLOCKS):
@@ -156,5 +158,5 @@ def read_params(tensor: Tensors) -> dict[str, Any]:
         ],
         "boxes": heads(4),
         # As in a trained detector, most anchors hold nothing.
-        "classes": heads(CLASSES, shift=-1.5),
+        "classes": heads(CLASSES, shift=-4),
     }

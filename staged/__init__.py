@@ -10,6 +10,7 @@ from staged.frozen import freeze
 from staged.precision.policy import Policy
 from staged.precision.scopes import full_precision, named_scope
 from staged.precision_tools import calibrate, precision_report
+from staged.profiling import profile
 from staged.resident import DeviceArray
 from staged.target import Target
 from staged.transforms.autodiff import grad, jvp, stop_gradient, value_and_grad, vjp
@@ -37,6 +38,7 @@ __all__ = [
     "nn",
     "numpy",
     "precision_report",
+    "profile",
     "scan",
     "stages",
     "stop_gradient",

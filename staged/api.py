@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import threading
 import types
 import weakref
@@ -11,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, ParamSpec, overload
 
-from staged.arguments import Arguments, Parameters
+from staged.arguments import Arguments, Parameters, quick_signature
 from staged.capture import capture
 from staged.errors import ArgumentError
 from staged.ir.dtypes import NDArray
@@ -40,6 +41,8 @@ class _Cache:
     def __init__(self, widening: Widening) -> None:
         self.widening = widening
         self.entries: dict[Hashable, Compiled] = {}
+        #: The same entries, for calls that need no flattening, by `quick_signature`.
+        self.shortcuts: dict[Hashable, Compiled] = {}
         self.hits = self.misses = 0
         self.compiling = threading.RLock()
 
@@ -62,12 +65,19 @@ class CompiledFunction(Generic[_Params]):
     def __call__(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Any:
         if is_tracing():
             return self._inline(args, kwargs)
-        arguments, cache = Arguments(self._parameters, args, kwargs), self._cache
+        cache, shortcut = self._cache, None if kwargs else quick_signature(args)
+        compiled = cache.shortcuts.get(shortcut)
+        if compiled is not None:
+            cache.hits += 1
+            return compiled._run(args)
+        arguments = Arguments(self._parameters, args, kwargs)
         compiled = cache.entries.get(arguments.signature)
         if compiled is None:
             compiled = self._compile_once(arguments)
         else:
             cache.hits += 1
+        if shortcut is not None and all(map(operator.is_, args, arguments.leaves)):
+            cache.shortcuts[shortcut] = compiled
         return compiled._run(arguments.leaves)
 
     def _compile_once(self, arguments: Arguments) -> Compiled:

@@ -100,6 +100,21 @@ def _as_tuple(values: Any, type: type, option: str) -> tuple[Any, ...]:
     return () if values is None else items
 
 
+def quick_signature(args: tuple[Any, ...]) -> Hashable | None:
+    """For arguments that are their own leaves and need no conversion. Otherwise None."""
+    keys: list[Any] = []
+    for arg in args:
+        if type(arg) is np.ndarray:
+            keys += arg.shape, arg.dtype
+        elif type(arg) is Frozen:
+            keys.append(arg._signature)
+        elif type(arg) is float:
+            keys.append(None)
+        else:
+            return None
+    return tuple(keys)
+
+
 class Arguments:
     """The leaves are `Frozen`, `Static`, `DeviceArray`, or as `leaves.normalised` leaves them."""
 

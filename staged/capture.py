@@ -35,6 +35,8 @@ class Capture:
     closed_over: Frozen
     results: Results
     donated: list[Var]
+    #: Which of the call's leaves are frozen trees.
+    frozen_leaves: list[int]
 
     @property
     def frozen(self) -> list[Var]:
@@ -81,4 +83,5 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
     feeds.update((var, Feed(len(arguments.leaves), at)) for at, var in enumerate(trace.captured))
     given = arguments.donated_leaves()
     donated = [var for var in trace.inputs if feeds[var].leaf in given]
-    return Capture(graph, feeds, freeze(list(trace.captured.values())), results, donated)
+    frozen = [at for at, leaf in enumerate(arguments.leaves) if isinstance(leaf, Frozen)]
+    return Capture(graph, feeds, freeze(list(trace.captured.values())), results, donated, frozen)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from staged.lower.pipeline import Lowering
 from staged.numpy._promotion import number_as
 from staged.program import NativeCode
 from staged.resident import DeviceArray
-from staged.runtime import Executable, Runner
+from staged.runtime import Executable, Runner, Stopwatch
 from staged.runtime.cpu.executable import CpuExecutable
 from staged.runtime.vulkan.device import shared_device
 from staged.runtime.vulkan.executable import VulkanExecutable
@@ -40,33 +40,50 @@ class Loaded:
         self._target = target
         self.code = backend.code(lowering.functions)
         self._feeds = [(capture.feeds[var].leaf, var.type.dtype) for var in lowering.arguments]
-        self._frozen_leaves = sorted({capture.feeds[var].leaf for var in capture.frozen})
+        self._frozen_leaves = capture.frozen_leaves
+        self._donated = [capture.feeds[var].leaf for var in donations.values()]
         self._executable: Executable | None = None
         self._runners = _Runners()
         self._lock = threading.Lock()
 
-    def run(self, leaves: list[Any]) -> list[Any]:
+    def run(self, leaves: Sequence[Any]) -> list[Any]:
         """The flat results. Raises `OutOfRange` where the guard has an alarm."""
-        leaves = [*leaves, self._capture.closed_over]
+        runner, arrays = self._runner(leaves), self._arrays(leaves)
+        if not self._donated:
+            return self._checked(runner.run(arrays, ()), overwritten=False)
+        assert self._executable is not None
+        given = [leaves[position] for position in self._donated]
+        buffers = _take_buffers(given, self._executable)
+        overwritten = any(isinstance(leaf, DeviceArray) for leaf in given)
+        results = self._checked(runner.run(arrays, buffers), overwritten)
+        for (position, var), buffer in zip(self._donations.items(), buffers, strict=True):
+            results.insert(position, DeviceArray(buffer, var.type, self._executable))
+        return results
+
+    def timed(self, leaves: Sequence[Any], stopwatch: Stopwatch) -> None:
+        """Donated arguments are copied, and stay as they are."""
+        runner = self._runner(leaves)
+        assert self._executable is not None
+        copies = [self._executable.upload(np.asarray(leaves[at])) for at in self._donated]
+        runner.timed(self._arrays(leaves), copies, stopwatch)
+
+    def _checked(self, results: list[Any], overwritten: bool) -> list[Any]:
+        guarding = self._lowering.guarding
+        if guarding.status is not None and np.count_nonzero(status := results.pop()):
+            raise OutOfRange(guarding.alarms(status), in_weights=False, overwritten=overwritten)
+        return results
+
+    def _arrays(self, leaves: Sequence[Any]) -> list[NDArray]:
+        return [_as_buffer(leaves[position], dtype) for position, dtype in self._feeds]
+
+    def _runner(self, leaves: Sequence[Any]) -> Runner:
         slot = self._runners
         for position in self._frozen_leaves:
             slot = slot.following(leaves[position])
         if slot.runner is None:
             with self._lock:
-                slot.runner = slot.runner or self._bind(leaves)
-        arrays = [_as_buffer(leaves[position], dtype) for position, dtype in self._feeds]
-        donations, executable = self._donations, self._executable
-        assert executable is not None
-        donated = [leaves[self._capture.feeds[var].leaf] for var in donations.values()]
-        buffers = _take_buffers(donated, executable) if donated else []
-        results: list[Any] = slot.runner(arrays, buffers)
-        guarding = self._lowering.guarding
-        if guarding.status is not None and np.count_nonzero(status := results.pop()):
-            overwritten = any(isinstance(leaf, DeviceArray) for leaf in donated)
-            raise OutOfRange(guarding.alarms(status), in_weights=False, overwritten=overwritten)
-        for (position, var), buffer in zip(donations.items(), buffers, strict=True):
-            results.insert(position, DeviceArray(buffer, var.type, executable))
-        return results
+                slot.runner = slot.runner or self._bind([*leaves, self._capture.closed_over])
+        return slot.runner
 
     def _bind(self, leaves: list[Any]) -> Runner:
         lowering = self._lowering

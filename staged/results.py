@@ -32,6 +32,8 @@ class Results:
         return Results(structure, {at: x for at, x in enumerate(leaves) if is_static(x)}), arrays
 
     def unflatten(self, arrays: Sequence[Array]) -> Any:
+        if not self.static:
+            return self.structure.unflatten(arrays)
         leaves = list(arrays)
         for position, value in self.static.items():
             leaves.insert(position, value)

@@ -170,7 +170,7 @@ class Compiled:
             )
         return self._run(arguments.leaves)
 
-    def _run(self, leaves: list[Any]) -> Any:
+    def _run(self, leaves: Sequence[Any]) -> Any:
         news: list[Offence] = []
         while True:
             lowered, loaded = self._current
@@ -184,7 +184,7 @@ class Compiled:
             self._traced._widening.warn(news)
         return self._traced._capture.results.unflatten(results)
 
-    def _widen(self, lowered: Lowered, alarm: OutOfRange, leaves: list[Any]) -> list[Offence]:
+    def _widen(self, lowered: Lowered, alarm: OutOfRange, leaves: Sequence[Any]) -> list[Offence]:
         widening, found = self._traced._widening, offences(alarm.alarms, lowered._guard.watches)
         if not alarm.in_weights:  # What follows the first alarm was computed from spoilt values.
             first = next(p for p in lowered._guard.watches if p in dict(alarm.alarms))
@@ -209,7 +209,7 @@ class Compiled:
             raise error
         return news
 
-    def _probe(self, leaves: list[Any]) -> list[Offence]:
+    def _probe(self, leaves: Sequence[Any]) -> list[Offence]:
         """Every site that is out of range when all is computed in float32."""
         probe = Lowered(self._traced, probing=True)
         try:

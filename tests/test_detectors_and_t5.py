@@ -1,15 +1,13 @@
 """DETR and T5 against transformers, and SSD against itself under JAX. This downloads 0.5 GB."""
 
-import types
-
 import jax
 import numpy as np
 import pytest
 
 import staged
+from benchmarks.under_jax import models_under_jax
 from staged.errors import ArgumentError
 from staged.models import ssd
-from tests.function_table import JAX
 from tests.harness import ROOT, assert_same, on_both, relative_error
 from tests.resnet_inputs import INPUTS
 from tests.text_inputs import t5_batch
@@ -49,35 +47,15 @@ def test_detr(name, target, precision):
         assert model.labels[staged.nn.softmax(logits[0])[:, :-1].max(0).argmax()] == "cat"
 
 
-@pytest.fixture
-def under_jax(monkeypatch):
-    def conv(x, filters, bias=None, **options):
-        y = JAX["nn"].conv(x, filters, **options)
-        return y if bias is None else y + bias[:, None, None]
-
-    def batch_norm(x, *statistics, epsilon):
-        mean, variance, scale, bias = (each[:, None, None] for each in statistics)
-        return (x - mean) * jax.lax.rsqrt(variance + epsilon) * scale + bias
-
-    def call(function, *args):
-        nn = types.SimpleNamespace(**vars(jax.nn), conv=conv, batch_norm=batch_norm)
-        with monkeypatch.context() as patch:
-            for name, its in {
-                "snp": jax.numpy,
-                "nn": nn,
-                "scan": jax.lax.scan,
-                "vmap": jax.vmap,
-            }.items():
-                patch.setattr(ssd, name, its)
-            return tuple(map(np.asarray, jax.jit(function)(*args)))
-
-    return call
+def under_jax(function, *args):
+    with models_under_jax():
+        return tuple(map(np.asarray, jax.jit(function)(*args)))
 
 
 @pytest.mark.parametrize(
     ("target", "precision"), [("cpu", "float32"), ("cpu", "float16"), ("vulkan", "float16")]
 )
-def test_ssd(under_jax, target, precision):
+def test_ssd(target, precision):
     model = staged.models.load("ssd_mobilenet_v2")
     x = np.clip(INPUTS["odd_batch"]()[:2], -1, 1)
 

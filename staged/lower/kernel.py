@@ -57,6 +57,44 @@ class Kernel:
         return [expr.detail for expr in self.exprs if expr.op == "watch"]
 
     @property
+    def summary(self) -> str:
+        def sizes(axes: tuple[Axis, ...]) -> str:
+            return "x".join(str(axis.size) for axis in axes if axis.size > 1) or "1"
+
+        if self.panel:
+            return f"product {sizes(self.axes)} over {sizes(self.reductions[0].bound)}"
+        kind = "update" if self.is_update else "reduction" if self.reductions else "pointwise"
+        over = f" over {sizes(self.reductions[0].bound)}" if self.reductions else ""
+        return f"{kind} {sizes(self.axes + self.inner)}{over}"
+
+    @property
+    def flops(self) -> int:
+        """Each op on floats counts once at each point where it differs."""
+        uncounted = ("constant", "load", "convert", "watch", "select", "lookup")
+        return sum(
+            volume(expr.free_axes) * volume(expr.bound)
+            for expr in self.exprs
+            if dtypes.is_float(expr.dtype) and expr.op not in uncounted
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """What it must read and write at least once. A look-up reads only part of its table."""
+        touched: dict[int, int] = {}
+        accesses = [
+            (store.buffer, store.value.free_axes | store.index.axes) for store in self.stores
+        ]
+        accesses += [(expr.detail, expr.free_axes) for expr in self.exprs if expr.op == "load"]
+        chosen = {e.bound[0]: e.args[0] for e in self.exprs if e.op in ("lookup", "update")}
+        for number, axes in accesses:
+            moving = set[Axis]().union(*(chosen[a].free_axes if a in chosen else {a} for a in axes))
+            touched[number] = touched.get(number, 0) + volume(moving)
+        return sum(
+            min(count, self.buffers[number].size) * self.buffers[number].dtype.itemsize
+            for number, count in touched.items()
+        )
+
+    @property
     def is_update(self) -> bool:
         """Whether it changes a buffer in place, at each point of `inner` in order."""
         return self.stores[0].value.op == "update"

@@ -20,12 +20,13 @@ _STYLE = """
 .staged-report h1 { font-size: 1.3em; margin: 0 }
 .staged-report p { max-width: 60em }
 .staged-report table { border-collapse: collapse; margin: 1em 0 }
-.staged-report th, .staged-report td { text-align: left; padding: 3px 10px; white-space: nowrap;
+.staged-report th, .staged-report td { text-align: left; padding: 3px 7px; white-space: nowrap;
   border-bottom: 1px solid #e2e6ec }
 .staged-report th { position: sticky; top: 0; background: #fff; z-index: 1; vertical-align: bottom }
-.staged-report code { display: block; max-width: 26em; overflow: hidden; text-overflow: ellipsis;
+.staged-report code { display: block; max-width: 20em; overflow: hidden; text-overflow: ellipsis;
   font-size: 12px; color: #566173; background: none }
-.staged-report .plot { position: relative; width: 320px; height: 18px }
+.staged-report td:nth-child(5) { white-space: normal; min-width: 9em }
+.staged-report .plot { position: relative; width: 220px; height: 18px }
 .staged-report .plot * { position: absolute }
 .staged-report .plot b { font-size: 11px; transform: translateX(-50%) }
 .staged-report .normal { height: 100%; background: #e0f0e3; border: solid #4b9460;

@@ -14,6 +14,7 @@ from staged.precision import page
 from staged.precision.measuring import Measurement
 from staged.precision.policy import Policy
 from staged.precision.rule import Site
+from staged.tables import aligned
 
 
 class SiteReport(NamedTuple):
@@ -89,7 +90,9 @@ class PrecisionReport:
                 site.dtype,
                 site.reason,
                 "{:.2g} to {:.2g}".format(*site.range) if site.range else "-",
-                "-" if site.headroom is None else f"{site.headroom:.3g}x",
+                "-"
+                if site.headroom is None
+                else f"{site.headroom:{',.0f' if 10 <= site.headroom < 1e6 else '.2g'}}x",
                 "-" if site.error is None else f"{site.error:.1e}",
             ]
             for site in self.sites
@@ -99,7 +102,7 @@ class PrecisionReport:
 
     def __repr__(self) -> str:
         outputs, sites = self._tables()
-        return "\n\n".join([f"{self.title}: {self._summary()}", _aligned(sites), _aligned(outputs)])
+        return "\n\n".join([f"{self.title}: {self._summary()}", aligned(sites), aligned(outputs)])
 
     def _repr_html_(self) -> str:
         return page.fragment(self)
@@ -111,8 +114,3 @@ class PrecisionReport:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the HTML page."""
         write_atomically(path, self.to_html())
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -8,8 +8,20 @@ from typing import Any, Protocol, TypeAlias
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import TensorType
 
-#: From row-major, aligned arguments, and uploaded buffers to update in place, to fresh results.
-Runner: TypeAlias = Callable[[Sequence[NDArray], Sequence[Any]], list[NDArray]]
+#: Is given each launch's position among the program's steps, and the seconds that it took.
+Stopwatch: TypeAlias = Callable[[int, float], None]
+
+
+class Runner(Protocol):
+    """A program bound to its weights."""
+
+    def run(self, arguments: Sequence[NDArray], donated: Sequence[Any]) -> list[NDArray]:
+        """Takes row-major, aligned arguments, and uploaded buffers to update in place."""
+
+    def timed(
+        self, arguments: Sequence[NDArray], donated: Sequence[Any], stopwatch: Stopwatch
+    ) -> None:
+        """Runs the launches one at a time."""
 
 
 class Executable(Protocol):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from staged.ir.dtypes import NDArray
 from staged.ir.graph import TensorType
 from staged.ir.index import ceil_div
 from staged.program import ALIGNMENT, Jump, Launch, NativeCode, Place, Program, Space
-from staged.runtime import Runner
+from staged.runtime import Runner, Stopwatch
 from staged.runtime.cpu import pool
 from staged.runtime.cpu.jit import Library
 from staged.runtime.cpu.memory import aligned_bytes
@@ -53,7 +54,7 @@ class CpuExecutable:
             return self._library.address(kernel.symbol), kernel.tasks, table(*step.buffers)
 
         self.launches = np.array(list(map(entry, program.steps)), np.uint64)
-        self._idle: list[_Workspace] = []
+        self.idle: list[_Workspace] = []
 
     def upload(self, array: NDArray) -> NDArray:
         resident = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
@@ -64,24 +65,54 @@ class CpuExecutable:
         return buffer.copy()
 
     def bind(self, weights: Sequence[NDArray]) -> Runner:
-        addresses = np.array([weight.ctypes.data for weight in weights], np.uint64)
+        return _Runner(self, weights)
 
-        def run(arguments: Sequence[NDArray], donated: Sequence[NDArray]) -> list[NDArray]:
-            results = [np.empty(type.shape, type.dtype) for type in self.program.results]
-            try:
-                workspace = self._idle.pop()
-            except IndexError:
-                workspace = _Workspace(self)
-            count = self.base_count - len(weights) - 1  # Naming `weights` keeps them alive.
-            workspace.bases[:count] = [
-                array.ctypes.data for array in (*arguments, *results, *donated)
-            ]
-            workspace.bases[count:-1] = addresses
-            pool.run(workspace.address, self.threads)
-            self._idle.append(workspace)
-            return results
 
-        return run
+class _Runner:
+    def __init__(self, executable: CpuExecutable, weights: Sequence[NDArray]) -> None:
+        self._executable, self._weights, self._threads = executable, weights, executable.threads
+        self._results = [(type.shape, type.dtype) for type in executable.program.results]
+        self._addresses = np.array([weight.ctypes.data for weight in weights], np.uint64)
+
+    def _workspace(self) -> _Workspace:
+        try:
+            workspace = self._executable.idle.pop()
+        except IndexError:
+            workspace = _Workspace(self._executable)
+        if workspace.weights is not self._addresses:
+            workspace.bases[-1 - len(self._weights) : -1] = workspace.weights = self._addresses
+        return workspace
+
+    def run(self, arguments: Sequence[NDArray], donated: Sequence[NDArray]) -> list[NDArray]:
+        results = [np.empty(shape, dtype) for shape, dtype in self._results]
+        workspace = self._workspace()
+        pool.run(workspace.address, (*arguments, *results, *donated), self._threads)
+        self._executable.idle.append(workspace)
+        return results
+
+    def timed(
+        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], stopwatch: Stopwatch
+    ) -> None:
+        steps, workspace = self._executable.program.steps, self._workspace()
+        arrays = (*arguments, *(np.empty(*type) for type in self._results), *donated)
+        call = workspace.call.copy()
+        address, first, size = call.ctypes.data, int(call[0]), self._executable.launches.strides[0]
+
+        def seconds(position: int, count: int) -> float:
+            call[0], call[1] = first + position * size, count
+            start = time.perf_counter()
+            pool.run(address, arrays, self._threads)
+            return time.perf_counter() - start
+
+        overhead, position = min(seconds(0, 0) for _ in range(8)), 0
+        while position < len(steps):
+            step = steps[position]
+            if isinstance(step, Launch):
+                stopwatch(position, max(seconds(position, 1) - overhead, 1e-9))
+            elif step.unless is None or not workspace.memory[step.unless.at :][:4].any():
+                position = step.to - 1
+            position += 1
+        self._executable.idle.append(workspace)
 
 
 class _Workspace:
@@ -93,10 +124,12 @@ class _Workspace:
             executable.launches,
             executable.scratch_stride,
         )
-        self._memory = aligned_bytes(program.arena_bytes + executable.threads * stride)
+        self.memory = aligned_bytes(program.arena_bytes + executable.threads * stride)
         self.bases = np.zeros(executable.base_count, np.uint64)
-        self.bases[-1] = arena = self._memory.ctypes.data
-        self._call = np.array(
+        #: The addresses of the weights, as last written into `bases`.
+        self.weights: NDArray | None = None
+        self.bases[-1] = arena = self.memory.ctypes.data
+        self.call = np.array(
             [
                 launches.ctypes.data,
                 len(launches),
@@ -106,7 +139,7 @@ class _Workspace:
             ],
             np.uint64,
         )
-        self.address = self._call.ctypes.data
+        self.address = self.call.ctypes.data
 
 
 def _check_runs_here(target: CpuTarget) -> None:

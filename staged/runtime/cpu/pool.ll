@@ -128,9 +128,29 @@ done:
 }
 
 ; Runs every launch of a call in turn. With a null pool, all on this thread.
-define void @run(ptr %pool, ptr %call) nounwind {
-entry:
+; `arrays` is a Python tuple of NumPy arrays, whose data become the call's first bases. Asking
+; NumPy for an address takes longer than a whole small call. Nothing read here can change, so the
+; GIL is not needed.
+define void @run(ptr %pool, ptr %call, ptr %arrays, i64 %array_count) nounwind {
+start:
   %c = load %Call, ptr %call
+  %bases = extractvalue %Call %c, 2
+  %items = getelementptr i8, ptr %arrays, i64 TUPLE_ITEMS
+  br label %next_array
+next_array:
+  %read = phi i64 [0, %start], [%read_after, %read_array]
+  %unread = icmp ult i64 %read, %array_count
+  br i1 %unread, label %read_array, label %entry
+read_array:
+  %item.at = getelementptr ptr, ptr %items, i64 %read
+  %item = load ptr, ptr %item.at
+  %data.at = getelementptr i8, ptr %item, i64 ARRAY_DATA
+  %data = load ptr, ptr %data.at
+  %slot = getelementptr ptr, ptr %bases, i64 %read
+  store ptr %data, ptr %slot
+  %read_after = add i64 %read, 1
+  br label %next_array
+entry:
   %launches = extractvalue %Call %c, 0
   %count = extractvalue %Call %c, 1
   %has_pool = icmp ne ptr %pool, null
@@ -156,7 +176,6 @@ test:
   %where = load { i64, i64 }, ptr %place
   %number = extractvalue { i64, i64 } %where, 0
   %offset = extractvalue { i64, i64 } %where, 1
-  %bases = extractvalue %Call %c, 2
   %base.at = getelementptr ptr, ptr %bases, i64 %number
   %base = load ptr, ptr %base.at
   %flag.at = getelementptr i8, ptr %base, i64 %offset

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from staged import machine_code
+from staged.ir.dtypes import NDArray
 from staged.runtime.cpu.jit import Library
 from staged.runtime.cpu.memory import aligned_bytes
 from staged.target import CpuTarget, Target
@@ -29,17 +30,28 @@ _LINE = 16
 _THREADS, _YIELD, _RUNNING, _RANGES = 0, 1, _LINE, 4 * _LINE
 
 
+def _offset_within(holder: object, pointer: int) -> int:
+    """Where an object keeps a pointer. It is measured, as Python's builds differ in layout."""
+    words = (ctypes.c_size_t * (holder.__sizeof__() // 8)).from_address(id(holder))
+    return 8 * next(at for at, word in enumerate(words) if word == pointer)
+
+
 class _Native:
     def __init__(self) -> None:
         target = Target.cpu(threads=1)
         assert isinstance(target, CpuTarget)
         pause, declaration = _PAUSE[target.architecture]
         text = resources.files(__package__).joinpath("pool.ll").read_text().replace("PAUSE", pause)
+        array = np.zeros(1)
+        text = text.replace("TUPLE_ITEMS", str(_offset_within((array,), id(array))))
+        text = text.replace("ARRAY_DATA", str(_offset_within(array, array.ctypes.data)))
         self._library = Library(
             machine_code.object_file(text + declaration, target), ["run", "serve"]
         )
         pointer, word = ctypes.c_void_p, ctypes.c_int64
-        self.run = ctypes.CFUNCTYPE(None, pointer, pointer)(self._library.address("run"))
+        self.run = ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.py_object, word)(
+            self._library.address("run")
+        )
         self.serve = ctypes.CFUNCTYPE(None, pointer, word, word)(self._library.address("serve"))
 
 
@@ -85,14 +97,15 @@ class _Pool:
             if bell.locked():
                 bell.release()
 
-    def run(self, call: int) -> None:
+    def run(self, call: int, arrays: tuple[NDArray, ...]) -> None:
         if not self._in_use.acquire(blocking=False):
-            self._native.run(None, call)  # Another call has the workers, and the cores with them.
+            # Another call has the workers, and the cores with them.
+            self._native.run(None, call, arrays, len(arrays))
             return
         try:
             self._state[_RUNNING] = 1
             self._wake()
-            self._native.run(self._address, call)
+            self._native.run(self._address, call, arrays, len(arrays))
         finally:
             self._state[_RUNNING] = 0
             self._in_use.release()
@@ -110,8 +123,8 @@ _pools: dict[int, _Pool] = {}
 _creating = threading.Lock()
 
 
-def run(call: int, threads: int) -> None:
-    """Runs the %Call at this address, without the GIL."""
+def run(call: int, arrays: tuple[NDArray, ...], threads: int) -> None:
+    """Runs the %Call at this address without the GIL, with `arrays` as its first bases."""
     pool = _pools.get(threads)
     if pool is None:
         with _creating:
@@ -119,9 +132,9 @@ def run(call: int, threads: int) -> None:
                 _pools[threads] = _Pool(threads)
             pool = _pools[threads]
     if threads == 1:
-        pool._native.run(None, call)
+        pool._native.run(None, call, arrays, len(arrays))
     else:
-        pool.run(call)
+        pool.run(call, arrays)
 
 
 @atexit.register

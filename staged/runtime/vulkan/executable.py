@@ -5,14 +5,16 @@ from __future__ import annotations
 import ctypes
 import itertools
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from staged.ir.dtypes import INT32, NDArray
 from staged.ir.graph import TensorType
 from staged.ir.index import ceil_div
 from staged.program import Jump, Launch, Place, Program, Shader, Space
-from staged.runtime import Runner
+from staged.runtime import Runner, Stopwatch
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.buffers import (
     Buffer,
@@ -116,18 +118,29 @@ class _Runner:
         tensors = self._arguments if place.space is Space.ARGUMENT else self._results
         return tensors.mailbox.on_device, tensors.offsets[place.at]
 
-    def __call__(self, arguments: Sequence[NDArray], donated: Sequence[Buffer]) -> list[NDArray]:
-        self._executable.device.check_process()
+    def run(self, arguments: Sequence[NDArray], donated: Sequence[Buffer]) -> list[NDArray]:
         with self._turn:
-            # A loop that feeds its results back donates the same buffers every time.
-            if self._recording is None or donated != self._donated:
-                self._recording, self._donated = None, donated
-                mailboxes = self._arguments.mailbox, self._results.mailbox
-                self._recording = _Recording(self._executable, self._locate, *mailboxes)
-            for view, argument in zip(self._arguments.views, arguments, strict=True):
-                view[...] = argument
-            self._recording.run()
+            self._ready(arguments, donated).run()
             return [view.copy() for view in self._results.views]
+
+    def timed(
+        self, arguments: Sequence[NDArray], donated: Sequence[Buffer], stopwatch: Stopwatch
+    ) -> None:
+        with self._turn:
+            self._ready(arguments, donated).run_apart(
+                self._locate, self._arguments.mailbox, stopwatch
+            )
+
+    def _ready(self, arguments: Sequence[NDArray], donated: Sequence[Buffer]) -> _Recording:
+        self._executable.device.check_process()
+        # A loop that feeds its results back donates the same buffers every time.
+        if self._recording is None or donated != self._donated:
+            self._recording, self._donated = None, donated
+            mailboxes = self._arguments.mailbox, self._results.mailbox
+            self._recording = _Recording(self._executable, self._locate, *mailboxes)
+        for view, argument in zip(self._arguments.views, arguments, strict=True):
+            view[...] = argument
+        return self._recording
 
 
 class _Recording(Owner):
@@ -191,6 +204,42 @@ class _Recording(Owner):
             jump = self._steps[stop]
             assert isinstance(jump, Jump)
             start = stop + 1 if self._flag.view(0, _FLAG) else jump.to
+
+    def run_apart(self, locate: _Locate, inbox: Mailbox, stopwatch: Stopwatch) -> None:
+        """A submission for each launch, timed on the host."""
+
+        def seconds(record: Callable[[Commands], None]) -> float:
+            commands = Commands(self.device)
+            commands.barrier(vk.STAGE_COMPUTE, vk.STAGE_COMPUTE)
+            record(commands)
+            commands.finish_recording()
+            start = time.perf_counter()
+            commands.run()
+            return time.perf_counter() - start
+
+        seconds(inbox.record_upload)
+        at = 0
+        while at < len(self._steps):
+            step, at = self._steps[at], at + 1
+            if isinstance(step, Launch):
+                stopwatch(
+                    at - 1,
+                    seconds(partial(self._record, launch=step, position=at - 1, locate=locate)),
+                )
+            elif step.unless is None:
+                at = step.to
+            else:
+                source, offset = locate(step.unless)
+                seconds(
+                    partial(
+                        record_read,
+                        source=source,
+                        offset=offset,
+                        count=_FLAG.nbytes,
+                        into=self._flag,
+                    )
+                )
+                at = at if self._flag.view(0, _FLAG) else step.to
 
     def _record(self, commands: Commands, launch: Launch, position: int, locate: _Locate) -> None:
         api, pipeline = self.device.api, self._pipelines[launch.kernel]

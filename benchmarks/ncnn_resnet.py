@@ -1,4 +1,4 @@
-"""The bundled ResNet-50 in the peers' own formats, with batch norm folded as their tools do."""
+"""The bundled ResNet-50 in ncnn's format, with batch norm folded as its tools do."""
 
 import os
 
@@ -22,65 +22,6 @@ def _build(params, graph):
             x = graph.conv(x, *_folded(block["spatial"]), stride, relu=True)
             x = graph.add_relu(graph.conv(x, *_folded(block["expand"]), 1, relu=False), shortcut)
     return graph.classify(x, params["classifier"]["weight"], params["classifier"]["bias"])
-
-
-class _OnnxGraph:
-    def __init__(self):
-        import onnx
-
-        self.onnx, self.nodes, self.weights = onnx, [], []
-
-    def node(self, op, *inputs, **attributes):
-        names = []
-        for value in inputs:
-            if not isinstance(value, str):
-                self.weights.append(
-                    self.onnx.numpy_helper.from_array(value, f"w{len(self.weights)}")
-                )
-            names.append(value if isinstance(value, str) else self.weights[-1].name)
-        self.nodes.append(
-            self.onnx.helper.make_node(op, names, [f"t{len(self.nodes)}"], **attributes)
-        )
-        return self.nodes[-1].output[0]
-
-    def conv(self, x, filters, bias, stride, relu):
-        x = self.node(
-            "Conv", x, filters, bias, strides=[stride] * 2, pads=[filters.shape[-1] // 2] * 4
-        )
-        return self.node("Relu", x) if relu else x
-
-    def max_pool(self, x):
-        return self.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-
-    def fork(self, x):
-        return x, x
-
-    def add_relu(self, x, y):
-        return self.node("Relu", self.node("Add", x, y))
-
-    def classify(self, x, weight, bias):
-        pooled = self.node("Flatten", self.node("GlobalAveragePool", x))
-        return self.node("Gemm", pooled, weight, bias, transB=1)
-
-
-def onnxruntime_runner(params, shape, threads):
-    import onnxruntime
-
-    graph = _OnnxGraph()
-    output, helper, float32 = _build(params, graph), graph.onnx.helper, graph.onnx.TensorProto.FLOAT
-    inputs = [helper.make_tensor_value_info("input", float32, shape)]
-    outputs = [helper.make_tensor_value_info(output, float32, None)]
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "resnet50", inputs, outputs, graph.weights),
-        opset_imports=[helper.make_opsetid("", 17)],
-        ir_version=8,
-    )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
-    return lambda x: session.run(None, {"input": x})[0]
 
 
 class _NcnnGraph:

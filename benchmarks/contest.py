@@ -1,0 +1,116 @@
+"""Times contenders fairly: a process each, one at a time, in interleaved rounds."""
+
+import multiprocessing
+import os
+import resource
+import statistics
+import time
+import traceback
+from dataclasses import dataclass, field
+
+import numpy as np
+import optree
+
+_SECONDS_PER_ROUND = 0.4
+_PAUSE = 0.12  # Long enough for the last contender's threads to stop spinning.
+_SAMPLED = 200_000
+
+
+@dataclass
+class Contender:
+    """`build(*arguments)` loads what it needs, and returns `start`. That returns `run`.
+
+    Cold start is the time of `start` and of the first `run`.
+    """
+
+    build: object
+    arguments: tuple
+    threads: int
+    #: The relative L2 error allowed against the first contender.
+    tolerance: float = 5e-5
+
+
+@dataclass
+class Result:
+    cold_start: float
+    error: float
+    rounds: list = field(default_factory=list)
+    peak_megabytes: float = 0
+
+    @property
+    def seconds(self):
+        return statistics.median(self.rounds)
+
+
+def _round(run):
+    """The median of as many calls as fit. Quick ones are timed in batches."""
+    start = time.perf_counter()
+    run()
+    once = time.perf_counter() - start
+    batch, times = max(int(2e-4 / once), 1), [once] * (once > _SECONDS_PER_ROUND)
+    while not times or time.perf_counter() - start < _SECONDS_PER_ROUND:
+        before = time.perf_counter()
+        for _ in range(batch):
+            run()
+        times.append((time.perf_counter() - before) / batch)
+    return statistics.median(times)
+
+
+def _serve(pipe, contender):
+    try:
+        start = contender.build(*contender.arguments)
+        before = time.perf_counter()
+        run = start()
+        outputs = [np.asarray(leaf).ravel() for leaf in optree.tree_leaves(run())]
+        cold_start = time.perf_counter() - before
+        pipe.send((cold_start, [np.float64(x[:: x.size // _SAMPLED | 1]) for x in outputs]))
+        while pipe.recv():
+            pipe.send(_round(run))
+        pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    except Exception:
+        pipe.send(RuntimeError(traceback.format_exc()))
+    os._exit(0)  # ncnn can crash while the interpreter shuts down.
+
+
+def _launch(contender):
+    """The child inherits an affinity, which bounds the engines that have no setting for threads."""
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
+    for name in ("STAGED", "LP", "OPENBLAS", "OMP"):
+        os.environ[f"{name}_NUM_THREADS"] = str(contender.threads)
+    context, everywhere = multiprocessing.get_context("spawn"), os.sched_getaffinity(0)
+    ours, theirs = context.Pipe()
+    os.sched_setaffinity(0, sorted(everywhere)[: contender.threads])
+    context.Process(target=_serve, args=(theirs, contender), daemon=True).start()
+    os.sched_setaffinity(0, everywhere)
+    return ours
+
+
+def _answer(pipe):
+    answer = pipe.recv()
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+def contest(contenders, rounds):
+    """A `Result` for each name. The first contender's outputs are the reference."""
+    pipes, results, expected = {}, {}, None
+    for name, contender in contenders.items():
+        pipes[name] = _launch(contender)
+        cold_start, outputs = _answer(pipes[name])
+        expected = expected or outputs
+        pairs = zip(outputs, expected, strict=True)
+        error = max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
+        if not error <= contender.tolerance:
+            raise RuntimeError(f"{name} is off by {error:.1e} on {contender.arguments}")
+        results[name] = Result(cold_start, error)
+    for _ in range(rounds):
+        for name, pipe in pipes.items():
+            time.sleep(_PAUSE)
+            pipe.send(True)
+            results[name].rounds.append(_answer(pipe))
+    for name, pipe in pipes.items():
+        pipe.send(False)
+        results[name].peak_megabytes = _answer(pipe)
+    return results

@@ -1,0 +1,272 @@
+"""What is measured. Each section returns tables: lists of rows, which are dicts by column."""
+
+import math
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import staged
+from benchmarks import engines, pieces
+from benchmarks.contest import Contender, contest
+from staged import host
+
+#: The usual shape, an odd one, and a batch of 8.
+SHAPES = {
+    "resnet50": [(1, 3, 224, 224), (3, 3, 200, 312), (8, 3, 224, 224)],
+    "bert": [(1, 128), (3, 45), (8, 128)],
+    "minilm": [(1, 128), (3, 45), (8, 128)],
+    "gpt2": [(1, 64), (3, 45), (8, 64)],
+    "detr": [(1, 3, 480, 640), (3, 3, 200, 312), (8, 3, 224, 224)],
+}
+TOLERANCES = {"float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2}
+#: The peers' narrow modes store every activation narrow, so they are held to less.
+PEER_TOLERANCE = 0.2
+#: (rows, depth, columns), from the transformers.
+MATMULS = [
+    (128, 768, 768), (128, 768, 3072), (128, 3072, 768), (45, 384, 1536), (64, 768, 50257),
+    (300, 256, 2048),
+]  # fmt: skip
+#: (side, channels, features, window, stride, groups), from ResNet-50 and MobileNetV2.
+CONVS = [
+    (224, 3, 64, 7, 2, 1), (56, 64, 256, 1, 1, 1), (56, 64, 64, 3, 1, 1), (28, 128, 128, 3, 1, 1),
+    (28, 256, 256, 3, 2, 1), (14, 256, 256, 3, 1, 1), (7, 512, 512, 3, 1, 1),
+    (7, 2048, 512, 1, 1, 1), (75, 144, 144, 3, 1, 144),
+]  # fmt: skip
+
+
+def _spelled(shape):
+    return " x ".join(map(str, shape))
+
+
+def _ours(name, shape, precision, threads, *more):
+    return Contender(
+        engines.with_staged, (name, shape, precision, *more), threads, TOLERANCES[precision]
+    )
+
+
+def _onnxruntime(options, name, shape, threads):
+    if not (options.onnx / f"{name}.onnx").exists():
+        options.onnx.mkdir(parents=True, exist_ok=True)
+        script = Path(__file__).with_name("export_onnx.py")
+        subprocess.run([sys.executable, script, options.onnx, name], check=True)
+    return Contender(engines.with_onnxruntime, (name, shape, options.onnx, threads), threads)
+
+
+def _with_mean(rows, columns):
+    means = {c: statistics.geometric_mean(row[c] for row in rows) for c in columns if c in rows[0]}
+    return [*rows, {next(iter(rows[0])): "Geometric mean", **means}]
+
+
+def models(options):
+    threads, times, ratios, costs = options.threads, [], [], []
+    has_bfloat16 = bool({"avx512bf16", "amx-bf16", "bf16"} & set(host.processor()[2]))
+    for name in options.models:
+        for shape in SHAPES[name][: options.shapes]:
+            case, openvino = f"{name} {_spelled(shape)}", (name, shape, options.onnx, threads)
+            print(case, file=sys.stderr)
+            contenders = {
+                "ONNX Runtime": _onnxruntime(options, name, shape, threads),
+                "OpenVINO": Contender(engines.with_openvino, (*openvino, "f32"), threads),
+                "jax.jit": Contender(engines.with_jax, (name, shape), threads),
+                "float32": _ours(name, shape, "float32", threads),
+                "float16": _ours(name, shape, "float16", threads),
+            }
+            if has_bfloat16:
+                contenders["bfloat16"] = _ours(name, shape, "bfloat16", threads)
+                contenders["OpenVINO bfloat16"] = Contender(
+                    engines.with_openvino, (*openvino, "bf16"), threads, PEER_TOLERANCE
+                )
+            found = contest(contenders, options.rounds)
+            ms = {engine: result.seconds * 1e3 for engine, result in found.items()}
+            peer = min(ms["ONNX Runtime"], ms["OpenVINO"])
+            times.append({"Milliseconds": case, **ms})
+            ratios.append(
+                {
+                    "Our time over the peer's": case,
+                    "float32": ms["float32"] / peer,
+                    "float16": ms["float16"] / peer,
+                    "float32 over jax.jit": ms["float32"] / ms["jax.jit"],
+                }
+            )
+            if has_bfloat16:
+                ratios[-1]["bfloat16"] = ms["bfloat16"] / ms["OpenVINO bfloat16"]
+            if shape == SHAPES[name][0]:
+                costs.append(
+                    {
+                        "Start and memory": name,
+                        "Cold start, s": found["float32"].cold_start,
+                        "Over jax.jit's": found["float32"].cold_start / found["jax.jit"].cold_start,
+                        **{f"{e}, peak MB": found[e].peak_megabytes for e in list(found)[:5]},
+                    }
+                )
+    return [_with_mean(ratios, list(ratios[0])[1:]), times, costs]
+
+
+def threads(options):
+    rows = []
+    for name in options.models:
+        shape, contenders = SHAPES[name][0], {}
+        for count in (1, options.threads):
+            contenders["peer", count] = _onnxruntime(options, name, shape, count)
+            contenders["ours", count] = _ours(name, shape, "float32", count)
+        found = contest(contenders, options.rounds)
+        ours, peer = (
+            found[e, 1].seconds / found[e, options.threads].seconds for e in ("ours", "peer")
+        )
+        title = f"Speed-up on {options.threads} threads"
+        rows.append({title: name, "staged": ours, "ONNX Runtime": peer, "Ratio": ours / peer})
+    return [_with_mean(rows, ["Ratio"])]
+
+
+def guard(options):
+    rows = []
+    for name in ("resnet50", "bert"):
+        contenders = {
+            action: _ours(name, SHAPES[name][0], "float16", options.threads, "cpu", action)
+            for action in ("ignore", "raise")
+        }
+        found = contest(contenders, 8 * options.rounds)
+        pairs = zip(found["raise"].rounds, found["ignore"].rounds, strict=True)
+        cost = statistics.median(on / off for on, off in pairs) - 1
+        rows.append({"The range guard": name, "Time added, %": 100 * cost})
+    return [rows]
+
+
+def calibration(options):
+    model = staged.models.load("bert")
+    args = staged.freeze(model.params), *model.example_inputs()
+    before = staged.precision_report(model.apply, *args)
+    start = time.perf_counter()
+    policy = staged.calibrate(model.apply, [args], tolerance=before.outputs[0].error / 2)
+    seconds = time.perf_counter() - start
+    after = staged.precision_report(model.apply, *args, precision=policy)
+    widened = sum(site.flops for site in after.sites if site.dtype == "float32")
+    row = {
+        "Calibrating to half the error": "bert",
+        "Seconds": seconds,
+        "Error before": before.outputs[0].error,
+        "Error after": after.outputs[0].error,
+        "FLOPs widened, %": 100 * widened / sum(site.flops for site in after.sites),
+    }
+    return [[row]]
+
+
+def _both(options, build, peer, *arguments):
+    contenders = {e: Contender(build, (e, *arguments), options.threads) for e in (peer, "staged")}
+    found = contest(contenders, options.rounds)
+    return found["staged"].seconds, found[peer].seconds
+
+
+def _bandwidth(options):
+    return pieces.STREAMED_BYTES / min(_both(options, pieces.read_bandwidth, "numpy"))
+
+
+def decoding(options):
+    tokens, rows = 32, []
+    params = staged.models.load("gpt2").params
+    matrices = [
+        layer[n]["weight"] for layer in params["layers"] for n in ("qkv", "attended", "up", "down")
+    ]
+    weights = sum(x.size for x in [*matrices, params["words"]])
+    contenders = {
+        precision: Contender(engines.decoding, (precision, tokens), options.threads, 0)
+        for precision in ("float32", "float16")
+    }
+    bandwidth, found = _bandwidth(options), contest(contenders, options.rounds)
+    for precision, size in ("float32", 4), ("float16", 2):
+        rate = tokens / found[precision].seconds
+        rows.append(
+            {
+                "GPT-2 decoding": precision,
+                "Tokens/s": rate,
+                "Over float32": found["float32"].seconds / found[precision].seconds,
+                "Weights, GB/s": rate * weights * size / 1e9,
+                "Measured bandwidth, GB/s": bandwidth / 1e9,
+                "Share, %": 100 * rate * weights * size / bandwidth,
+            }
+        )
+    return [rows]
+
+
+def layers(options):
+    count = options.threads
+    spin = contest({"": Contender(pieces.fma_peak, (count,), count)}, options.rounds)[""]
+    peak = 2 * count * pieces.FMA_STEPS * pieces.FMA_CHAINS * pieces.fma_lanes() / spin.seconds
+    rows = [{"Layers with frozen weights": "Measured FMA peak", "GFLOP/s": peak / 1e9}]
+
+    def add(title, flops, build, *arguments):
+        ours = Contender(build, ("staged", *arguments), count)
+        contest({"NumPy": Contender(build, ("numpy", *arguments), count), "": ours}, 0)
+        rate = flops / contest({"": ours}, options.rounds)[""].seconds
+        rows.append(
+            dict(zip([*rows[0], "Share, %"], (title, rate / 1e9, 100 * rate / peak), strict=True))
+        )
+
+    for sizes in MATMULS:
+        add(f"matmul {_spelled(sizes)}", 2 * math.prod(sizes), pieces.matmul, *sizes, 1)
+    for sizes in CONVS:
+        side, channels, features, window, stride, groups = sizes
+        kind = "depthwise" if groups > 1 else "conv"
+        title = (
+            f"{kind} {window} x {window} / {stride}, {channels} to {features}, on {side} x {side}"
+        )
+        flops = 2 * math.ceil(side / stride) ** 2 * channels // groups * features * window**2
+        add(title, flops, pieces.conv, *sizes)
+    return [rows]
+
+
+def functions(options):
+    shape, bandwidth, fused, plain = (4096, 1024), _bandwidth(options), [], []
+    for name in pieces.MEMORY_BOUND:
+        ours, peer = _both(options, pieces.memory_bound, "jax", name, shape)
+        moved = 4 * math.prod(shape) * (1 if name == "column sums" else 2)
+        fused.append(
+            {
+                f"On {_spelled(shape)}": name,
+                "ms": ours * 1e3,
+                "Over jax.jit": ours / peer,
+                "Over memory's read bandwidth, %": 100 * moved / ours / bandwidth,
+            }
+        )
+    for side in (16, 64, 128, 256, 512, 1000, 2048):
+        ours, peer = _both(options, pieces.matmul, "numpy", side, side, side)
+        row = {"staged, µs": ours * 1e6, "NumPy, µs": peer * 1e6, "Ratio": ours / peer}
+        plain.append({"A matmul of plain arrays": _spelled([side] * 2), **row})
+    ours, peer = _both(options, pieces.small_call, "jax")
+    call = {"staged, µs": ours * 1e6, "jax.jit, µs": peer * 1e6, "Ratio": ours / peer}
+    return [fused, plain, [{"A call": "two small arrays", **call}]]
+
+
+def vulkan(options):
+    name, count = "resnet50", options.threads
+    shape = SHAPES[name][0]
+    contenders = {
+        "staged float32": _ours(name, shape, "float32", count, "vulkan"),
+        "staged float16": _ours(name, shape, "float16", count, "vulkan"),
+        "ncnn float32": Contender(engines.with_ncnn, (name, shape, count, False), count),
+        "ncnn float16": Contender(
+            engines.with_ncnn, (name, shape, count, True), count, PEER_TOLERANCE
+        ),
+    }
+    found = contest(contenders, options.rounds)
+    peer = min(result.seconds for engine, result in found.items() if engine.startswith("ncnn"))
+    device = staged.compile(lambda: 0, target="vulkan").lower().target
+    return [
+        [
+            {
+                f"ResNet-50 on {device}": engine,
+                "ms": result.seconds * 1e3,
+                "Over the faster ncnn": result.seconds / peer,
+                "Cold start, s": result.cold_start,
+            }
+            for engine, result in found.items()
+        ]
+    ]
+
+
+SECTIONS = {
+    section.__name__: section
+    for section in (models, threads, decoding, layers, functions, guard, calibration, vulkan)
+}

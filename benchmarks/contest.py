@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import optree
 
-_SECONDS_PER_ROUND = 0.4
+_SECONDS_PER_ROUND = 0.25
 _PAUSE = 0.12  # Long enough for the last contender's threads to stop spinning.
 _SAMPLED = 200_000
 

@@ -52,7 +52,8 @@ def apply(params: Any, pixel_values: Any) -> tuple[Any, Any]:
     """For normalised images [N, 3, height, width]: logits [N, 100, 92], of which the last means
     no object, and boxes [N, 100, 4] as centre and size, in shares of the image."""
     with named_scope("backbone"):
-        x = resnet.features(params["backbone"], pixel_values)
+        # The boxes magnify rounding in these stages: on photos it reached 1e-2 in float16.
+        x = resnet.features(params["backbone"], pixel_values, exact_stages=2)
         x = nn.conv(x, params["projection"]["weight"], params["projection"]["bias"])
     count, _, height, width = x.shape
     memory, places = snp.moveaxis(x, 1, -1).reshape(count, -1, _WIDTH), _positions(height, width)

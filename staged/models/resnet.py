@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import staged.numpy as snp
 from staged import nn
 from staged.models.checkpoints import Tensors
 from staged.models.layers import read_conv_norm, read_pair
-from staged.precision.scopes import named_scope
+from staged.precision.scopes import full_precision, named_scope
 
 CLASSES, FEATURES = 1000, 2048
 _STAGES = ((3, 256), (4, 512), (6, 1024), (3, 2048))  # Blocks, and their channels.
@@ -30,13 +31,18 @@ def _bottleneck(block: Any, x: Any, stride: int) -> Any:
     return nn.relu(snp.add(_conv_norm(block["expand"], x), shortcut))
 
 
-def features(params: Any, pixel_values: Any) -> Any:
-    with named_scope("stem"):
+def features(params: Any, pixel_values: Any, exact_stages: int = 0) -> Any:
+    """The stem and the first `exact_stages` stages, if there are any, are never narrowed."""
+
+    def precision(depth: int) -> AbstractContextManager[None]:
+        return full_precision if depth < exact_stages else nullcontext()
+
+    with named_scope("stem"), precision(0):
         x = nn.relu(_conv_norm(params["stem"], pixel_values, stride=2))
         x = nn.max_pool(x, 3, stride=2, padding=1)
     for depth, stage in enumerate(params["stages"]):
         for position, block in enumerate(stage):
-            with named_scope(f"stage{depth}/block{position}"):
+            with named_scope(f"stage{depth}/block{position}"), precision(depth):
                 x = _bottleneck(block, x, stride=2 if depth and not position else 1)
     return x
 

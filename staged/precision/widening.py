@@ -61,6 +61,8 @@ def range_error(found: Sequence[Offence]) -> RangeError:
         "use staged.full_precision, or pass the function's .policy as its precision.",
         first.source,
     )
+    if first.magnitude < 1:
+        error._hints.append("If the row is one of weights, staged.freeze has it scaled instead.")
     error._hints += [f"Also at {other.source}: {other}" for other in others[:_MOST_LISTED]]
     if len(others) > _MOST_LISTED:
         error._hints.append(f"And at {len(others) - _MOST_LISTED} more sites.")

@@ -19,7 +19,7 @@ from staged.lower.pipeline import Lowering
 from staged.numpy._promotion import number_as
 from staged.program import NativeCode
 from staged.resident import DeviceArray
-from staged.runtime import Executable, Runner, Stopwatch
+from staged.runtime import Executable, Runner, Stopwatch, upload
 from staged.runtime.cpu.executable import CpuExecutable
 from staged.runtime.vulkan.device import shared_device
 from staged.runtime.vulkan.executable import VulkanExecutable
@@ -64,7 +64,7 @@ class Loaded:
         """Donated arguments are copied, and stay as they are."""
         runner = self._runner(leaves)
         assert self._executable is not None
-        copies = [self._executable.upload(np.asarray(leaves[at])) for at in self._donated]
+        copies = [upload(self._executable, np.asarray(leaves[at])) for at in self._donated]
         runner.timed(self._arrays(leaves), copies, stopwatch)
 
     def _checked(self, results: list[Any], overwritten: bool) -> list[Any]:
@@ -117,7 +117,7 @@ def _take_buffers(leaves: list[Any], executable: Executable) -> list[Any]:
     handles = [leaf for leaf in leaves if isinstance(leaf, DeviceArray)]
     if len(set(handles)) != len(handles):
         raise ArgumentError("the same array is donated twice in one call")
-    copies = iter([executable.upload(leaf) for leaf in leaves if isinstance(leaf, np.ndarray)])
+    copies = iter([upload(executable, leaf) for leaf in leaves if isinstance(leaf, np.ndarray)])
     return [x._take(executable) if isinstance(x, DeviceArray) else next(copies) for x in leaves]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from staged.errors import ArgumentError
 from staged.ir.dtypes import DType, NDArray, Shape
 from staged.ir.graph import TensorType
-from staged.runtime import Executable
+from staged.runtime import Executable, upload
 
 
 class DeviceArray:
@@ -46,7 +46,7 @@ class DeviceArray:
         with self._taking:
             self._check_alive()
             same_memory = executable.memory == self._executable.memory
-            buffer = self._buffer if same_memory else executable.upload(np.asarray(self))
+            buffer = self._buffer if same_memory else upload(executable, np.asarray(self))
             self._buffer = None
             return buffer
 

@@ -74,6 +74,10 @@ class CpuTarget(Target):
         return self.architecture == "aarch64" or "fma" in self.features
 
     @property
+    def multiplies_bfloat16(self) -> bool:
+        return "avx512bf16" in self.features and self.vector_bytes == 64
+
+    @property
     def converts_float16(self) -> bool:
         return self.architecture == "aarch64" or "f16c" in self.features
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import Graph, Node
+from staged.ir.graph import Graph, Node, Var
 from staged.ir.interpreter import interpret
 from staged.ir.literal import Literal
 from staged.ops.guard import Alarm, check_watch, watch
@@ -38,17 +38,27 @@ def prepare_weights(
     with _lock:
         found = {key: weight for key in keys if (weight := _resident.get(key)) is not None}
     missing = {key: var for key, var in zip(keys, prepare.outputs, strict=True) if key not in found}
+    buffers = executable.allocate([var.type for var in missing.values()])
+    unwritten = dict(zip(missing.values(), buffers, strict=True))
     alarms: list[Alarm] = []
 
-    def check(node: Node, results: list[NDArray]) -> None:
+    def keep(variables: Sequence[Var], arrays: Sequence[NDArray]) -> None:
+        for var, array in zip(variables, arrays, strict=True):
+            if var in unwritten:
+                executable.write(unwritten.pop(var), array)
+
+    def inspect(node: Node, results: list[NDArray]) -> None:
+        """Each weight is written as soon as it exists, so that few are held twice."""
+        keep(node.outputs, results)
         if node.primitive is watch:
             alarms.extend(check_watch(node.params["fits"], *results))
 
-    values = interpret(Graph.pruned(prepare.inputs, prepare.nodes, missing.values()), inputs, check)
-    if alarms:  # Before any upload, so that a resident weight is one that has passed.
+    keep(prepare.inputs, inputs)
+    needed = Graph.pruned(prepare.inputs, prepare.nodes, missing.values())
+    interpret(Graph(needed.inputs, needed.nodes, ()), inputs, inspect)
+    if alarms:  # Before they are shared, so that a resident weight is one that has passed.
         raise OutOfRange(alarms, in_weights=True, overwritten=False)
-    for key in reversed(missing):
-        found[key] = executable.upload(values.pop())
+    found.update(zip(missing, buffers, strict=True))
     with _lock:
         _resident.update(found)
     return [found[key] for key in keys]

@@ -15,7 +15,7 @@ def interpret(
 ) -> list[NDArray]:
     """`inspect` is shown the results of each node, but not of those in nested graphs."""
     values = dict(zip(graph.inputs, arguments, strict=True))
-    last_use = {var: node for node in graph.nodes for var in node.inputs}
+    last_use = {var: node for node in graph.nodes for var in (*node.inputs, *node.outputs)}
     for var in graph.outputs:
         last_use.pop(var, None)
     for node in graph.nodes:
@@ -23,7 +23,7 @@ def interpret(
         if inspect is not None:
             inspect(node, results)
         values.update(zip(node.outputs, results, strict=True))
-        for var in node.inputs:
+        for var in (*node.inputs, *node.outputs):
             if last_use.get(var) is node:
                 values.pop(var, None)
     return [values[var] for var in graph.outputs]

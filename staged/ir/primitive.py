@@ -6,11 +6,11 @@ import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from staged.errors import ShapeError
+from staged.errors import InternalError, ShapeError
 from staged.ir.dtypes import NDArray, Shape
 from staged.ir.graph import TensorType
 from staged.ir.index import Axis, Coords
@@ -28,6 +28,7 @@ class Kind(enum.Enum):
     VIEW = "picks elements of its operands without arithmetic"
     REDUCTION = "combines elements along axes"
     CONTRACTION = "sums products of two operands"
+    TILE = "computes a small tile of elements together, in a kernel of its own"
     UPDATE = "changes some elements of its first operand"
     CALL = "runs nested graphs"
     CONTROL = "marks a loop or a branch whose nested graphs have been inlined"
@@ -63,6 +64,11 @@ class Operand:
 
     type: TensorType
     at: Callable[[Coords], Expr]
+
+
+def no_meaning(*args: Any, **params: Any) -> NoReturn:
+    """The `evaluate` of what only lowering introduces, and never interprets."""
+    raise InternalError("a primitive that has no meaning of its own was interpreted")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -104,6 +110,8 @@ class Primitive:
     batching: Callable[..., Any] | None = None
     #: Whether it must run where it stands, at every call: never folded, prepared or hoisted.
     pinned: bool = False
+    #: For a tile: the axes of the result whose coordinates the index rule needs as constants.
+    tile: Shape = ()
 
     def result_types(
         self, types: Sequence[TensorType], params: Mapping[str, Any]

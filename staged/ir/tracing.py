@@ -283,11 +283,18 @@ def name_arguments(error: StagedError, operands: Sequence[Array]) -> None:
             error._hints.append(f"The {operand._var.type} is the argument {operand._var.name}.")
 
 
+class _Sealed(np.ndarray[Any, Any]):
+    """The memory of a snapshot."""
+
+
 def snapshot(array: NDArray) -> NDArray:
     """A row-major copy that nothing can change. A snapshot is its own snapshot."""
     if _is_snapshot(array):
         return array
-    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+    # In NumPy's memory, which it takes in huge pages, behind a view that cannot be made writeable.
+    owner = _Sealed(array.nbytes, np.uint8)
+    np.asarray(owner).view(array.dtype).reshape(array.shape)[...] = array
+    return np.frombuffer(memoryview(owner).toreadonly(), array.dtype).reshape(array.shape)
 
 
 def _is_snapshot(array: NDArray) -> bool:
@@ -296,7 +303,8 @@ def _is_snapshot(array: NDArray) -> bool:
         if owner.flags.writeable:  # Unpickled arrays write into their bytes object.
             return False
         owner = owner.base
-    return isinstance(owner, bytes) and array.flags.c_contiguous
+    is_sealed = isinstance(owner, memoryview) and isinstance(owner.obj, _Sealed)
+    return (is_sealed or isinstance(owner, bytes)) and array.flags.c_contiguous
 
 
 def _same_contents(kept: NDArray, array: NDArray) -> bool:

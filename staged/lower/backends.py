@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -9,15 +10,20 @@ from staged import machine_code
 from staged.errors import TargetError
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
-from staged.lower.kernel import Kernel
+from staged.ir.graph import Node
+from staged.ir.index import unravel
+from staged.lower.builder import Builder
+from staged.lower.fusion.attention import BlockRows
+from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.llvm.emit import emit_module
-from staged.lower.loops import Loops, most_iterations
+from staged.lower.loops import Loops, Memory, most_iterations
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules import blocking, general, gpu_tile, simd_tile
-from staged.lower.schedules.evaluation import Machine, Writer
+from staged.lower.schedules.evaluation import Machine, Writer, memories
 from staged.lower.spirv.emit import emit_shader, group_counts
 from staged.lower.spirv.memory import bindings_of
 from staged.lower.spirv.module import Module
+from staged.ops import contractions
 from staged.program import NativeCode, Shader
 from staged.target import CpuTarget, Target, VulkanProfile, VulkanTarget
 
@@ -26,8 +32,12 @@ class Backend(Protocol):
     machine: Machine
     #: The forms that `text` can print, from the earliest to the last.
     forms: tuple[str, ...]
+    #: The operands for which a convolution may use Winograd's algorithm.
+    winograd_dtypes: tuple[DType, ...]
+    #: How many rows of attention a task takes. None where its kernels stay apart.
+    block_rows: BlockRows | None
 
-    def panel_width(self, columns: int, dtype: DType) -> int: ...
+    def panel(self, node: Node, frozen: bool) -> Panel: ...
 
     def tile(self, writer: Writer) -> None: ...
 
@@ -46,11 +56,26 @@ def backend_for(target: Target) -> Backend:
     return _Vulkan(target.profile or VulkanProfile())
 
 
-def schedule(backend: Backend, kernel: Kernel, name: str) -> Loops:
-    writer = Writer(kernel, backend.machine)
-    write = backend.tile if kernel.panel else general.choose(kernel, backend.machine.lanes)
-    write(writer)
-    return writer.finish(name)
+def schedule(backend: Backend, kernel: Kernel | Blocked, name: str) -> Loops:
+    machine, builder = backend.machine, Builder(backend.machine.index_dtype)
+
+    def write(stage: Kernel, buffers: list[Memory]) -> None:
+        steps = backend.tile if stage.panel else general.choose(stage, machine)
+        steps(Writer(stage, machine, builder, buffers))
+
+    if isinstance(kernel, Kernel):
+        write(kernel, buffers := memories([kernel], machine))
+        return builder.finish(name, buffers)
+    buffers = memories(kernel.stages, machine)
+    buffers[kernel.shared :] = [builder.scratch(m.dtype, m.size) for m in buffers[kernel.shared :]]
+    grid = kernel.batch.size, kernel.blocks
+    batch, block = unravel(builder.tasks(grid[0] * grid[1]), grid)
+    builder.bind(kernel.batch, batch)
+    builder.bind(kernel.start, (block * kernel.height).clamp(0, kernel.start.size - 1))
+    for stage in kernel.stages:
+        with builder.tasks_in_turn():
+            write(stage, buffers)
+    return builder.finish(name, buffers[: kernel.shared])
 
 
 class _Cpu:
@@ -63,12 +88,16 @@ class _Cpu:
             index_dtype=dtypes.INT64,
             half=HalfSupport.ROUNDING if target.converts_float16 else HalfSupport.NONE,
             grain=16384,
-            masks=True,
+            is_simd=True,
             row_cache=target.l2_bytes // 32,
         )
+        # A bfloat16 instruction with twice the speed leaves Winograd too little to gain.
+        self.winograd_dtypes: tuple[DType, ...] = (dtypes.FLOAT32, dtypes.FLOAT16)
+        self.winograd_dtypes += () if target.multiplies_bfloat16 else (dtypes.BFLOAT16,)
+        self.block_rows: BlockRows | None = functools.partial(blocking.attention_rows, target)
 
-    def panel_width(self, columns: int, dtype: DType) -> int:
-        return blocking.panel_width(self._target, columns, dtype)
+    def panel(self, node: Node, frozen: bool) -> Panel:
+        return blocking.choose_panel(self._target, node, frozen)
 
     def tile(self, writer: Writer) -> None:
         simd_tile.contraction(writer, self._target)
@@ -88,16 +117,23 @@ class _Cpu:
 
 class _Vulkan:
     forms: tuple[str, ...] = ("spirv",)
+    winograd_dtypes: tuple[DType, ...] = ()
+    block_rows: BlockRows | None = None
     machine = Machine(
-        lanes=4, index_dtype=dtypes.INT32, half=HalfSupport.EXACT, grain=1, masks=False, row_cache=0
+        lanes=4,
+        index_dtype=dtypes.INT32,
+        half=HalfSupport.EXACT,
+        grain=1,
+        is_simd=False,
+        row_cache=0,
     )
 
     def __init__(self, profile: VulkanProfile) -> None:
         self._profile = profile
         self._modules: dict[str, Module] = {}
 
-    def panel_width(self, columns: int, dtype: DType) -> int:
-        return gpu_tile.panel_width(columns)
+    def panel(self, node: Node, frozen: bool) -> Panel:
+        return Panel(gpu_tile.panel_width(contractions.extents(node)[2]))
 
     def tile(self, writer: Writer) -> None:
         gpu_tile.contraction(writer)

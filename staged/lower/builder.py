@@ -37,13 +37,32 @@ class Builder:
         self._numbers = itertools.count()
         self._known: dict[Any, Value] = {}
         self._axes: dict[Axis, Value] = {}
+        self._turns: list[tuple[Value, int]] | None = None
         self._scratch: list[Memory] = []
         self._task, self._tasks = self._new_value(index_dtype, 1, 0), 1
 
     def tasks(self, count: int) -> Index:
         """Divides the launch into `count` independent tasks, and returns this one's number."""
-        self._tasks = count
-        return self.as_index(self._task, count)
+        if self._turns is None:
+            self._tasks = count
+            return self.as_index(self._task, count)
+        counter = self._new_value(self.index_dtype, 1, len(self._blocks))
+        self._blocks.append(_Block())
+        self._turns.append((counter, count))
+        return self.as_index(counter, count)
+
+    @property
+    def is_parallel(self) -> bool:
+        return self._turns is None
+
+    @contextmanager
+    def tasks_in_turn(self) -> Iterator[None]:
+        """Within it, `tasks` starts a loop, so that a whole schedule runs as part of one task."""
+        self._turns = []
+        yield
+        ((counter, count),), self._turns, body = self._turns, None, self._leave()
+        stop = self.constant(count, self.index_dtype)
+        self._blocks[-1].statements.append(loops.For(counter, stop, count, (), (), (), body))
 
     def scratch(self, dtype: DType, size: int) -> Memory:
         self._scratch.append(Memory(f"scratch{len(self._scratch)}", dtype, size, written=True))
@@ -149,6 +168,9 @@ class Builder:
         self._axes[axis] = value
         return axis.index
 
+    def bind(self, axis: Axis, index: Index) -> None:
+        self._axes[axis] = self.value_of(index)
+
     def value_of(self, index: Index | int) -> Value:
         index = ZERO + index
         terms = [(self._atom(atom), factor) for atom, factor in index.terms]
@@ -204,6 +226,13 @@ class Builder:
             self._define(key, dtype, lanes, depth, lambda v: loops.Load(v, address))
         return self._known[key]
 
+    def load_pairs(self, memory: Memory, index: Index, lanes: int = 1) -> Value:
+        """16-bit elements, two to a lane."""
+        value = self._new_value(dtypes.UINT32, lanes, len(self._blocks) - 1)
+        address = self._address(memory, index, 2 * lanes, 2 * lanes)
+        self._blocks[-1].statements.append(loops.Load(value, address))
+        return value
+
     def store(self, memory: Memory, index: Index, value: Value, active: int = 0) -> None:
         address = self._address(memory, index, value.lanes, active or value.lanes)
         self._blocks[-1].statements.append(loops.Store(address, value))
@@ -211,8 +240,11 @@ class Builder:
     def raise_to(self, memory: Memory, index: Index, value: Value) -> None:
         """An atomic maximum with an int32 that is not negative."""
         with self.when(value > 0):
-            address = self._address(memory, index, 1, 1)
-            self._blocks[-1].statements.append(loops.Store(address, value, raises=True))
+            self.atomic("max", memory, index, value)
+
+    def atomic(self, op: str, memory: Memory, index: Index, value: Value) -> None:
+        address = self._address(memory, index, 1, 1)
+        self._blocks[-1].statements.append(loops.Store(address, value, op))
 
     def prefetch(self, memory: Memory, index: Index) -> None:
         address = self._address(memory, index, 1, 1)

@@ -12,24 +12,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from staged.errors import InternalError
 from staged.ir.dtypes import INT32
 from staged.ir.graph import Graph, Node, Var
-from staged.ir.primitive import Kind, Primitive
+from staged.ir.primitive import Kind, Primitive, no_meaning
 from staged.ops import control, elementwise, indexing, views
 from staged.passes.fold import fold
 from staged.passes.rewrite import Rewriter, rewrite
 from staged.passes.simplify import simplify
 
 
-def _no_meaning(*args: Any, **params: Any) -> NoReturn:
-    raise InternalError("a marker of control flow was interpreted")
-
-
 def _marker(name: str, infer: Callable[..., Any]) -> Primitive:
-    return Primitive(name, Kind.CONTROL, infer, _no_meaning, several_results=True, pinned=True)
+    return Primitive(name, Kind.CONTROL, infer, no_meaning, several_results=True, pinned=True)
 
 
 carry = _marker("carry", lambda *enclosing, types, loop: types)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from staged.errors import InternalError
 from staged.ir import dtypes, scalar
 from staged.ir.dtypes import DType
-from staged.ir.index import ZERO, Axis, Index, volume
+from staged.ir.index import ZERO, Axis, Index, ceil_div, volume
 from staged.ir.scalar import Expr
 
 
@@ -27,20 +28,28 @@ class Store:
     value: Expr
 
 
+class Panel(NamedTuple):
+    """How a contraction's right operand is packed: [batch, panel, depth, column in the panel]."""
+
+    width: int
+    #: Whether two steps of depth lie side by side, for an instruction that takes bfloat16 pairs.
+    pairs: bool = False
+
+
 @dataclass(frozen=True, repr=False)
 class Kernel:
     """Performs `stores` at every point of `axes` and `inner`.
 
     Reductions depend on `axes` alone, so each is computed once for all of `inner`: a row.
-    If `panel` is not 0, `axes` is (batch, row, column), and the one reduction is a contraction
-    whose right operand is packed in panels of that many columns.
+    If there is a `panel`, `axes` is (batch, row, column), and the one reduction is a contraction
+    whose right operand is packed in such panels.
     """
 
     axes: tuple[Axis, ...]
     inner: tuple[Axis, ...]
     buffers: tuple[Buffer, ...]
     stores: tuple[Store, ...]
-    panel: int = 0
+    panel: Panel | None = None
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -71,8 +80,9 @@ class Kernel:
     def flops(self) -> int:
         """Each op on floats counts once at each point where it differs."""
         uncounted = ("constant", "load", "convert", "watch", "select", "lookup")
+        own = {*self.axes, *self.inner, *(axis for expr in self.reductions for axis in expr.bound)}
         return sum(
-            volume(expr.free_axes) * volume(expr.bound)
+            volume(expr.free_axes & own) * volume(expr.bound) * (2 if expr.op == "fma" else 1)
             for expr in self.exprs
             if dtypes.is_float(expr.dtype) and expr.op not in uncounted
         )
@@ -109,6 +119,73 @@ class Kernel:
         return "\n".join(_lines(self))
 
 
+@dataclass(frozen=True, repr=False)
+class Blocked:
+    """Kernels that run in turn on each block of `height` rows, from `start`, of each `batch`.
+
+    Their indices use those two axes. Of their buffers, the first `shared` are the launch's, and the
+    others are scratch that holds one block.
+    """
+
+    batch: Axis
+    start: Axis
+    height: int
+    stages: tuple[Kernel, ...]
+    shared: int
+    is_copy = False
+
+    @property
+    def blocks(self) -> int:
+        """The last one moves back to overlap the one before, so that it is whole."""
+        return ceil_div(self.start.size - 1, self.height) + 1
+
+    @property
+    def watched(self) -> list[int]:
+        return [number for stage in self.stages for number in stage.watched]
+
+    @property
+    def summary(self) -> str:
+        rows, columns = self.start.size + self.height - 1, self.stages[0].axes[2].size
+        return f"attention {self.batch.size}x{rows}x{columns}"
+
+    @property
+    def flops(self) -> int:
+        return self.batch.size * self.blocks * sum(stage.flops for stage in self.stages)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(b.size * b.dtype.itemsize for b in self.stages[0].buffers[: self.shared])
+
+    def __repr__(self) -> str:
+        title = f"for each batch < {self.batch.size}, and each {self.height} rows from start:"
+        return "\n".join([title, *(f"  {line}" for stage in self.stages for line in _lines(stage))])
+
+
+def reindexed(
+    kernel: Kernel,
+    values: Mapping[Axis, Index],
+    renamed: Callable[[tuple[Axis, ...]], tuple[Axis, ...]] = tuple,
+    access: Callable[[int, Index], tuple[int, Index]] = lambda buffer, index: (buffer, index),
+) -> Kernel:
+    """With `values` put into every index, and then each use of a buffer passed through `access`."""
+    rebuilt: dict[Expr, Expr] = {}
+    for expr in kernel.exprs:
+        detail, index = expr.detail, expr.index and expr.index.substitute(values)
+        if index is not None and expr.op in ("load", "watch"):
+            detail, index = access(detail, index)
+        args = (rebuilt[arg] for arg in expr.args)
+        rebuilt[expr] = scalar.make(
+            expr.op, expr.dtype, *args, index=index, bound=renamed(expr.bound), detail=detail
+        )
+    stores = [
+        Store(*access(s.buffer, s.index.substitute(values)), rebuilt[s.value])
+        for s in kernel.stores
+    ]
+    return replace(
+        kernel, axes=renamed(kernel.axes), inner=renamed(kernel.inner), stores=tuple(stores)
+    )
+
+
 def merge_axes(kernel: Kernel) -> Kernel:
     """Joins neighbouring axes that every index runs through in order, for longer loops."""
     indices = {store.index for store in kernel.stores}
@@ -135,20 +212,7 @@ def merge_axes(kernel: Kernel) -> Kernel:
     def renamed(nest: tuple[Axis, ...]) -> tuple[Axis, ...]:
         return tuple(grown.get(axis, axis) for axis in nest if axis not in absorbed)
 
-    rebuilt: dict[Expr, Expr] = {}
-    for expr in kernel.exprs:
-        rebuilt[expr] = scalar.make(
-            expr.op,
-            expr.dtype,
-            *(rebuilt[arg] for arg in expr.args),
-            index=None if expr.index is None else expr.index.substitute(values),
-            bound=renamed(expr.bound),
-            detail=expr.detail,
-        )
-    stores = [Store(s.buffer, s.index.substitute(values), rebuilt[s.value]) for s in kernel.stores]
-    return replace(
-        kernel, axes=renamed(kernel.axes), inner=renamed(kernel.inner), stores=tuple(stores)
-    )
+    return reindexed(kernel, values, renamed)
 
 
 def verify_kernel(kernel: Kernel) -> None:
@@ -164,7 +228,8 @@ def verify_kernel(kernel: Kernel) -> None:
             raise InternalError(f"b{number}[{index}] does not fit its buffer in\n{kernel}")
     loops = {*kernel.axes, *kernel.inner}
     for store in kernel.stores:
-        covered = kernel.is_update or volume(loops) == kernel.buffers[store.buffer].size
+        written = volume(loops) * sum(other.buffer == store.buffer for other in kernel.stores)
+        covered = kernel.is_update or written == kernel.buffers[store.buffer].size
         if not store.value.free_axes <= loops or not covered:
             raise InternalError(f"the axes do not cover b{store.buffer} in\n{kernel}")
     if any(not expr.free_axes <= set(kernel.axes) for expr in kernel.reductions):
@@ -177,7 +242,7 @@ def _declare(axes: tuple[Axis, ...]) -> str:
 
 def _lines(kernel: Kernel) -> Iterator[str]:
     row = f" in rows of [{_declare(kernel.inner)}]" if kernel.inner else ""
-    panels = f" in panels of {kernel.panel}" if kernel.panel else ""
+    panels = f" in panels of {kernel.panel.width}" if kernel.panel else ""
     yield f"over [{_declare(kernel.axes)}]{row}{panels}:"
     names: dict[Expr, str] = {}
     numbers = itertools.count()

@@ -10,8 +10,9 @@ buffers: a load widens, and a store narrows.
     eq ne lt le select             only `ne` holds for NaN
     convert bitcast                a float converted to an integer is in range
     round_half                     to the nearest float16; only where the target has it
+    dot_pairs                      `c` plus the products of the bfloat16 pairs in `a` and `b`
     any                            whether any lane of a boolean vector holds
-    splat vector lane shuffle      `detail` is the lane, or the lanes, to take
+    splat vector lane shuffle      `detail` is the lane, or the lanes, to take from one source or two
 """
 
 from __future__ import annotations
@@ -152,7 +153,10 @@ class Memory:
 
 @dataclass(frozen=True)
 class Address:
-    """Elements `offset + displacement` and onwards. Lanes from `active` on are masked off."""
+    """Elements `offset + displacement` and onwards. Lanes from `active` on are masked off.
+
+    A load of twice as many 16-bit elements as it has lanes takes them in pairs.
+    """
 
     memory: Memory
     offset: Value
@@ -184,8 +188,8 @@ class Load:
 class Store:
     address: Address
     value: Value
-    #: Whether it is an atomic maximum of one int32 with what is there.
-    raises: bool = False
+    #: For one int32 that other tasks use too: "store", or "max" with what is there.
+    atomic: str = ""
 
 
 @dataclass(frozen=True)
@@ -295,6 +299,8 @@ def _is_well_typed(statement: Statement) -> bool:
     match statement:
         case Op(name="select"):
             return statement.args[0].dtype == dtypes.BOOL and _alike(*statement.args[1:])
+        case Op(name="dot_pairs"):
+            return _alike(*statement.args[:2])
         case Op():
             return _alike(*statement.args)
         case Store(address=address, value=value):
@@ -320,8 +326,8 @@ def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}{_declare(result)} = {name}({', '.join(map(str, shown))})"
             case Load(result, address):
                 yield f"{indent}{_declare(result)} = {address}"
-            case Store(address, value, raises):
-                yield f"{indent}{address} {'max=' if raises else '='} {value}"
+            case Store(address, value, atomic):
+                yield f"{indent}{address} = {f'atomic {atomic} ' if atomic else ''}{value}"
             case Prefetch(address):
                 yield f"{indent}prefetch {address}"
             case If(condition, nested):

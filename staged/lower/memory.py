@@ -10,7 +10,7 @@ from staged.ir.graph import Var
 from staged.ir.index import ceil_div
 from staged.lower.coalescing import Buffers
 from staged.lower.fusion import Fused
-from staged.lower.kernel import Kernel
+from staged.lower.kernel import Blocked, Kernel
 from staged.lower.ordering import Goto, Label, Step
 from staged.program import ALIGNMENT, Jump, Launch, Place, Program, Space
 
@@ -19,7 +19,7 @@ def plan_program(
     steps: Sequence[Step],
     external: Mapping[Space, Sequence[Var]],
     buffers: Buffers,
-    numbers: Mapping[Kernel, int],
+    numbers: Mapping[Kernel | Blocked, int],
     parts: Mapping[Var, tuple[Var, int]],
 ) -> Program:
     """Each of `parts` lies at a byte offset within a temporary that outlives it."""

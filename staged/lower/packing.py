@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
-from staged.ir.dtypes import DType
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import ceil_div
 from staged.ir.primitive import Kind
+from staged.lower.kernel import Panel
 from staged.lower.layout import Layouts
 from staged.ops import contractions, views
 from staged.passes.rewrite import Rewriter, rewrite
@@ -25,11 +25,14 @@ _FEW_CHANNELS = 8
 
 
 def pack(
-    graph: Graph, frozen: Collection[Var], panel_width: Callable[[int, DType], int]
-) -> tuple[Graph, dict[Var, int]]:
-    """Also returns the panel width of each contraction that is to be tiled, by its result."""
+    graph: Graph, frozen: Collection[Var], choose_panel: Callable[[Node, bool], Panel]
+) -> tuple[Graph, dict[Var, Panel]]:
+    """Also returns the panel of each contraction that is to be tiled, by its result.
+
+    `choose_panel` is told whether the right operand is frozen.
+    """
     static, layouts = static_values(graph, frozen), Layouts(graph)
-    panels: dict[Var, int] = {}
+    panels: dict[Var, Panel] = {}
 
     def rule(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
         if node.primitive.kind is not Kind.CONTRACTION or node.output in static:
@@ -46,27 +49,33 @@ def pack(
         short_runs = new.producer(lhs, views.pad) and lhs.type.shape[-1] < _FEW_CHANNELS
         if short_runs or not layouts.is_row_major(node.inputs[0]):
             lhs = new.emit(views.store, lhs, reason="laid out for a contraction")
-        width = panel_width(columns, node.output.type.dtype)
-        (result,) = new.copy(node, [lhs, _in_panels(new, node, rhs, width)])
-        panels[result] = width
+        panel = choose_panel(node, node.inputs[1] in static)
+        (result,) = new.copy(node, [lhs, _in_panels(new, node, rhs, panel)])
+        panels[result] = panel
         return [result]
 
     return rewrite(graph, rule), panels
 
 
-def _in_panels(new: Rewriter, node: Node, rhs: Var, width: int) -> Var:
+def _in_panels(new: Rewriter, node: Node, rhs: Var, panel: Panel) -> Var:
     batch, _, columns, depth = contractions.extents(node)
-    count = ceil_div(columns, width)
+    width, count = panel.width, ceil_div(columns, panel.width)
     # A convolution's batch is its groups, which lie between the depth and the columns.
     order = (1, 0, 2) if node.primitive is contractions.conv and batch > 1 else (0, 1, 2)
     sizes = (batch, depth, columns)
 
     matrices = new.transpose(new.reshape(rhs, tuple(sizes[axis] for axis in order)), order)
     padded = new.pad_end(matrices, 2, count * width, 0)
-    panels = new.transpose(new.reshape(padded, (batch, depth, count, width)), (0, 2, 1, 3))
+    shape: tuple[int, ...]
+    if panel.pairs:
+        shape, into = (batch, depth // 2, 2, count, width), [0, 3, 1, 4, 2]
+    else:
+        shape, into = (batch, depth, count, width), [0, 2, 1, 3]
+    panels = new.transpose(new.reshape(padded, shape), into)
     packed = new.emit(views.store, panels, reason="packed for a contraction")
 
-    matrices = new.reshape(new.transpose(packed, (0, 2, 1, 3)), padded.type.shape)
+    back = [into.index(axis) for axis in range(len(into))]
+    matrices = new.reshape(new.transpose(packed, back), padded.type.shape)
     if columns % width:
         matrices = new.emit(views.strided_slice, matrices, ranges=tuple(map(range, sizes)))
     return new.reshape(new.transpose(matrices, order), rhs.type.shape)

@@ -13,13 +13,15 @@ from staged.lower.backends import Backend, schedule
 from staged.lower.coalescing import Buffers, remove_copies
 from staged.lower.flattening import flatten
 from staged.lower.fusion import Fused, fuse, move
+from staged.lower.fusion.attention import block_attention
 from staged.lower.guarding import Guarding, add_guard
-from staged.lower.kernel import Kernel
+from staged.lower.kernel import Blocked, Kernel
 from staged.lower.long_axes import divide_long_axes
 from staged.lower.loops import Loops, verify_loops
 from staged.lower.memory import plan_program
 from staged.lower.ordering import order_steps
 from staged.lower.packing import pack
+from staged.lower.winograd import use_winograd
 from staged.ops import views
 from staged.passes.split import split
 from staged.program import Program, Space
@@ -46,14 +48,20 @@ def lower(
     """`donations` gives, by a result's position, the input whose buffer is to hold it."""
     # First, since the parts of a long dot product are packed like any other.
     graph = flatten(divide_long_axes(graph))
+    graph = use_winograd(graph, frozen, backend.winograd_dtypes)
     # Before the split, which then moves the packing of frozen weights out of the call.
-    graph, panels = pack(graph, frozen, backend.panel_width)
+    graph, panels = pack(graph, frozen, backend.panel)
     parts = split(graph, frozen)
     main = _with_own_buffers(parts.main)
     verify(parts.prepare)
     verify(main)
 
-    steps, shared = order_steps(main, fuse(main, panels))
+    kernels = fuse(main, panels)
+    if backend.block_rows is not None:
+        markers = [node for node in main.nodes if node.primitive.kind is Kind.CONTROL]
+        kept = [*main.outputs, *(var for node in markers for var in node.inputs)]
+        kernels = block_attention(kernels, kept, backend.block_rows)
+    steps, shared = order_steps(main, kernels)
     steps += [
         move(main.outputs[at], var, "donated") for at, var in donations.items() if var.type.size
     ]
@@ -67,7 +75,7 @@ def lower(
     steps, guarding = add_guard(steps)
 
     launches = [step for step in steps if isinstance(step, Fused)]
-    numbers: dict[Kernel, int] = {}
+    numbers: dict[Kernel | Blocked, int] = {}
     functions: list[Loops] = []
     for fused in launches:
         if fused.kernel not in numbers:

@@ -34,7 +34,7 @@ class Watch:
     dtype: DType
     #: The row that each element belongs to, in terms of `element_axes`.
     row: Index
-    #: Names this watch, and the int32 buffer in which generated code keeps each row's peak.
+    #: Names this watch, and the int32 buffer in which generated code keeps its findings.
     peaks: Var = field(hash=False)
 
     def __repr__(self) -> str:
@@ -64,8 +64,8 @@ def out_of_range(peaks: NDArray, dtype: DType) -> float:
 
 def check_watch(fits: Watch, x: NDArray) -> list[Alarm]:
     """What generated code would find."""
-    peaks = row_peaks(x, None if fits.peaks.type.size == 1 else ())
-    if fits.peaks.type.size > 1:
+    peaks = row_peaks(x, () if fits.row.axes else None)
+    if fits.row.axes:
         grids: tuple[NDArray, ...] = np.indices(x.shape, sparse=True)
         positions = dict(zip(element_axes(x.shape), grids, strict=True))
         sizes, peaks = peaks, np.zeros(fits.peaks.type.size, x.dtype)

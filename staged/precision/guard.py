@@ -74,7 +74,7 @@ class Guard(Narrowing):
 
     def _watch(self, new: Rewriter, var: Var, row: Index, site: Node) -> Var:
         dtype = _dtype_of(site)
-        peaks = self._shared.setdefault((var, dtype, row), Var(TensorType((row.high + 1,), INT32)))
+        peaks = self._shared.setdefault((var, dtype, row), Var(TensorType((row.high + 2,), INT32)))
         self.watches.setdefault(peaks, Watched(dtype)).sites.append(site)
         return new.emit(watch, var, fits=Watch(dtype, row, peaks))
 

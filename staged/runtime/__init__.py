@@ -27,12 +27,20 @@ class Runner(Protocol):
 class Executable(Protocol):
     """A program loaded on its device."""
 
-    #: Executables with equal `memory` can use each other's uploads.
+    #: Executables with equal `memory` can use each other's buffers.
     memory: Hashable
 
-    def upload(self, array: NDArray) -> Any:
-        """A copy on the device. It is freed when it is dropped."""
+    def allocate(self, types: Sequence[TensorType]) -> list[Any]:
+        """Buffers on the device. They are freed when they are dropped, perhaps only together."""
+
+    def write(self, buffer: Any, array: NDArray) -> None: ...
 
     def download(self, buffer: Any, type: TensorType) -> NDArray: ...
 
     def bind(self, weights: Sequence[Any]) -> Runner: ...
+
+
+def upload(executable: Executable, array: NDArray) -> Any:
+    (buffer,) = executable.allocate([TensorType(array.shape, array.dtype)])
+    executable.write(buffer, array)
+    return buffer

@@ -3,6 +3,8 @@
 1. `anchors`, forwards: epilogues grow from each tiled contraction, and chains are bounded.
 2. `placement`, backwards: each other value is computed where it is read, or stored, with a reason.
 3. `assembly`: each group becomes a `Kernel`.
+
+Where the target asks for it, `attention` then joins some of those kernels.
 """
 
 from __future__ import annotations
@@ -13,11 +15,12 @@ from staged.ir.graph import Graph, Var
 from staged.lower.fusion.anchors import find_anchors
 from staged.lower.fusion.assembly import Fused, assemble, move
 from staged.lower.fusion.placement import Placement
+from staged.lower.kernel import Panel
 from staged.lower.layout import Layouts
 
 __all__ = ["Fused", "fuse", "move"]
 
 
-def fuse(graph: Graph, panels: Mapping[Var, int]) -> list[Fused]:
+def fuse(graph: Graph, panels: Mapping[Var, Panel]) -> list[Fused]:
     """Every output of `graph` must be a distinct result of a node."""
     return assemble(graph, Placement(graph, find_anchors(graph, panels), Layouts(graph)))

@@ -11,6 +11,7 @@ from staged.ir.index import Coords, ravel, unravel
 from staged.ir.primitive import Kind, Role
 from staged.lower.flattening import loops_around
 from staged.lower.fusion.group import Group
+from staged.lower.kernel import Panel
 from staged.lower.probe import AxisPool
 from staged.ops import contractions, views
 from staged.ops.guard import watch
@@ -44,10 +45,10 @@ class Anchors:
     chains: dict[Var, Chain] = field(default_factory=dict)
 
 
-def find_anchors(graph: Graph, panels: Mapping[Var, int]) -> Anchors:
+def find_anchors(graph: Graph, panels: Mapping[Var, Panel]) -> Anchors:
     search = _Search(graph)
     for node in graph.nodes:
-        search.visit(node, panels.get(node.outputs[0], 0))
+        search.visit(node, panels.get(node.outputs[0]))
     return search.anchors
 
 
@@ -67,7 +68,7 @@ class _Search:
         # one's epilogue, so two kernels can never wait for each other.
         self._latest = dict.fromkeys(graph.inputs, -1)
 
-    def visit(self, node: Node, panel: int) -> None:
+    def visit(self, node: Node, panel: Panel | None) -> None:
         latest = max((self._latest[operand] for operand in node.inputs), default=-1)
         self._latest.update(dict.fromkeys(node.outputs, latest))
         if node.primitive.kind is Kind.CONTROL:
@@ -78,6 +79,8 @@ class _Search:
             self.anchors.forced.setdefault(var, node.params["reason"])
         elif node.primitive.kind is Kind.UPDATE:
             self.anchors.forced.setdefault(var, "updated in place")
+        elif node.primitive.kind is Kind.TILE:
+            self.anchors.forced.setdefault(var, "computed a tile at a time")
         if panel:
             self._start_group(node, panel)
         elif self._latest[var] >= 0:
@@ -86,7 +89,7 @@ class _Search:
         chain = self._chain(node)
         self.anchors.chains[var] = Chain.load(var) if joined else chain
 
-    def _start_group(self, node: Node, panel: int) -> None:
+    def _start_group(self, node: Node, panel: Panel) -> None:
         assert node.primitive.factors is not None
         factors = node.primitive.factors(*(var.type for var in node.inputs), **node.params)
         pool = AxisPool()

@@ -12,7 +12,7 @@ from staged.ir.index import Axis, Coords
 from staged.ir.primitive import Kind, Operand
 from staged.lower.fusion.group import Group
 from staged.lower.fusion.placement import Placement
-from staged.lower.kernel import Buffer, Kernel, Store, merge_axes, verify_kernel
+from staged.lower.kernel import Blocked, Buffer, Kernel, Store, merge_axes, verify_kernel
 from staged.lower.probe import NodeElement
 from staged.ops.guard import watch
 from staged.source import SourceLine
@@ -22,7 +22,7 @@ from staged.source import SourceLine
 class Fused:
     """A kernel, with the tensors that it is launched on."""
 
-    kernel: Kernel
+    kernel: Kernel | Blocked
     buffers: tuple[Var, ...]
     #: Why each tensor that it writes is stored, and not computed where it is read.
     reasons: Mapping[Var, str]
@@ -58,8 +58,11 @@ class _Assembler:
 
     def fused(self) -> Fused:
         group = self._group
-        values = {var: self._element(var, coords) for var, coords in group.stores.items()}
-        stores = [self._store(var, value) for var, value in values.items()]
+        elements = [
+            (var, at) for var, coords in group.stores.items() for at in group.points(coords)
+        ]
+        values = {element: self._element(*element) for element in elements}
+        stores = [self._store(*element, value) for element, value in values.items()]
         in_rows = any(expr.op in ("reduce", "update") for expr in scalar.walk(values.values()))
         rank = group.row_rank if in_rows and group.row_rank is not None else len(group.axes)
         buffers = tuple(Buffer(var.type.dtype, var.type.size) for var in self._buffers)
@@ -70,12 +73,12 @@ class _Assembler:
         sources = tuple(filter(None, self._sources))
         return Fused(kernel, tuple(self._buffers), reasons, sources, group.overwrites)
 
-    def _store(self, var: Var, value: scalar.Expr) -> Store:
+    def _store(self, var: Var, coords: Coords, value: scalar.Expr) -> Store:
         if value.op == "update":
             old = value.args[2]
             assert old.index is not None
             return Store(old.detail, old.index, value)
-        offset = self._placement.layouts.offset(var, self._group.stores[var])
+        offset = self._placement.layouts.offset(var, coords)
         return Store(self._buffer(var), offset, value)
 
     def _buffer(self, var: Var) -> int:

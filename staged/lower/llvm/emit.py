@@ -149,7 +149,12 @@ class _FunctionWriter:
                     self._define(result, self._instruction(statement))
                 case loops.Load(result, address):
                     self._define(result, self._load(result, address))
-                case loops.Store(address, value, raises=True):
+                case loops.Store(address, value, "store"):
+                    pointer = self._pointer(address)
+                    self.lines.append(
+                        f"  store atomic {_typed(value)}, ptr {pointer} monotonic, align 4"
+                    )
+                case loops.Store(address, value, "max"):
                     self._new(
                         f"atomicrmw max ptr {self._pointer(address)}, {_typed(value)} monotonic"
                     )
@@ -223,7 +228,13 @@ class _FunctionWriter:
             case "lane":
                 return f"extractelement {operands}, i32 {op.detail}"
             case "shuffle":
-                return f"shufflevector {operands}, {type} poison, {_mask(op.detail)}"
+                return f"shufflevector {_typed(first)}, {_typed(op.args[-1])}, {_mask(op.detail)}"
+            case "dot_pairs":
+                pairs = f"<{2 * first.lanes} x bfloat>"
+                callee = f"{type} @llvm.x86.avx512bf16.dpbf16ps.{32 * first.lanes}"
+                self.declarations.add(f"declare {callee}({type}, {pairs}, {pairs})")
+                a, b = (self._new(f"bitcast {_typed(x)} to {pairs}") for x in op.args[:2])
+                return f"call {callee}({_typed(op.args[2])}, {pairs} {a}, {pairs} {b})"
         vector = "poison"
         for lane, element in enumerate(op.args):
             vector = self._new(f"insertelement {type} {vector}, {_typed(element)}, i32 {lane}")
@@ -246,6 +257,8 @@ class _FunctionWriter:
 
     def _load(self, result: Value, address: Address) -> str:
         memory: Memory = address.memory
+        if address.active > result.lanes:
+            return f"load {_type_of(result)}, {self._access(address)}"
         part, whole = _type(memory.dtype, address.active), _type(memory.dtype, result.lanes)
         instruction = f"load {part}, {self._access(address)}"
         if address.active < result.lanes:

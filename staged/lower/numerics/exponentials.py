@@ -26,24 +26,24 @@ from staged.lower.numerics.bits import (
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
 _LN10 = Fraction("2.302585092994045684017991454684364207601101488628773")
 
-# log(erfc(x)) + x^2 for x from 1 to the first number, mapped to [-1, 1]: Chebyshev fits made in
-# 60-digit arithmetic, with errors of 1.7e-8 and 2.5e-17. Beyond that range erf rounds to 1.
-_SCALED_ERFC = {
-    32: (4.0, [
-        -1.55681527, -0.529021011, 0.126239167, -0.036647578, 0.0109618492, -0.00319030541,
-        0.000880397082, -0.000227499504, 4.19584001e-05,
-    ]),
-    64: (6.0, [
-        -1.8624374021481738, -0.6652489709129766, 0.20779340786106157, -0.0816509097178572,
-        0.03412841107971968, -0.014384548328888422, 0.005953704477141584, -0.0023739973006794987,
-        0.0008935765716880319, -0.00030781940159072446, 9.090101551597176e-05,
-        -1.847528986000811e-05, -1.4780737118311842e-06, 4.56839762190763e-06,
-        -3.4204246659666945e-06, 1.91269798607734e-06, -9.165507592535276e-07,
-        3.918923288527924e-07, -1.2999681259733388e-07, 1.8848830089033838e-08,
-        -2.1580142736303587e-09, 4.710840527099266e-09, 4.521416204583651e-09,
-        -7.240824974515327e-09, 2.247276352107439e-09,
-    ]),
-}  # fmt: skip
+# -log(erfc(x)) / x - 1 from 0 to 4, where erf rounds to 1 in float32: a minimax fit, weighted so
+# that erf's relative error is at most 4e-9.
+_ERFC_EXPONENT = [
+    0.12837917, 0.636619382, 0.10277783, -0.0191530631, -0.000160397425, 0.00166702878,
+    -0.000632837565, 0.000117641468, -9.256287e-06,
+]  # fmt: skip
+# log(erfc(x)) + x^2 for x from 1 to 6, where erf rounds to 1 in float64, mapped to [-1, 1]: a
+# Chebyshev fit made in 60-digit arithmetic, with an error of 2.5e-17.
+_SCALED_ERFC = [
+    -1.8624374021481738, -0.6652489709129766, 0.20779340786106157, -0.0816509097178572,
+    0.03412841107971968, -0.014384548328888422, 0.005953704477141584, -0.0023739973006794987,
+    0.0008935765716880319, -0.00030781940159072446, 9.090101551597176e-05,
+    -1.847528986000811e-05, -1.4780737118311842e-06, 4.56839762190763e-06,
+    -3.4204246659666945e-06, 1.91269798607734e-06, -9.165507592535276e-07,
+    3.918923288527924e-07, -1.2999681259733388e-07, 1.8848830089033838e-08,
+    -2.1580142736303587e-09, 4.710840527099266e-09, 4.521416204583651e-09,
+    -7.240824974515327e-09, 2.247276352107439e-09,
+]  # fmt: skip
 
 Pair = tuple[Value, Value]  # A number as the sum of a float and a far smaller one.
 
@@ -109,14 +109,16 @@ def tanh(x: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    top, fit = _SCALED_ERFC[format_of(x).width]
-    series = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in _terms(x, 11, 19)]
+    if format_of(x).width == 32:
+        size = (magnitude(x) > 4.0).select(4.0, magnitude(x))
+        n, less_one = _reduce(-size.mul_add(polynomial(size, _ERFC_EXPONENT), size))
+        scale = power_of_two(n, x)
+        return with_sign_of((-scale).mul_add(less_one, 1 - scale), x)
+    series = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
     series = [term * 2 / math.sqrt(math.pi) for term in series]
     near = x.mul_add(polynomial(x * x, [series[0] - 1, *series[1:]]), x)
-    size = magnitude(x)
-    size = (size > top).select(top, size)
-    mapped = (size - (top + 1) / 2) * (2 / (top - 1))
-    n, less_one = _reduce(polynomial(mapped, fit) - size * size)
+    size = (magnitude(x) > 6.0).select(6.0, magnitude(x))
+    n, less_one = _reduce(polynomial((size - 3.5) * 0.4, _SCALED_ERFC) - size * size)
     far = 1 - (less_one + 1) * power_of_two(n, x)
     return (size >= 1.0).select(with_sign_of(far, x), near)
 

@@ -4,32 +4,50 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from staged.ir.dtypes import DType
+from staged.ir.dtypes import BFLOAT16, DType
+from staged.ir.graph import Node
 from staged.ir.index import ceil_div
+from staged.lower.kernel import Panel
 from staged.lower.schedules.contraction import Contraction
+from staged.ops import contractions
 from staged.target import CpuTarget
 
 _TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 200_000  # Multiply-adds: below this, handing work over costs more than doing it.
 _FMA_IN_FLIGHT = 8  # Two units with a latency of four cycles.
-_TALLEST_TILE = 8
+_TALLEST_TILE, _COMMON_TILE = 8, 6
+_FEWEST_ROWS_TO_INTERLEAVE = 256  # At each call, as that packing stores one element at a time.
+_SECOND_TILE = 1.01  # What a second height must save to be worth compiling.
 
 
 def lanes_of(target: CpuTarget, dtype: DType) -> int:
     return target.vector_bytes // dtype.itemsize
 
 
-def panel_width(target: CpuTarget, columns: int, dtype: DType) -> int:
-    """Two vectors with 16 registers, and four with 32. It ignores the number of rows, so that
-    every batch size shares one packed copy of the weights."""
-    lanes = lanes_of(target, dtype)
-    return min(target.registers // 8, ceil_div(columns, lanes)) * lanes
+def choose_panel(target: CpuTarget, node: Node, frozen: bool) -> Panel:
+    """Two vectors with 16 registers, and four with 32. For frozen weights it ignores the number of
+    rows, so that every batch size shares one packed copy."""
+    _, rows, columns, _ = contractions.extents(node)
+    lanes, left = lanes_of(target, node.output.type.dtype), node.inputs[0].type
+    run = node.inputs[1].type.shape[-2] if node.primitive is contractions.conv else left.shape[-1]
+    pairs = target.multiplies_bfloat16 and left.dtype == BFLOAT16 and not run % 2
+    width = min(target.registers // 8, ceil_div(columns, lanes)) * lanes
+    return Panel(width, pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE))
+
+
+def attention_rows(target: CpuTarget, batch: int, rows: int, row_bytes: int) -> int:
+    """As many as fit in a quarter of the level 2 cache, and leave work for every thread."""
+    fitting = max(target.l2_bytes // 4 // row_bytes, 4 * _COMMON_TILE)
+    shared = ceil_div(rows, ceil_div(_TASKS_PER_THREAD * target.threads, batch))
+    return _balanced(rows, min(fitting, max(shared, 2 * _COMMON_TILE)))
 
 
 @dataclass(frozen=True)
 class Blocking:
     #: Of a register tile.
     rows: int
+    #: Of the last tile. It has code of its own if that saves enough, and otherwise repeats rows.
+    last_rows: int
     #: A block of depth is this many whole segments, or this long a part of one.
     segments: int
     run: int
@@ -45,13 +63,13 @@ class Blocking:
         return self.segments * self.run
 
 
-def choose_blocking(product: Contraction, target: CpuTarget) -> Blocking:
+def choose_blocking(product: Contraction, target: CpuTarget, parallel: bool) -> Blocking:
     lanes, itemsize = lanes_of(target, product.dtype), product.dtype.itemsize
-    rows = _tile_rows(product.rows.size, product.panel // lanes, target)
+    rows, last_rows = _tile_rows(product.rows.size, product.panel // lanes, target)
     all_tiles = ceil_div(product.rows.size, rows)
 
     # The tallest tile's rows take half of the level 1 cache.
-    deepest = target.l1_bytes // 2 // (_TALLEST_TILE * itemsize)
+    deepest = target.l1_bytes // 2 // (_TALLEST_TILE * (2 if product.pairs else itemsize))
     run = product.run.size
     if run > deepest:
         run = ceil_div(_balanced(run, deepest), lanes) * lanes
@@ -69,14 +87,14 @@ def choose_blocking(product: Contraction, target: CpuTarget) -> Blocking:
         return product.batch.size * ceil_div(all_tiles, tiles) * ceil_div(product.panels, panels)
 
     work = product.batch.size * product.rows.size * product.columns.size * product.depth
-    while tasks() < min(_TASKS_PER_THREAD * target.threads, work // _SMALLEST_TASK):
+    while parallel and tasks() < min(_TASKS_PER_THREAD * target.threads, work // _SMALLEST_TASK):
         if tiles > 1 and (2 * tiles * rows > panels * product.panel or panels == 1):
             tiles = ceil_div(tiles, 2)
         elif panels > 1:
             panels = ceil_div(panels, 2)
         else:
             break
-    return Blocking(rows, segments, run, tiles, panels, widens)
+    return Blocking(rows, last_rows, segments, run, tiles, panels, widens)
 
 
 def _balanced(total: int, most: int) -> int:
@@ -84,13 +102,15 @@ def _balanced(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, max(most, 1)))
 
 
-def _tile_rows(total: int, vectors: int, target: CpuTarget) -> int:
-    """The height that wastes least, of those that fit in the registers."""
+def _tile_rows(total: int, vectors: int, target: CpuTarget) -> tuple[int, int]:
+    """The height that wastes least, of those that fit in the registers, and the last tile's."""
     spare = vectors + (1 if target.has_fma else 2)
     tallest = min((target.registers - spare) // vectors, _TALLEST_TILE, total)
 
-    def cost(rows: int) -> int:
-        multiply_adds = max(rows * vectors, _FMA_IN_FLIGHT + 1)
-        return ceil_div(total, rows) * (4 * multiply_adds + vectors)
+    def cost(heights: tuple[int, int]) -> float:
+        full, last = (4 * max(rows * vectors, _FMA_IN_FLIGHT + 1) + vectors for rows in heights)
+        penalty = 1 if heights[0] == heights[1] else _SECOND_TILE
+        return ((ceil_div(total, heights[0]) - 1) * full + last) * penalty
 
-    return min(range(tallest, 0, -1), key=cost)
+    choices = [(n, last) for n in range(tallest, 0, -1) for last in (n, total % n or n)]
+    return min(choices, key=cost)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from staged.ir.dtypes import FLOAT16
-from staged.ir.index import Axis, Index, ceil_div, volume
+from staged.ir.index import ZERO, Axis, Index, ceil_div, volume
 from staged.lower.loops import Value
 from staged.lower.numerics import formats
-from staged.lower.schedules.evaluation import Lanes, Writer
-from staged.lower.schedules.general import positions_of
+from staged.lower.schedules.evaluation import Lanes, Writer, positions_of
 
 
 class Contraction:
@@ -16,7 +15,8 @@ class Contraction:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self.batch, self.rows, self.columns = writer.kernel.axes
-        self.panel = writer.kernel.panel
+        assert writer.kernel.panel is not None
+        self.panel, self.pairs = writer.kernel.panel
         self.panels = ceil_div(self.columns.size, self.panel)
         (self._total,) = writer.kernel.reductions
         self.dtype = self._total.dtype
@@ -26,12 +26,17 @@ class Contraction:
         self.lhs, rhs = self._total.args[0].args
         rhs = rhs.args[0] if rhs.op == "convert" else rhs
         self.packed, self._packed_dtype = writer.buffers[rhs.detail], rhs.dtype
+        assert rhs.index is not None
+        self._packed_start = rhs.index.substitute(
+            dict.fromkeys([self.columns, *self._total.bound], ZERO)
+        )
         self.widens_in_software = rhs.dtype == FLOAT16 and self.packed.dtype != FLOAT16
 
     @property
     def has_contiguous_rows(self) -> bool:
         """Whether the left operand can be read where it lies, with no padding or widening."""
-        index = self.lhs.index if self.lhs.op == "load" and self.segments == 1 else None
+        stored = self.lhs.args[0] if self.pairs else self.lhs
+        index = stored.index if stored.op == "load" and self.segments == 1 else None
         return index is not None and index.stride(self.run) == 1
 
     def left(self, batch: Index, row: Index, segment: Index, at: Index, lanes: Lanes) -> Value:
@@ -45,10 +50,23 @@ class Contraction:
         return self._writer.at(positions, lanes).value(self.lhs)
 
     def packed_offset(self, batch: Index, panel: Index, depth: Index) -> Index:
-        return ((batch * self.panels + panel) * self.depth + depth) * self.panel
+        start = self._packed_start.substitute({self.batch: batch})
+        return start + (panel * self.depth + depth) * self.panel
+
+    def left_pair(self, batch: Index, row: Index, at: Index) -> Value:
+        """Two elements of a contiguous row."""
+        stored, row = self.lhs.args[0], row.clamp(0, self.rows.size - 1)
+        assert stored.index is not None
+        index = stored.index.substitute({self.batch: batch, self.rows: row, self.run: at})
+        return self._writer.builder.load_pairs(self._writer.buffers[stored.detail], index)
 
     def right(self, offset: Index, lanes: int) -> list[Value]:
-        """One row of a panel, widened, as vectors."""
+        """One row of a panel, widened, as vectors. With `pairs`, two rows as they are."""
+        if self.pairs:
+            starts = range(0, 2 * self.panel, 2 * lanes)
+            return [
+                self._writer.builder.load_pairs(self.packed, offset + at, lanes) for at in starts
+            ]
         load = self._writer.builder.load
         return [
             formats.decoded(load(self.packed, offset + at, lanes), self._packed_dtype)

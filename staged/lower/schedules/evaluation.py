@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -10,11 +11,11 @@ import numpy as np
 
 from staged.ir import dtypes, scalar
 from staged.ir.dtypes import DType
-from staged.ir.index import ZERO, Axis, Index
+from staged.ir.index import ZERO, Axis, Index, ceil_div, unravel, volume
 from staged.ir.scalar import Expr
 from staged.lower.builder import Builder
 from staged.lower.kernel import Kernel
-from staged.lower.loops import Loops, Memory, Value, register_dtype
+from staged.lower.loops import Memory, Value, register_dtype
 from staged.lower.numerics import formats, operations
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules.watching import check_range
@@ -22,6 +23,7 @@ from staged.ops.guard import RANGES
 
 _INDEPENDENT_SUMS = 4  # Enough to hide the latency of an addition.
 _LIGHT_BODY = 8
+_SMALL_WINDOW = 9
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,13 @@ class Machine:
     half: HalfSupport
     #: About how many elements one task should handle.
     grain: int
-    #: Whether a partly filled vector is cheaper than scalars.
-    masks: bool
+    #: Whether vectors are the processor's own: any width, partly filled or shuffled, is cheap.
+    is_simd: bool
     #: How many elements of a row a task may keep, to avoid computing them twice.
     row_cache: int
 
     def lanes_for(self, length: int) -> int:
-        return self.lanes if length > 1 and (self.masks or not length % self.lanes) else 1
+        return self.lanes if length > 1 and (self.is_simd or not length % self.lanes) else 1
 
 
 @dataclass(frozen=True)
@@ -57,17 +59,32 @@ class Lanes:
 SCALAR = Lanes()
 
 
+def memories(kernels: Sequence[Kernel], machine: Machine) -> list[Memory]:
+    """The buffers that these kernels share."""
+    written = {n for k in kernels for n in (*(store.buffer for store in k.stores), *k.watched)}
+    return [
+        Memory(f"b{at}", formats.memory_dtype(b.dtype, machine.half), b.size, at in written)
+        for at, b in enumerate(kernels[0].buffers)
+    ]
+
+
+def positions_of(axes: Sequence[Axis], flat: Index) -> dict[Axis, Index]:
+    return dict(zip(axes, unravel(flat, [axis.size for axis in axes]), strict=True))
+
+
+@dataclass(frozen=True)
 class Writer:
     """One kernel's loops, while a schedule writes them."""
 
-    def __init__(self, kernel: Kernel, machine: Machine) -> None:
-        self.kernel, self.machine = kernel, machine
-        self.builder = Builder(machine.index_dtype)
-        written = {*(store.buffer for store in kernel.stores), *kernel.watched}
-        self.buffers = [
-            Memory(f"b{at}", formats.memory_dtype(b.dtype, machine.half), b.size, at in written)
-            for at, b in enumerate(kernel.buffers)
-        ]
+    kernel: Kernel
+    machine: Machine
+    builder: Builder
+    buffers: list[Memory]
+
+    def in_tasks(self, count: int, per_task: int, body: Callable[[Index], None]) -> None:
+        per_task = min(max(per_task, 1), count) if self.builder.is_parallel else count
+        first = self.builder.tasks(ceil_div(count, per_task)) * per_task
+        self.builder.loop((count - first).clamp(1, per_task), lambda at: body(first + at))
 
     def at(self, positions: Mapping[Axis, Index], lanes: Lanes = SCALAR) -> Point:
         return Point(self, positions, lanes, {})
@@ -87,9 +104,6 @@ class Writer:
             tail = Lanes(width, left_over)
             with self.builder.when(self.builder.within(whole * width - start, span)):
                 body(tail.axis.index + whole * width, tail)
-
-    def finish(self, name: str) -> Loops:
-        return self.builder.finish(name, self.buffers)
 
 
 #: Supplies an expression's value at a point, in place of computing it.
@@ -152,7 +166,19 @@ class Point:
         return self.writer.builder.vector(values, self.lanes.width)
 
     def _varies(self, expr: Expr) -> bool:
-        return any(self.lanes.axis in self.positions[axis].axes for axis in expr.free_axes)
+        return any(
+            self.lanes.axis in self.positions.get(axis, ZERO).axes for axis in expr.free_axes
+        )
+
+    def _is_contiguous(self, expr: Expr) -> bool:
+        """Whether it is short, and nothing in it has to be done lane by lane."""
+        parts = scalar.walk([expr])
+        strides = {
+            e.index.substitute(self.positions).stride(self.lanes.axis) for e in parts if e.index
+        }
+        return (
+            len(parts) <= 3 * _LIGHT_BODY and strides <= {0, 1} and not any(e.bound for e in parts)
+        )
 
     def value(self, expr: Expr) -> Value:
         if expr not in self._values:
@@ -216,13 +242,20 @@ class Point:
         width = 1 if across else self.writer.machine.lanes_for(last.size)
         whole, left_over = divmod(last.size, width)
         light = len(scalar.walk([body])) <= _LIGHT_BODY * len(self.provided) + _LIGHT_BODY
-        count = _INDEPENDENT_SUMS if light and whole >= 4 * _INDEPENDENT_SUMS else 1
+        is_wide = across and self.lanes.width > self.writer.machine.lanes
+        count = _INDEPENDENT_SUMS if light and whole >= 4 * _INDEPENDENT_SUMS and not is_wide else 1
         neutral = builder.constant(
             scalar.identity(expr.detail, expr.dtype), register_dtype(expr.dtype)
         )
 
         def combine(a: Value, b: Value) -> Value:
             return operations.apply(expr.detail, (a, b), expr.dtype, self.writer.machine.half)
+
+        is_window = across and volume(expr.bound) <= _SMALL_WINDOW and self._is_contiguous(body)
+        if is_window and self.writer.machine.is_simd:
+            # Written out, so that each tap's address leaves the loop over the lanes.
+            taps = (positions_of(expr.bound, ZERO + at) for at in range(volume(expr.bound)))
+            return functools.reduce(combine, (self.moved(tap).value(body) for tap in taps), neutral)
 
         def term(point: Point, vector: Index, active: int = width) -> Value:
             if across:

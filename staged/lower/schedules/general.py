@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from staged.ir import dtypes, scalar
-from staged.ir.index import ZERO, Axis, Index, ceil_div, ravel, unravel, volume
+from staged.ir.index import ZERO, Index, ceil_div, ravel, unravel, volume
 from staged.ir.scalar import Expr
 from staged.lower.kernel import Kernel
 from staged.lower.loops import register_dtype
 from staged.lower.numerics import formats, operations
-from staged.lower.schedules.evaluation import Lanes, Point, Writer
+from staged.lower.schedules.evaluation import Lanes, Machine, Point, Writer, positions_of
+from staged.lower.schedules.transposing import crossing_loads, transposing
 from staged.ops.elementwise import COSTS
 
 _WORTH_KEEPING = 8
-
-
-def positions_of(axes: Sequence[Axis], flat: Index) -> dict[Axis, Index]:
-    return dict(zip(axes, unravel(flat, [axis.size for axis in axes]), strict=True))
+_LONG_COLUMN = 32
 
 
 def plain(writer: Writer) -> None:
@@ -31,7 +29,7 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
     """Vectors along the last axis. Any reduction runs in every lane by itself."""
     kernel, machine = writer.kernel, writer.machine
     *outer, last = kernel.axes
-    width = machine.lanes_for(last.size)
+    width = machine.lanes_for(last.size) * _vectors_at_once(kernel, machine)
     grain = max(machine.grain // _work(kernel), 1)
     span = ceil_div(min(grain, last.size), width) * width
     parts = ceil_div(last.size, span)
@@ -45,7 +43,7 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
 
         writer.sweep(last.size, part * span, span, width, store)
 
-    _in_tasks(writer, volume(outer) * parts, grain // span, piece)
+    writer.in_tasks(volume(outer) * parts, grain // span, piece)
 
 
 def rows(writer: Writer) -> None:
@@ -84,7 +82,7 @@ def rows(writer: Writer) -> None:
         else:
             row.store_results()
 
-    _in_tasks(writer, volume(kernel.axes), machine.grain // _work(kernel), one_row)
+    writer.in_tasks(volume(kernel.axes), machine.grain // _work(kernel), one_row)
 
 
 def ordered(writer: Writer) -> None:
@@ -117,19 +115,20 @@ def ordered(writer: Writer) -> None:
         pointwise(writer, in_order)
     else:
         grain = writer.machine.grain // _work(kernel)
-        _in_tasks(
-            writer,
+        writer.in_tasks(
             volume(kernel.axes),
             grain,
             lambda at: in_order(writer.at(positions_of(kernel.axes, at))),
         )
 
 
-def choose(kernel: Kernel, lanes: int) -> Callable[[Writer], None]:
+def choose(kernel: Kernel, machine: Machine) -> Callable[[Writer], None]:
     if kernel.is_update:
         return ordered
-    if kernel.inner or (kernel.reductions and _reads_along_reductions(kernel, lanes)):
+    if kernel.inner or (kernel.reductions and _reads_along_reductions(kernel, machine.lanes)):
         return rows
+    if machine.is_simd and crossing_loads(kernel, machine.lanes):
+        return transposing
     return pointwise if kernel.axes else plain
 
 
@@ -147,15 +146,27 @@ def _reads_along_reductions(kernel: Kernel, lanes: int) -> bool:
     return balance > 0
 
 
+def _vectors_at_once(kernel: Kernel, machine: Machine) -> int:
+    """A long reduction down columns takes several cache lines from each row that it visits."""
+    last, indices = kernel.axes[-1], [expr.index for expr in kernel.exprs if expr.index]
+    indices += [store.index for store in kernel.stores]
+    if (
+        not machine.is_simd
+        or kernel.is_update
+        or _work(kernel) < _LONG_COLUMN
+        or len(kernel.exprs) > _LONG_COLUMN
+        or any(index.stride(last) not in (0, 1) for index in indices)
+        or any(expr.op == "lookup" for expr in kernel.exprs)
+    ):
+        return 1
+    return max(n for n in (1, 2, 4, 8) if n == 1 or n * machine.lanes <= last.size)
+
+
 def _work(kernel: Kernel) -> int:
     """About how many elements are visited at each point of the kernel's axes."""
-    return volume(kernel.inner) + sum(volume(expr.bound) for expr in kernel.reductions)
-
-
-def _in_tasks(writer: Writer, count: int, per_task: int, body: Callable[[Index], None]) -> None:
-    per_task = min(max(per_task, 1), count)
-    first = writer.builder.tasks(ceil_div(count, per_task)) * per_task
-    writer.builder.loop((count - first).clamp(1, per_task), lambda at: body(first + at))
+    return volume(kernel.inner) * len(kernel.stores) + sum(
+        volume(expr.bound) for expr in kernel.reductions
+    )
 
 
 def _worth_keeping(kernel: Kernel) -> set[Expr]:

@@ -11,9 +11,12 @@ Only the depth's blocking affects rounding, and it ignores the thread count.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
+from staged.ir.dtypes import BFLOAT16, UINT16
 from staged.ir.index import ZERO, Index, ceil_div, unravel
 from staged.lower.loops import Value
+from staged.lower.numerics import formats
 from staged.lower.schedules.blocking import choose_blocking, lanes_of
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import SCALAR, Lanes, Writer
@@ -21,6 +24,8 @@ from staged.target import CpuTarget
 
 _UNROLL = 4
 _CACHE_LINE = 64
+_FEW_TILES = 2
+_AHEAD = 32  # In cache lines.
 
 
 def contraction(writer: Writer, target: CpuTarget) -> None:
@@ -43,8 +48,12 @@ class _Task:
         self._writer = writer
         self._builder = builder = writer.builder
         self._product = product = Contraction(writer)
-        self._plan = plan = choose_blocking(product, target)
+        self._plan = plan = choose_blocking(product, target, builder.is_parallel)
         self._lanes = lanes_of(target, product.dtype)
+        #: Weights of fewer bytes are likely to be in a cache already.
+        self._cached = target.l2_bytes // 4
+        #: How much of the depth one instruction takes.
+        self._stride = 2 if product.pairs else 1
         self._parts_of_run = ceil_div(product.run.size, plan.run)
         self._depth_blocks = ceil_div(product.segments, plan.segments) * self._parts_of_run
 
@@ -56,17 +65,19 @@ class _Task:
         self._panels = (product.panels - self._first_panel).clamp(1, plan.panels)
         self._tiles = (all_tiles - self._first_tile).clamp(1, plan.tiles)
         # A thread takes consecutive tasks, so this is most likely where its next one starts.
-        self._next_task_panel = (column_block + (row_block + 1) // down) * plan.panels
+        batch, column_block = (task + 1) // (down * across), (task + 1) // down % across
+        self._next_task = batch, column_block * plan.panels
 
         self._sums_pitch = plan.panels * product.panel
         kept_tiles = plan.tiles if self._depth_blocks > 1 else 1
         self._sums = builder.scratch(product.dtype, kept_tiles * plan.rows * self._sums_pitch)
         # An odd number of cache lines, so that the rows fall into different sets of the cache.
-        line = _CACHE_LINE // product.dtype.itemsize
+        gathered = UINT16 if product.pairs else product.dtype
+        line = _CACHE_LINE // gathered.itemsize
         self._rows_pitch = (ceil_div(plan.depth, line) | 1) * line
         self._rows = self._widened = None
         if not product.has_contiguous_rows:
-            self._rows = builder.scratch(product.dtype, plan.rows * self._rows_pitch)
+            self._rows = builder.scratch(gathered, plan.rows * self._rows_pitch)
         if plan.widens:
             self._widened = builder.scratch(product.dtype, plan.depth * self._sums_pitch)
 
@@ -116,11 +127,18 @@ class _Task:
         sums_at = tile * (plan.rows * self._sums_pitch) if self._depth_blocks > 1 else ZERO
         self._gather_rows(block, first_row)
 
-        def one_panel(panel: Index) -> None:
-            sums = self._register_tile(block, tile, first_row, panel)
+        def one_panel(height: int, panel: Index) -> None:
+            sums = self._register_tile(block, tile, first_row, height, panel)
             self._add_to_sums(block, sums_at + panel * self._product.panel, sums)
 
-        builder.loop(self._panels, one_panel)
+        if plan.last_rows == plan.rows:
+            builder.loop(self._panels, partial(one_panel, plan.rows))
+        else:
+            is_whole = builder.within(first_row, self._product.rows.size - plan.last_rows)
+            with builder.when(is_whole):
+                builder.loop(self._panels, partial(one_panel, plan.rows))
+            with builder.when(~is_whole):
+                builder.loop(self._panels, partial(one_panel, plan.last_rows))
         with builder.when(builder.within(self._depth_blocks - 1 - block.number, 1)):
             rows = (self._product.rows.size - first_row).clamp(1, plan.rows)
             builder.loop(
@@ -138,6 +156,7 @@ class _Task:
 
             def copy(at: Index, lanes: Lanes) -> None:
                 value = product.left(self._batch, first_row + row, segment, at, lanes)
+                value = formats.encoded(value, BFLOAT16, UINT16) if product.pairs else value
                 self._writer.at({}, lanes).write(rows, start + at, value)
 
             span = ceil_div(plan.run, self._lanes) * self._lanes
@@ -146,14 +165,23 @@ class _Task:
         builder.loop(plan.rows, lambda r: builder.loop(block.segments, lambda s: one_segment(r, s)))
 
     def _register_tile(
-        self, block: _DepthBlock, tile: Index, first_row: Index, panel: Index
+        self, block: _DepthBlock, tile: Index, first_row: Index, height: int, panel: Index
     ) -> list[Value]:
         builder, product, plan = self._builder, self._product, self._plan
 
         def left(row: int, k: Index) -> Value:
-            if self._rows is None:
-                return product.left(self._batch, first_row + row, ZERO, block.start + k, SCALAR)
-            return builder.load(self._rows, k + row * self._rows_pitch)
+            if self._rows is not None:
+                load = builder.load_pairs if product.pairs else builder.load
+                return load(self._rows, k + row * self._rows_pitch)
+            if product.pairs:
+                return product.left_pair(self._batch, first_row + row, block.start + k)
+            return product.left(self._batch, first_row + row, ZERO, block.start + k, SCALAR)
+
+        def multiply_add(scalar: Value, vector: Value, total: Value) -> Value:
+            if not product.pairs:
+                return scalar.mul_add(vector, total)
+            spread = builder.splat(scalar, vector.lanes)
+            return builder.emit("dot_pairs", total.dtype, total.lanes, spread, vector, total)
 
         def right(k: Index) -> list[Value]:
             if self._widened is None:
@@ -164,10 +192,11 @@ class _Task:
             ]
 
         def step(k: Index, sums: list[Value]) -> list[Value]:
+            k *= self._stride
             vectors, previous = right(k), iter(sums)
             return [
-                scalar.mul_add(vector, next(previous))
-                for scalar in (left(row, k) for row in range(plan.rows))
+                multiply_add(scalar, vector, next(previous))
+                for scalar in (left(row, k) for row in range(height))
                 for vector in vectors
             ]
 
@@ -177,30 +206,45 @@ class _Task:
                 sums = step(trip * _UNROLL + k, sums)
             return sums
 
-        zero, trips = builder.constant(0, product.dtype, self._lanes), block.length // _UNROLL
-        sums = builder.fold(trips, [zero] * (plan.rows * product.panel // self._lanes), unrolled)
-        if plan.run % _UNROLL or product.run.size % _UNROLL:
-            done = trips * _UNROLL
-            sums = builder.fold(block.length % _UNROLL, sums, lambda k, s: step(done + k, s))
+        zero, steps = builder.constant(0, product.dtype, self._lanes), block.length // self._stride
+        zeros = [zero] * (height * product.panel // self._lanes)
+        sums = builder.fold(steps // _UNROLL, zeros, unrolled)
+        if any(size % (_UNROLL * self._stride) for size in (plan.run, product.run.size)):
+            done = steps // _UNROLL * _UNROLL
+            sums = builder.fold(steps % _UNROLL, sums, lambda k, s: step(done + k, s))
         return sums
 
     def _prefetch(self, block: _DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
         """Fetches the next block of weights from memory, a share during each tile of rows."""
         builder, product, plan = self._builder, self._product, self._plan
-        if plan.tiles < 3 or (self._depth_blocks == 1 and plan.panels == product.panels):
+        per_trip = _UNROLL * self._stride * product.panel
+        line = _CACHE_LINE // product.packed.dtype.itemsize
+        own = product.packed_offset(self._batch, self._first_panel + panel, block.start)
+        if (
+            product.packed.size * product.packed.dtype.itemsize < self._cached
+            or not builder.is_parallel
+        ):
+            return
+        if plan.tiles < _FEW_TILES:  # The weights stream past, so fetch a little way ahead in them.
+            for at in range(0, per_trip if _AHEAD else 0, line):
+                builder.prefetch(product.packed, own + trip * per_trip + at + _AHEAD * line)
             return
         following = block.number + 1
-        first_panel = builder.within(following, self._depth_blocks).select(
-            builder.value_of(self._first_panel), builder.value_of(self._next_task_panel)
+        starts = (
+            product.packed_offset(
+                self._batch, self._first_panel, self._depth_block(following).start
+            ),
+            product.packed_offset(*self._next_task, ZERO),
         )
-        start = product.packed_offset(
-            self._batch,
-            builder.as_index(first_panel, 2 * product.panels + 1) + panel,
-            self._depth_block(following % self._depth_blocks).start,
+        chosen = builder.within(following, self._depth_blocks).select(
+            *map(builder.value_of, starts)
         )
-        share = ceil_div(_UNROLL * product.panel, plan.tiles)
-        start += (tile * (plan.depth // _UNROLL) + trip) * share
-        for at in range(0, share, _CACHE_LINE // product.packed.dtype.itemsize):
+        share = ceil_div(per_trip, plan.tiles)
+        start = builder.as_index(chosen, 4 * product.packed.size) + panel * (
+            product.depth * product.panel
+        )
+        start += (tile * (plan.depth // (_UNROLL * self._stride)) + trip) * share
+        for at in range(0, share, line):
             builder.prefetch(product.packed, start + at)
 
     def _add_to_sums(self, block: _DepthBlock, start: Index, sums: list[Value]) -> None:

@@ -1,7 +1,7 @@
-"""The range guard's instructions: a comparison for each vector, and a rare atomic maximum.
+"""The range guard's instructions: for most vectors, one comparison and a branch not taken.
 
-A row's peak is raised only until it reaches the normal range, and by what overflows. So after a
-row's first vector the branch is not taken, whichever kernel, task or tile computes the rest.
+A row's peak is raised only until it reaches the normal range, whichever kernel, task or tile
+computes that part of it. What overflows goes to one more slot, after those of the rows.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from staged.ir.dtypes import BOOL, INT32
-from staged.ir.index import Index
+from staged.ir.index import ZERO, Index
 from staged.lower.loops import Memory, Value
 from staged.ops.guard import Range
 
@@ -37,19 +37,30 @@ def check_range(point: Point, x: Value, peaks: Memory, row: Index, limits: Range
     if limits.low:
         peak = point.read(peaks, row)
         bar = (peak < _bits(limits.low)).select(peak, bar)
-    above = size > bar
-    if above.lanes > lanes.active:
-        above &= builder.vector(
-            [builder.constant(lane < lanes.active, BOOL) for lane in range(above.lanes)],
-            above.lanes,
-        )
-    with builder.when(builder.any(above)):
-        size = (above & (size < _bits(np.inf))).select(size, 0)
-        if lanes.axis not in row.axes:
+    if size.lanes > lanes.active:
+        mask = [builder.constant(lane < lanes.active, BOOL) for lane in range(size.lanes)]
+        size = builder.vector(mask, size.lanes).select(size, 0)
+    with builder.when(builder.any(size > bar)):
+        overflows = (size >= _bits(limits.high)) & (size < _bits(np.inf))
+        with builder.when(builder.any(overflows)):
+            largest = builder.across_lanes(overflows.select(size, 0), _larger)
+            builder.raise_to(peaks, ZERO + peaks.size - 1, largest)
+        if limits.low:
+            _raise_peaks(point, size, peaks, row, size.like(_bits(limits.low)))
+
+
+def _raise_peaks(point: Point, size: Value, peaks: Memory, row: Index, normal: Value) -> None:
+    builder, lanes = point.writer.builder, point.lanes
+    if lanes.axis not in row.axes:
+        is_normal = builder.any(size >= normal)
+        with builder.when(is_normal):  # No peak is higher, so this needs no lock.
+            builder.atomic("store", peaks, row, normal)
+        with builder.when(~is_normal):
             builder.raise_to(peaks, row, builder.across_lanes(size, _larger))
-            return
-        by_row: dict[Index, list[Value]] = defaultdict(list)
-        for lane in range(lanes.active):
-            by_row[point.in_lane(row, lane)].append(size.lane(lane))
-        for index, sizes in by_row.items():
-            builder.raise_to(peaks, index, functools.reduce(_larger, sizes))
+        return
+    size = (size < normal).select(size, normal)
+    by_row: dict[Index, list[Value]] = defaultdict(list)
+    for lane in range(lanes.active):
+        by_row[point.in_lane(row, lane)].append(size.lane(lane))
+    for index, sizes in by_row.items():
+        builder.raise_to(peaks, index, functools.reduce(_larger, sizes))

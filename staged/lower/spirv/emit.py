@@ -152,8 +152,8 @@ class _ShaderWriter:
                     self._ids[result] = self._memory.load(
                         address, self._id(address.offset), result.lanes
                     )
-                case loops.Store(address, value, raises=True):
-                    self._memory.raise_to(address, self._id(address.offset), self._id(value))
+                case loops.Store(address, value, atomic) if atomic:
+                    self._memory.atomic(atomic, address, self._id(address.offset), self._id(value))
                 case loops.Store(address, value):
                     self._memory.store(
                         address, self._id(address.offset), self._id(value), value.lanes
@@ -225,7 +225,7 @@ class _ShaderWriter:
             case "lane":
                 return self._op("CompositeExtract", type, *args, op.detail)
         assert op.name == "shuffle", op.name
-        return self._op("VectorShuffle", type, *args, *args, *op.detail)
+        return self._op("VectorShuffle", type, args[0], args[-1], *op.detail)
 
     def _convert(self, value: Id, source: DType, dtype: DType, lanes: int) -> Id:
         name, type = conversion(source, dtype), self.module.type(dtype, lanes)

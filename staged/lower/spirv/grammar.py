@@ -19,7 +19,7 @@ OPCODES = {
     "FOrdEqual": 180, "FUnordNotEqual": 183, "FOrdLessThan": 184, "FOrdLessThanEqual": 188,
     "ShiftRightLogical": 194, "ShiftRightArithmetic": 195, "ShiftLeftLogical": 196,
     "BitwiseOr": 197, "BitwiseXor": 198, "BitwiseAnd": 199, "Phi": 245, "LoopMerge": 246,
-    "Any": 154, "AtomicSMax": 238,
+    "Any": 154, "AtomicStore": 228, "AtomicSMax": 238,
     "SelectionMerge": 247, "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253,
 }  # fmt: skip
 

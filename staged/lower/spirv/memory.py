@@ -71,7 +71,7 @@ class ShaderMemory:
         lanes = dict.fromkeys(function.buffers + function.scratch, _VECTOR)
         self._shared: set[Memory] = set()
         for statement in loops.statements(function.body):
-            if isinstance(statement, loops.Store) and statement.raises:
+            if isinstance(statement, loops.Store) and statement.atomic:
                 self._shared.add(statement.address.memory)
             if isinstance(statement, loops.Load | loops.Store):
                 address = statement.address
@@ -194,12 +194,15 @@ class ShaderMemory:
             else elements[0]
         )
 
-    def raise_to(self, address: Address, offset: Id, value: Id) -> None:
+    def atomic(self, name: str, address: Address, offset: Id, value: Id) -> None:
         module = self._module
         order = module.constant(_DEVICE_SCOPE, UINT32), module.constant(_RELAXED, UINT32)
         for inside, pointer in self._pointers(address, offset, 0):
             with nullcontext() if inside is None else self._when(inside):
-                self._op("AtomicSMax", module.type(INT32), pointer, *order, value)
+                if name == "max":
+                    self._op("AtomicSMax", module.type(INT32), pointer, *order, value)
+                else:
+                    module.add("code", "AtomicStore", pointer, *order, value)
 
     def store(self, address: Address, offset: Id, value: Id, lanes: int) -> None:
         module, op, variable = self._module, self._op, self._variables[address.memory]

@@ -56,10 +56,17 @@ class CpuExecutable:
         self.launches = np.array(list(map(entry, program.steps)), np.uint64)
         self.idle: list[_Workspace] = []
 
-    def upload(self, array: NDArray) -> NDArray:
-        resident = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-        resident[...] = array
-        return resident
+    def allocate(self, types: Sequence[TensorType]) -> list[NDArray]:
+        sizes = (ceil_div(type.nbytes, ALIGNMENT) * ALIGNMENT for type in types)
+        *starts, total = itertools.accumulate(sizes, initial=0)
+        block = aligned_bytes(total)
+        return [
+            block[start : start + type.nbytes].view(type.dtype).reshape(type.shape)
+            for start, type in zip(starts, types, strict=True)
+        ]
+
+    def write(self, buffer: NDArray, array: NDArray) -> None:
+        buffer[...] = array
 
     def download(self, buffer: NDArray, type: TensorType) -> NDArray:
         return buffer.copy()

@@ -95,12 +95,14 @@ def host_copy(buffer: Buffer, type: TensorType) -> NDArray:
     return mapped.view(0, type).copy()
 
 
-def resident_copy(device: Device, array: NDArray) -> Buffer:
-    mailbox = Mailbox(device, array.nbytes)
-    mailbox.on_host.view(0, TensorType(array.shape, array.dtype))[...] = array
-    if mailbox.on_device is not mailbox.on_host:
+def write_buffer(buffer: Buffer, array: NDArray) -> None:
+    """`buffer` is mapped if the device shares its memory."""
+    device = buffer.device
+    mapped = buffer if device.shares_memory else Buffer(device, buffer.nbytes, mapped=True)
+    mapped.view(0, TensorType(array.shape, array.dtype))[...] = array
+    if mapped is not buffer:
         commands = Commands(device)
-        mailbox.record_upload(commands)
+        commands.copy(mapped.handle, buffer.handle, buffer.nbytes)
+        commands.barrier(vk.STAGE_TRANSFER, vk.STAGE_COMPUTE)
         commands.finish_recording()
         commands.run()
-    return mailbox.on_device

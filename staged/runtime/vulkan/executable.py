@@ -22,7 +22,7 @@ from staged.runtime.vulkan.buffers import (
     host_copy,
     padded,
     record_read,
-    resident_copy,
+    write_buffer,
 )
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.device import Device, Owner
@@ -77,8 +77,11 @@ class VulkanExecutable(Owner):
         )
         return _Pipeline(self.own("DestroyPipeline", handle), layout, set_layout, shader)
 
-    def upload(self, array: NDArray) -> Buffer:
-        return resident_copy(self.device, array)
+    def allocate(self, types: Sequence[TensorType]) -> list[Buffer]:
+        return [Buffer(self.device, type.nbytes, self.device.shares_memory) for type in types]
+
+    def write(self, buffer: Buffer, array: NDArray) -> None:
+        write_buffer(buffer, array)
 
     def download(self, buffer: Buffer, type: TensorType) -> NDArray:
         return host_copy(buffer, type)

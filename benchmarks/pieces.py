@@ -9,7 +9,7 @@ import staged
 from staged import machine_code
 from staged.runtime.cpu.jit import Library
 
-FMA_STEPS, FMA_CHAINS = 2_000_000, 12
+FMA_STEPS, FMA_CHAINS = 20_000_000, 12
 STREAMED_BYTES = 512 << 20
 
 #: Each takes the numpy and nn namespaces, and an array.

@@ -1,5 +1,6 @@
 """What is measured. Each section returns tables: lists of rows, which are dicts by column."""
 
+import itertools
 import math
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ import staged
 from benchmarks import engines, pieces
 from benchmarks.contest import Contender, contest
 from staged import host
+from staged.program import Launch, Space
 
 #: The usual shape, an odd one, and a batch of 8.
 SHAPES = {
@@ -239,6 +241,35 @@ def functions(options):
     return [fused, plain, [{"A call": "two small arrays", **call}]]
 
 
+def _largest_live_set(lowering):
+    first, last = {}, {}
+    launches = [step for step in lowering.program.steps if isinstance(step, Launch)]
+    for at, (launch, fused) in enumerate(zip(launches, lowering.launches, strict=True)):
+        for var, place in zip(fused.buffers, launch.buffers, strict=True):
+            if place.space is Space.ARENA and var not in lowering.guarding.parts:
+                last[var] = at
+                first.setdefault(var, at)
+    steps = range(len(launches))
+    return max(sum(v.type.nbytes for v in first if first[v] <= at <= last[v]) for at in steps)
+
+
+def memory(options):
+    rows = []
+    for name in options.models:
+        model = staged.models.load(name)
+        params = staged.freeze(model.params)
+        row = {"Memory": name, "Snapshot, MB": sum(x.nbytes for x in params._leaves) / 1e6}
+        ratios = []
+        for precision, shape in itertools.product(("float32", "float16"), SHAPES[name][::-1]):
+            f = staged.compile(model.apply, precision=precision)
+            lowering = f.lower(params, *engines.model_inputs(name, shape))._lowering
+            packed = set(lowering.prepare.outputs) - set(lowering.prepare.inputs)
+            row[f"Packed in {precision}, MB"] = sum(var.type.nbytes for var in packed) / 1e6
+            ratios.append(lowering.program.arena_bytes / _largest_live_set(lowering))
+        rows.append({**row, "Arena over the largest live set, at worst": max(ratios)})
+    return [rows]
+
+
 def vulkan(options):
     name, count = "resnet50", options.threads
     shape = SHAPES[name][0]
@@ -268,5 +299,5 @@ def vulkan(options):
 
 SECTIONS = {
     section.__name__: section
-    for section in (models, threads, decoding, layers, functions, guard, calibration, vulkan)
+    for section in (models, threads, decoding, layers, functions, memory, guard, calibration, vulkan)
 }

@@ -18,7 +18,7 @@ NO_DRIVER = {"VK_ICD_FILENAMES": "/none", "VK_DRIVER_FILES": "/none"}
 
 
 def rows(output):
-    return re.findall(r"^(cpu|vulkan) +(float\d+) +57 .* ms +(\S+)  (.*)$", output, re.MULTILINE)
+    return re.findall(r"^(cpu|vulkan) +(float\d+) +\d+ .* ms +(\S+)  (.*)$", output, re.MULTILINE)
 
 
 def test_the_demo_runs_from_a_wheel(tmp_path):

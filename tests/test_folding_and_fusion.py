@@ -18,8 +18,9 @@ def run(function, *args, target):
     return staged.compile(function, target=target)(*args)
 
 
-def lowering(function, *args, target="cpu", precision=None):
-    return staged.compile(function, target=target, precision=precision).lower(*args)._lowering
+def lowering(function, *args, target="cpu", precision=None, on_overflow="widen"):
+    f = staged.compile(function, target=target, precision=precision, on_overflow=on_overflow)
+    return f.lower(*args)._lowering
 
 
 def reasons(function, *args, **options):
@@ -198,12 +199,14 @@ def test_a_tensor_that_feeds_only_contractions_is_stored_narrow():
     def f(filters, x):
         return nn.conv(nn.relu(nn.conv(x, filters, padding=1)), filters, padding=1)
 
-    found = lowering(
-        f, staged.freeze(normal(16, 16, 3, 3)), normal(1, 16, 8, 8), precision="float16"
-    )
-    stored = [str(var.type.dtype) for fused in found.launches for var in fused.reasons]
-    assert stored == ["float16", "float16", "float32"]
+    def stored(found):
+        return [str(var.type.dtype) for fused in found.launches for var in fused.reasons]
+
+    args = staged.freeze(normal(16, 16, 3, 3)), normal(1, 16, 8, 8)
+    found = lowering(f, *args, precision="float16", on_overflow="ignore")
+    assert stored(found) == ["float16", "float16", "float32"]
     assert [str(type.dtype) for type in found.program.weights] == ["float16"]
+    assert stored(lowering(f, *args, precision="float16")) == ["int32", *stored(found), "int32"]
 
 
 def test_equal_layers_share_a_kernel_and_the_arena():

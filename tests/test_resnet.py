@@ -1,5 +1,6 @@
 """ResNet-50 with its trained weights, against transformers. This downloads 102 MB once."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import huggingface_hub
@@ -8,7 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import staged
-from staged.errors import ModelError
+from staged.errors import ModelError, PrecisionWarning
 from tests.harness import on, relative_error
 from tests.resnet_inputs import INPUTS
 
@@ -36,8 +37,11 @@ def test_a_photo(model, params, target, precision, bound):
     logits = lowered.compile()(params, x)
     assert relative_error(logits, REFERENCES["photo"]) <= bound
     assert model.labels[logits.argmax()] == "Egyptian cat"
-    assert len(lowered.kernels) <= 65
-    weight_bytes = sum(type.nbytes for type in lowered._lowering.program.weights)
+    # Winograd takes up to three more launches, and keeps 36 float32 matrices.
+    weights = lowered._lowering.program.weights
+    transformed = [type for type in weights if type.shape[:1] == (36,)]
+    assert len(lowered.kernels) <= 65 + 3 * len(transformed)
+    weight_bytes = sum(type.nbytes for type in weights) - sum(type.nbytes for type in transformed)
     assert weight_bytes < 26e6 * np.dtype(precision).itemsize
 
 
@@ -45,7 +49,10 @@ def test_a_photo(model, params, target, precision, bound):
 @each_precision
 def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
     f = staged.compile(model.apply, target=target, precision=precision)
-    assert relative_error(f(model.params, INPUTS["odd_batch"]()), REFERENCES["odd_batch"]) <= bound
+    # Only frozen filters are scaled, so here the near-dead ones are caught.
+    with pytest.warns(PrecisionWarning, match="freeze") if precision == "float16" else nullcontext():
+        logits = f(model.params, INPUTS["odd_batch"]())
+    assert relative_error(logits, REFERENCES["odd_batch"]) <= bound
 
 
 def test_outside_a_trace(model):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import staged
@@ -10,7 +10,6 @@ import staged.numpy as snp
 from staged import nn
 from staged.lower import backends
 from staged.lower.schedules import general
-from staged.lower.schedules.evaluation import Writer
 from tests.harness import check, normal, on, on_all, on_both, small_integers
 
 
@@ -185,3 +184,107 @@ def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, preci
         x, w = small_integers(rows, depth), staged.freeze(small_integers(depth, columns))
         f = lambda x, w: nn.softmax(nn.relu(x @ w))  # noqa: E731
         check(f, x, w, target=target, precision=precision, tolerance=1e-6)
+
+
+@on("cpu", "neon-tiles", "baseline")
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize(
+    ("shape", "features", "padding"),
+    [((1, 48, 16, 16), 64, 1), ((2, 70, 13, 18), 37, 1), ((3, 64, 15, 11), 48, 0)],
+)
+def test_winograd(target, precision, shape, features, padding):
+    def f(w, x):
+        return nn.relu(nn.conv(x + 1, w, padding=padding))
+
+    w, x = normal(features, shape[1], 3, 3), normal(*shape)
+    compiled = staged.compile(f, target=target, precision=precision)
+    assert "winograd" in compiled.lower(staged.freeze(w), x).as_text("main")
+    assert "winograd" not in compiled.lower(w, x).as_text("main")
+    check(f, staged.freeze(w), x, target=target, precision=precision, tolerance=1e-5)
+
+
+def _by_hand(q, k, v):
+    scores = snp.einsum("bthd,bshd->bhts", q, k) / 4
+    scores = snp.where(snp.arange(k.shape[1]) % 5 > 0, scores, -snp.inf)
+    weights = snp.exp(scores - scores.max(-1, keepdims=True))
+    weights = weights / weights.sum(-1, keepdims=True)
+    return snp.einsum("bhts,bshd->bthd", snp.where(snp.isnan(weights), 0, weights), v)
+
+
+ATTENTION = {
+    "built in": lambda q, k, v: nn.dot_product_attention(q, k, v, is_causal=True),
+    "biased": lambda q, k, v: nn.dot_product_attention(q, k, v, q.sum(-1).mT[..., None]),
+    "by hand": _by_hand,
+    "one head": lambda q, k, v: nn.softmax(q[0, :, 0] @ k[0, :, 0].T) @ v[0, :, 0],
+}
+
+
+@on("cpu", "tiny-caches")
+@pytest.mark.parametrize("form", ATTENTION)
+@settings(max_examples=settings.default.max_examples // 5)
+@given(
+    st.sampled_from([4, 13, 45, 101]),
+    st.sampled_from([5, 64, 77]),
+    st.integers(1, 3),
+    st.sampled_from([None, "float16", "bfloat16"]),
+)
+def test_attention_runs_in_blocks(target, form, rows, keys, heads, precision):
+    args = [normal(2, n, heads, 12, seed=at) for at, n in enumerate((rows, keys, keys))]
+    lowered = staged.compile(ATTENTION[form], target=target, precision=precision).lower(*args)
+    assert "rows from start" in lowered.as_text()
+    # A weight may round the other way, since sums come in another order.
+    tolerance = {None: 1e-5, "float16": 1e-3, "bfloat16": 8e-3}[precision]
+    check(ATTENTION[form], *args, target=target, precision=precision, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize("form", ATTENTION)
+def test_long_attention_stores_no_scores(form, precision):
+    x = np.zeros((1, 4096, 2, 64), np.float32)
+    lowered = staged.compile(ATTENTION[form], precision=precision).lower(x, x, x)
+    assert lowered._lowering.program.arena_bytes < 4 * x.nbytes
+
+
+def test_scores_that_are_read_elsewhere_are_stored():
+    def f(q, k):
+        weights = nn.softmax(q @ k.mT)
+        return weights @ k, weights.sum(1)
+
+    check(f, normal(2, 40, 8), normal(2, 24, 8), target="cpu", tolerance=1e-5)
+
+
+@on("cpu", "neon-tiles", "tiny-caches")
+@given(st.sampled_from([1, 7, 300]), st.sampled_from([2, 7, 10, 64, 2310]), st.booleans())
+def test_bfloat16_in_pairs(target, rows, depth, frozen):
+    def f(w, x):
+        image = x.reshape(1, rows, 1, depth)
+        return x @ w, nn.conv(image, snp.stack([w] * 3)[:, None], padding="SAME", layout="NHWC")
+
+    w = small_integers(depth, 70)
+    args = staged.freeze(w) if frozen else w, small_integers(rows, depth)
+    check(f, *args, target=target, precision="bfloat16")
+
+
+@on("cpu", "neon-tiles", "baseline")
+@given(
+    st.lists(st.sampled_from([1, 3, 16, 17, 40, 290]), min_size=3, max_size=3).filter(
+        lambda shape: np.prod(shape) < 300_000
+    ),
+    st.permutations(range(3)),
+    st.sampled_from(["int8", "float16", "float32", "float64", "bool"]),
+    st.integers(0, 20),
+)
+def test_transposes_and_padded_rows(target, shape, order, dtype, before):
+    def f(x, y):
+        widths = (0, 0), (0, 0), (before, 5)
+        return snp.pad(x.transpose(order) + y, widths), snp.pad(x, widths, constant_values=1)
+
+    x = small_integers(*shape, dtype=dtype)
+    check(f, x, small_integers(*x.transpose(order).shape, dtype=dtype), target=target)
+
+
+@on("cpu", "baseline")
+@pytest.mark.parametrize("columns", [31, 64, 130, 300])
+def test_long_columns(target, columns):
+    args = small_integers(2, 70), small_integers(70, columns)
+    check(lambda v, w: (v @ w, w.max(0)), *args, target=target)

@@ -40,7 +40,8 @@ def test_every_stage_prints(target):
     assert "convert(w, dtype=float16)" in lowered.as_text("precision")
     assert "reduce_max" in str(lowered.graph) and "softmax" not in str(lowered.graph)
     assert "packed for a contraction" in lowered.as_text("prepare")
-    assert len(lowered.kernels) == 3 and line in lowered.kernels[1]
+    # The guard's own launches come first and last.
+    assert len(lowered.kernels) == 5 and line in lowered.kernels[2]
     assert "fma(" in lowered.as_text("loops")
     assert "kernel1" in str(lowered.compile())
     assert_same(lowered.compile()(*ARGS), f(*ARGS))

@@ -294,7 +294,7 @@ def snapshot(array: NDArray) -> NDArray:
     # In NumPy's memory, which it takes in huge pages, behind a view that cannot be made writeable.
     owner = _Sealed(array.nbytes, np.uint8)
     np.asarray(owner).view(array.dtype).reshape(array.shape)[...] = array
-    return np.frombuffer(memoryview(owner).toreadonly(), array.dtype).reshape(array.shape)
+    return np.frombuffer(owner.data.toreadonly(), array.dtype).reshape(array.shape)
 
 
 def _is_snapshot(array: NDArray) -> bool:

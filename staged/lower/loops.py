@@ -12,7 +12,7 @@ buffers: a load widens, and a store narrows.
     round_half                     to the nearest float16; only where the target has it
     dot_pairs                      `c` plus the products of the bfloat16 pairs in `a` and `b`
     any                            whether any lane of a boolean vector holds
-    splat vector lane shuffle      `detail` is the lane, or the lanes, to take from one source or two
+    splat vector lane shuffle      `detail` is the lane, or the lanes, to take from its sources
 """
 
 from __future__ import annotations

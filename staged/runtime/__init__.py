@@ -29,6 +29,8 @@ class Executable(Protocol):
 
     #: Executables with equal `memory` can use each other's buffers.
     memory: Hashable
+    #: Whether a NumPy array that never changes can serve as a buffer.
+    reads_arrays: bool
 
     def allocate(self, types: Sequence[TensorType]) -> list[Any]:
         """Buffers on the device. They are freed when they are dropped, perhaps only together."""

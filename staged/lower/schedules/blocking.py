@@ -17,7 +17,6 @@ _SMALLEST_TASK = 200_000  # Multiply-adds: below this, handing work over costs m
 _FMA_IN_FLIGHT = 8  # Two units with a latency of four cycles.
 _TALLEST_TILE, _COMMON_TILE = 8, 6
 _FEWEST_ROWS_TO_INTERLEAVE = 256  # At each call, as that packing stores one element at a time.
-_SECOND_TILE = 1.01  # What a second height must save to be worth compiling.
 
 
 def lanes_of(target: CpuTarget, dtype: DType) -> int:
@@ -46,8 +45,6 @@ def attention_rows(target: CpuTarget, batch: int, rows: int, row_bytes: int) -> 
 class Blocking:
     #: Of a register tile.
     rows: int
-    #: Of the last tile. It has code of its own if that saves enough, and otherwise repeats rows.
-    last_rows: int
     #: A block of depth is this many whole segments, or this long a part of one.
     segments: int
     run: int
@@ -65,11 +62,11 @@ class Blocking:
 
 def choose_blocking(product: Contraction, target: CpuTarget, parallel: bool) -> Blocking:
     lanes, itemsize = lanes_of(target, product.dtype), product.dtype.itemsize
-    rows, last_rows = _tile_rows(product.rows.size, product.panel // lanes, target)
+    rows = _tile_rows(product.rows.size, product.panel // lanes, target)
     all_tiles = ceil_div(product.rows.size, rows)
 
-    # The tallest tile's rows take half of the level 1 cache.
-    deepest = target.l1_bytes // 2 // (_TALLEST_TILE * (2 if product.pairs else itemsize))
+    # The tallest tile's rows take two thirds of the level 1 cache.
+    deepest = 2 * target.l1_bytes // 3 // (_TALLEST_TILE * (2 if product.pairs else itemsize))
     run = product.run.size
     if run > deepest:
         run = ceil_div(_balanced(run, deepest), lanes) * lanes
@@ -87,14 +84,15 @@ def choose_blocking(product: Contraction, target: CpuTarget, parallel: bool) -> 
         return product.batch.size * ceil_div(all_tiles, tiles) * ceil_div(product.panels, panels)
 
     work = product.batch.size * product.rows.size * product.columns.size * product.depth
+    # Columns are divided first: each division of the rows fetches the weights once more.
     while parallel and tasks() < min(_TASKS_PER_THREAD * target.threads, work // _SMALLEST_TASK):
-        if tiles > 1 and (2 * tiles * rows > panels * product.panel or panels == 1):
+        if tiles > 1 and (tiles * rows > 4 * panels * product.panel or panels == 1):
             tiles = ceil_div(tiles, 2)
         elif panels > 1:
             panels = ceil_div(panels, 2)
         else:
             break
-    return Blocking(rows, last_rows, segments, run, tiles, panels, widens)
+    return Blocking(rows, segments, run, tiles, panels, widens)
 
 
 def _balanced(total: int, most: int) -> int:
@@ -102,15 +100,13 @@ def _balanced(total: int, most: int) -> int:
     return ceil_div(total, ceil_div(total, max(most, 1)))
 
 
-def _tile_rows(total: int, vectors: int, target: CpuTarget) -> tuple[int, int]:
-    """The height that wastes least, of those that fit in the registers, and the last tile's."""
+def _tile_rows(total: int, vectors: int, target: CpuTarget) -> int:
+    """The height that wastes least, of those that fit in the registers."""
     spare = vectors + (1 if target.has_fma else 2)
     tallest = min((target.registers - spare) // vectors, _TALLEST_TILE, total)
 
-    def cost(heights: tuple[int, int]) -> float:
-        full, last = (4 * max(rows * vectors, _FMA_IN_FLIGHT + 1) + vectors for rows in heights)
-        penalty = 1 if heights[0] == heights[1] else _SECOND_TILE
-        return ((ceil_div(total, heights[0]) - 1) * full + last) * penalty
+    def cost(rows: int) -> int:
+        multiply_adds = max(rows * vectors, _FMA_IN_FLIGHT + 1)
+        return ceil_div(total, rows) * (4 * multiply_adds + vectors)
 
-    choices = [(n, last) for n in range(tallest, 0, -1) for last in (n, total % n or n)]
-    return min(choices, key=cost)
+    return min(range(tallest, 0, -1), key=cost)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from staged.ir import dtypes, scalar
-from staged.ir.index import ZERO, Index, ceil_div, ravel, unravel, volume
+from staged.ir.index import ZERO, Clamp, Index, ceil_div, ravel, unravel, volume
 from staged.ir.scalar import Expr
 from staged.lower.kernel import Kernel
 from staged.lower.loops import register_dtype
@@ -33,13 +34,25 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
     grain = max(machine.grain // _work(kernel), 1)
     span = ceil_div(min(grain, last.size), width) * width
     parts = ceil_div(last.size, span)
+    # Padding is read lane by lane, so vectors that are clear of it get code of their own.
+    edge = _only_edge(kernel, width) if machine.is_simd else None
+    interior = writer if edge is None else replace(writer, kernel=_clear_of(kernel, edge))
 
     def piece(number: Index) -> None:
         row, part = unravel(number, (volume(outer), parts))
         positions = positions_of(outer, row)
 
         def store(position: Index, lanes: Lanes) -> None:
-            body(writer.at({**positions, last: position}, lanes))
+            point = writer.at({**positions, last: position}, lanes)
+            if edge is None or lanes.active < width:
+                body(point)
+                return
+            along = edge.inner.substitute(point.positions) - edge.low
+            inside = writer.builder.within(point.in_lane(along, 0), edge.high - edge.low + 2 - width)
+            with writer.builder.when(inside):
+                body(interior.at(point.positions, lanes))
+            with writer.builder.when(~inside):
+                body(point)
 
         writer.sweep(last.size, part * span, span, width, store)
 
@@ -144,6 +157,29 @@ def _reads_along_reductions(kernel: Kernel, lanes: int) -> bool:
                     if expr.index.stride(axis) == 1 and 2 * axis.size >= lanes:
                         balance += sign * kernel.buffers[expr.detail].size
     return balance > 0
+
+
+def _only_edge(kernel: Kernel, width: int) -> Clamp | None:
+    """The one clamp along the last axis, if there is only one and whole vectors fit within it."""
+    atoms = {atom for expr in kernel.exprs if expr.index for atom, _ in expr.index.terms}
+    edges = [a for a in atoms if isinstance(a, Clamp) and kernel.axes[-1] in a.axes]
+    if len(edges) != 1 or width == 1 or any(expr.bound for expr in kernel.exprs):
+        return None
+    (edge,) = edges
+    return edge if edge.inner.stride(kernel.axes[-1]) == 1 and edge.high - edge.low >= width else None
+
+
+def _clear_of(kernel: Kernel, edge: Clamp) -> Kernel:
+    """The kernel as it is where the clamp has no effect."""
+    rebuilt: dict[Expr, Expr] = {}
+    for expr in kernel.exprs:
+        index, args = expr.index, [rebuilt[arg] for arg in expr.args]
+        if index is not None and (factor := dict(index.terms).get(edge)):
+            index += (edge.inner - Index([(edge, 1)])) * factor
+        rebuilt[expr] = scalar.make(expr.op, expr.dtype, *args, index=index, detail=expr.detail)
+        if expr.op == "within" and index == edge.inner and 0 <= edge.low <= edge.high < expr.detail:
+            rebuilt[expr] = scalar.constant(True, dtypes.BOOL)
+    return replace(kernel, stores=tuple(replace(s, value=rebuilt[s.value]) for s in kernel.stores))
 
 
 def _vectors_at_once(kernel: Kernel, machine: Machine) -> int:

@@ -11,7 +11,6 @@ Only the depth's blocking affects rounding, and it ignores the thread count.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
 
 from staged.ir.dtypes import BFLOAT16, UINT16
 from staged.ir.index import ZERO, Index, ceil_div, unravel
@@ -127,18 +126,11 @@ class _Task:
         sums_at = tile * (plan.rows * self._sums_pitch) if self._depth_blocks > 1 else ZERO
         self._gather_rows(block, first_row)
 
-        def one_panel(height: int, panel: Index) -> None:
-            sums = self._register_tile(block, tile, first_row, height, panel)
+        def one_panel(panel: Index) -> None:
+            sums = self._register_tile(block, tile, first_row, panel)
             self._add_to_sums(block, sums_at + panel * self._product.panel, sums)
 
-        if plan.last_rows == plan.rows:
-            builder.loop(self._panels, partial(one_panel, plan.rows))
-        else:
-            is_whole = builder.within(first_row, self._product.rows.size - plan.last_rows)
-            with builder.when(is_whole):
-                builder.loop(self._panels, partial(one_panel, plan.rows))
-            with builder.when(~is_whole):
-                builder.loop(self._panels, partial(one_panel, plan.last_rows))
+        builder.loop(self._panels, one_panel)
         with builder.when(builder.within(self._depth_blocks - 1 - block.number, 1)):
             rows = (self._product.rows.size - first_row).clamp(1, plan.rows)
             builder.loop(
@@ -165,7 +157,7 @@ class _Task:
         builder.loop(plan.rows, lambda r: builder.loop(block.segments, lambda s: one_segment(r, s)))
 
     def _register_tile(
-        self, block: _DepthBlock, tile: Index, first_row: Index, height: int, panel: Index
+        self, block: _DepthBlock, tile: Index, first_row: Index, panel: Index
     ) -> list[Value]:
         builder, product, plan = self._builder, self._product, self._plan
 
@@ -196,7 +188,7 @@ class _Task:
             vectors, previous = right(k), iter(sums)
             return [
                 multiply_add(scalar, vector, next(previous))
-                for scalar in (left(row, k) for row in range(height))
+                for scalar in (left(row, k) for row in range(plan.rows))
                 for vector in vectors
             ]
 
@@ -207,7 +199,7 @@ class _Task:
             return sums
 
         zero, steps = builder.constant(0, product.dtype, self._lanes), block.length // self._stride
-        zeros = [zero] * (height * product.panel // self._lanes)
+        zeros = [zero] * (plan.rows * product.panel // self._lanes)
         sums = builder.fold(steps // _UNROLL, zeros, unrolled)
         if any(size % (_UNROLL * self._stride) for size in (plan.run, product.run.size)):
             done = steps // _UNROLL * _UNROLL

@@ -40,6 +40,8 @@ class _Pipeline(NamedTuple):
 
 
 class VulkanExecutable(Owner):
+    reads_arrays = False
+
     def __init__(self, program: Program, shaders: Sequence[Shader], device: Device) -> None:
         super().__init__(device)
         self.program = program

@@ -299,5 +299,15 @@ def vulkan(options):
 
 SECTIONS = {
     section.__name__: section
-    for section in (models, threads, decoding, layers, functions, memory, guard, calibration, vulkan)
+    for section in (
+        models,
+        threads,
+        decoding,
+        layers,
+        functions,
+        memory,
+        guard,
+        calibration,
+        vulkan,
+    )
 }

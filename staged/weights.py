@@ -40,7 +40,9 @@ def prepare_weights(
         found = {key: weight for key in keys if (weight := _resident.get(key)) is not None}
     if executable.reads_arrays:  # A large table that needs no packing is read in its snapshot.
         tables = {v: x for v, x in zip(prepare.inputs, inputs, strict=True) if x.nbytes >= _TABLE}
-        found.update((k, tables[v]) for k, v in zip(keys, prepare.outputs, strict=True) if v in tables)
+        found.update(
+            (k, tables[v]) for k, v in zip(keys, prepare.outputs, strict=True) if v in tables
+        )
     missing = {key: var for key, var in zip(keys, prepare.outputs, strict=True) if key not in found}
     buffers = executable.allocate([var.type for var in missing.values()])
     unwritten = dict(zip(missing.values(), buffers, strict=True))

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 import staged
 from staged.errors import ModelError, PrecisionWarning
+from staged.lower.winograd import winograd
 from tests.harness import on, relative_error
 from tests.resnet_inputs import INPUTS
 
@@ -37,12 +38,12 @@ def test_a_photo(model, params, target, precision, bound):
     logits = lowered.compile()(params, x)
     assert relative_error(logits, REFERENCES["photo"]) <= bound
     assert model.labels[logits.argmax()] == "Egyptian cat"
-    # Winograd takes up to three more launches, and keeps 36 float32 matrices.
-    weights = lowered._lowering.program.weights
-    transformed = [type for type in weights if type.shape[:1] == (36,)]
-    assert len(lowered.kernels) <= 65 + 3 * len(transformed)
-    weight_bytes = sum(type.nbytes for type in weights) - sum(type.nbytes for type in transformed)
-    assert weight_bytes < 26e6 * np.dtype(precision).itemsize
+    assert len(lowered.kernels) <= 65
+    # Winograd's filters are in float32, with 36 points for each 9 taps.
+    main, size = lowered._lowering.main, np.dtype(precision).itemsize
+    points = sum(node.inputs[1].type.size for node in main.nodes if node.primitive is winograd)
+    weight_bytes = sum(type.nbytes for type in lowered._lowering.program.weights)
+    assert weight_bytes - 4 * points < (26e6 - points / 4) * size
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
@@ -50,7 +51,9 @@ def test_a_photo(model, params, target, precision, bound):
 def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
     f = staged.compile(model.apply, target=target, precision=precision)
     # Only frozen filters are scaled, so here the near-dead ones are caught.
-    with pytest.warns(PrecisionWarning, match="freeze") if precision == "float16" else nullcontext():
+    with (
+        pytest.warns(PrecisionWarning, match="freeze") if precision == "float16" else nullcontext()
+    ):
         logits = f(model.params, INPUTS["odd_batch"]())
     assert relative_error(logits, REFERENCES["odd_batch"]) <= bound
 

@@ -9,7 +9,9 @@ import staged
 import staged.numpy as snp
 from staged import nn
 from staged.lower import backends
+from staged.lower.builder import Builder
 from staged.lower.schedules import general
+from staged.lower.schedules.evaluation import Writer, memories
 from tests.harness import check, normal, on, on_all, on_both, small_integers
 
 
@@ -174,9 +176,9 @@ def test_lookups(target, count, width, dtype):
 @given(ROWS, around(2, 8), around(4, 16), PRECISIONS)
 def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, precision):
     def schedule_plainly(backend, kernel, name):
-        writer = Writer(kernel, backend.machine)
-        general.plain(writer)
-        return writer.finish(name)
+        builder, buffers = Builder(backend.machine.index_dtype), memories([kernel], backend.machine)
+        general.plain(Writer(kernel, backend.machine, builder, buffers))
+        return builder.finish(name, buffers)
 
     assert staged.lower.pipeline.schedule is backends.schedule
     with pytest.MonkeyPatch.context() as patch:

@@ -28,7 +28,6 @@ class Kind(enum.Enum):
     VIEW = "picks elements of its operands without arithmetic"
     REDUCTION = "combines elements along axes"
     CONTRACTION = "sums products of two operands"
-    TILE = "computes a small tile of elements together, in a kernel of its own"
     UPDATE = "changes some elements of its first operand"
     CALL = "runs nested graphs"
     CONTROL = "marks a loop or a branch whose nested graphs have been inlined"
@@ -110,8 +109,6 @@ class Primitive:
     batching: Callable[..., Any] | None = None
     #: Whether it must run where it stands, at every call: never folded, prepared or hoisted.
     pinned: bool = False
-    #: For a tile: the axes of the result whose coordinates the index rule needs as constants.
-    tile: Shape = ()
 
     def result_types(
         self, types: Sequence[TensorType], params: Mapping[str, Any]

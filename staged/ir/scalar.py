@@ -23,7 +23,6 @@ class Expr:
 
         constant   `detail` is the value's bytes
         load       element `index` of the buffer numbered `detail`
-        fma        `args[0] * args[1] + args[2]`, rounded once or twice
         position   the value of `index`
         within     whether `0 <= index < detail`
         reduce     `args[0]` over all of `bound`, combined by the elementwise op `detail`

@@ -18,7 +18,7 @@ from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.llvm.emit import emit_module
 from staged.lower.loops import Loops, Memory, most_iterations
 from staged.lower.numerics.formats import HalfSupport
-from staged.lower.schedules import blocking, general, gpu_tile, simd_tile
+from staged.lower.schedules import blocking, general, gpu_tile, simd_tile, winograd_tile
 from staged.lower.schedules.evaluation import Machine, Writer, memories
 from staged.lower.spirv.emit import emit_shader, group_counts
 from staged.lower.spirv.memory import bindings_of
@@ -100,7 +100,10 @@ class _Cpu:
         return blocking.choose_panel(self._target, node, frozen)
 
     def tile(self, writer: Writer) -> None:
-        simd_tile.contraction(writer, self._target)
+        if writer.kernel.panel and writer.kernel.panel.winograd:
+            winograd_tile.convolution(writer, self._target, writer.kernel.panel.winograd)
+        else:
+            simd_tile.contraction(writer, self._target)
 
     def check(self, function: Loops) -> None:
         if function.tasks >= 2**31:

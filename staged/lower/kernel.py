@@ -34,6 +34,8 @@ class Panel(NamedTuple):
     width: int
     #: Whether two steps of depth lie side by side, for an instruction that takes bfloat16 pairs.
     pairs: bool = False
+    #: For Winograd's transformed filters: the height and width of the result.
+    winograd: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +73,8 @@ class Kernel:
             return "x".join(str(axis.size) for axis in axes if axis.size > 1) or "1"
 
         if self.panel:
-            return f"product {sizes(self.axes)} over {sizes(self.reductions[0].bound)}"
+            name = "winograd" if self.panel.winograd else "product"
+            return f"{name} {sizes(self.axes)} over {sizes(self.reductions[0].bound)}"
         kind = "update" if self.is_update else "reduction" if self.reductions else "pointwise"
         over = f" over {sizes(self.reductions[0].bound)}" if self.reductions else ""
         return f"{kind} {sizes(self.axes + self.inner)}{over}"
@@ -82,7 +85,7 @@ class Kernel:
         uncounted = ("constant", "load", "convert", "watch", "select", "lookup")
         own = {*self.axes, *self.inner, *(axis for expr in self.reductions for axis in expr.bound)}
         return sum(
-            volume(expr.free_axes & own) * volume(expr.bound) * (2 if expr.op == "fma" else 1)
+            volume(expr.free_axes & own) * volume(expr.bound)
             for expr in self.exprs
             if dtypes.is_float(expr.dtype) and expr.op not in uncounted
         )
@@ -228,8 +231,7 @@ def verify_kernel(kernel: Kernel) -> None:
             raise InternalError(f"b{number}[{index}] does not fit its buffer in\n{kernel}")
     loops = {*kernel.axes, *kernel.inner}
     for store in kernel.stores:
-        written = volume(loops) * sum(other.buffer == store.buffer for other in kernel.stores)
-        covered = kernel.is_update or written == kernel.buffers[store.buffer].size
+        covered = kernel.is_update or volume(loops) == kernel.buffers[store.buffer].size
         if not store.value.free_axes <= loops or not covered:
             raise InternalError(f"the axes do not cover b{store.buffer} in\n{kernel}")
     if any(not expr.free_axes <= set(kernel.axes) for expr in kernel.reductions):

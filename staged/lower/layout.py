@@ -37,11 +37,11 @@ class Layouts:
     def _infer(self, node: Node, shape: Shape) -> _Preference | None:
         kind = node.primitive.kind
         if (
-            kind in (Kind.CONTRACTION, Kind.TILE, Kind.UPDATE)
+            kind in (Kind.CONTRACTION, Kind.UPDATE)
             or node.primitive is views.store
             or node.primitive.pinned
         ):
-            return _last_axis(shape, kind in (Kind.CONTRACTION, Kind.TILE))
+            return _last_axis(shape, kind is Kind.CONTRACTION)
         if node.primitive is views.broadcast or 0 in shape:
             return None
         wishes = [(wish, var) for var in node.inputs if (wish := self._preferences[var])]

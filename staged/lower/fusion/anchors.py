@@ -79,8 +79,6 @@ class _Search:
             self.anchors.forced.setdefault(var, node.params["reason"])
         elif node.primitive.kind is Kind.UPDATE:
             self.anchors.forced.setdefault(var, "updated in place")
-        elif node.primitive.kind is Kind.TILE:
-            self.anchors.forced.setdefault(var, "computed a tile at a time")
         if panel:
             self._start_group(node, panel)
         elif self._latest[var] >= 0:

@@ -58,11 +58,8 @@ class _Assembler:
 
     def fused(self) -> Fused:
         group = self._group
-        elements = [
-            (var, at) for var, coords in group.stores.items() for at in group.points(coords)
-        ]
-        values = {element: self._element(*element) for element in elements}
-        stores = [self._store(*element, value) for element, value in values.items()]
+        values = {var: self._element(var, coords) for var, coords in group.stores.items()}
+        stores = [self._store(var, value) for var, value in values.items()]
         in_rows = any(expr.op in ("reduce", "update") for expr in scalar.walk(values.values()))
         rank = group.row_rank if in_rows and group.row_rank is not None else len(group.axes)
         buffers = tuple(Buffer(var.type.dtype, var.type.size) for var in self._buffers)
@@ -73,12 +70,12 @@ class _Assembler:
         sources = tuple(filter(None, self._sources))
         return Fused(kernel, tuple(self._buffers), reasons, sources, group.overwrites)
 
-    def _store(self, var: Var, coords: Coords, value: scalar.Expr) -> Store:
+    def _store(self, var: Var, value: scalar.Expr) -> Store:
         if value.op == "update":
             old = value.args[2]
             assert old.index is not None
             return Store(old.detail, old.index, value)
-        offset = self._placement.layouts.offset(var, coords)
+        offset = self._placement.layouts.offset(var, self._group.stores[var])
         return Store(self._buffer(var), offset, value)
 
     def _buffer(self, var: Var) -> int:

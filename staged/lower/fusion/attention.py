@@ -42,9 +42,14 @@ def _kernel(fused: Fused) -> Kernel:
     return fused.kernel
 
 
+def _is_product(fused: Fused) -> bool:
+    panel = _kernel(fused).panel
+    return panel is not None and not panel.winograd
+
+
 def _stages_before(last: Fused, writers: dict[Var, Fused], readers: Counter[Var]) -> list[Fused]:
     """The launches from the scores' product to `last`, if nothing else needs what they store."""
-    if not _kernel(last).panel or _kernel(last).axes[2].size > _WIDEST_HEAD:
+    if not _is_product(last) or _kernel(last).axes[2].size > _WIDEST_HEAD:
         return []
     batch, rows, _ = _kernel(last).axes
     size = batch.size * rows.size * volume(_kernel(last).reductions[0].bound)
@@ -62,7 +67,7 @@ def _stages_before(last: Fused, writers: dict[Var, Fused], readers: Counter[Var]
             same_rows = [axis.size for axis in _kernel(first).axes[:2]] == [batch.size, rows.size]
             narrow = volume(_kernel(first).reductions[0].bound) <= _WIDEST_HEAD
             normalises = any(_kernel(fused).reductions for fused in stages[1:-1])
-            return stages if same_rows and narrow and normalises else []
+            return stages if _is_product(first) and same_rows and narrow and normalises else []
     return []
 
 

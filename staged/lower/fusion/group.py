@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, field
 
 from staged.ir.graph import Var
-from staged.ir.index import ZERO, Axis, Coords, axes_of, volume
+from staged.ir.index import Axis, Coords, axes_of, volume
 from staged.lower.kernel import Panel
 from staged.lower.long_axes import LONGEST_REDUCTION
 from staged.lower.probe import AxisPool
@@ -28,15 +27,7 @@ class Group:
     row_rank: int | None = None
     #: For an update, the value in whose buffer it works.
     overwrites: Var | None = None
-    #: Axes of `stores` that are not among `axes`: each of their positions is written out.
-    unrolled: tuple[Axis, ...] = ()
     _row_work: int = 0
-
-    def points(self, coords: Coords) -> list[Coords]:
-        """`coords` at each position of the unrolled axes."""
-        places = itertools.product(*([ZERO + at for at in range(a.size)] for a in self.unrolled))
-        settings = (dict(zip(self.unrolled, place, strict=True)) for place in places)
-        return [tuple(index.substitute(values) for index in coords) for values in settings]
 
     def compute_per_row(self, coords: Coords, size: int, work: int = 0) -> bool:
         """Takes on a value of `size` elements, if each row needs one of its own."""
@@ -45,7 +36,6 @@ class Group:
         if (
             self.panel
             or self.overwrites
-            or self.unrolled
             or self.row_rank not in (None, rank)
             or axes_of(coords) != set(rows)
             or volume(rows) > size

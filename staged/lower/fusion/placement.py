@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
-from staged.ir.dtypes import Shape
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import Coords, axes_of, volume
 from staged.ir.primitive import Kind
@@ -62,7 +61,7 @@ class Placement:
         if node.primitive.kind is Kind.UPDATE:
             demands = [self._update(node)]
         elif reason := reason or self._why_store(node, demands):
-            demands = self._store(var, reason, node.primitive.tile)
+            demands = [self._store(var, reason)]
             if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION):
                 demands[0].group.compute_per_row(demands[0].coords, var.type.size, _work(node))
         for demand in demands:
@@ -131,17 +130,16 @@ class Placement:
         chains = self._anchors.chains
         return node.primitive.cost + sum(chains[var].cost for var in node.inputs) <= _CHEAP
 
-    def _store(self, var: Var, reason: str, tile: Shape) -> list[Demand]:
+    def _store(self, var: Var, reason: str) -> Demand:
         """Gives `var` a kernel of its own, which runs through it in the order of its memory."""
         pool, shape = AxisPool(), var.type.shape
         axes = {at: pool.new("i", shape[at]) for at in self.layouts.order(var)}
         coords = tuple(axes[at].index for at in range(len(shape)))
-        looped = tuple(axis for at, axis in axes.items() if axis.size > 1 and at not in tile)
-        group = Group(looped, pool, unrolled=tuple(axes[at] for at in tile))
+        group = Group(tuple(axis for axis in axes.values() if axis.size > 1), pool)
         self.reasons[var] = reason
         for stored in [var, *self._narrow_copies(var)]:
             group.stores[stored], self.owners[stored] = coords, group
-        return [Demand(group, point) for point in group.points(coords)]
+        return Demand(group, coords)
 
     def _update(self, node: Node) -> Demand:
         """A kernel over the updates. Positions that may repeat are its inner axes, run in order."""

@@ -68,7 +68,6 @@ _ROUNDED: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
-    "fma": Value.mul_add,
     "div": operator.truediv,
     "floor_div": lambda a, b: floor_divmod(a, b)[0],
     "mod": lambda a, b: floor_divmod(a, b)[1],

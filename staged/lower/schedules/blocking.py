@@ -9,11 +9,14 @@ from staged.ir.graph import Node
 from staged.ir.index import ceil_div
 from staged.lower.kernel import Panel
 from staged.lower.schedules.contraction import Contraction
+from staged.lower.winograd import winograd
 from staged.ops import contractions
 from staged.target import CpuTarget
 
 _TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 200_000  # Multiply-adds: below this, handing work over costs more than doing it.
+CACHE_LINE = 64
+_WINOGRAD_BLOCK = 42  # Tiles: enough to multiply for as long as the weights take to arrive.
 _FMA_IN_FLIGHT = 8  # Two units with a latency of four cycles.
 _TALLEST_TILE, _COMMON_TILE = 8, 6
 _FEWEST_ROWS_TO_INTERLEAVE = 256  # At each call, as that packing stores one element at a time.
@@ -31,6 +34,8 @@ def choose_panel(target: CpuTarget, node: Node, frozen: bool) -> Panel:
     run = node.inputs[1].type.shape[-2] if node.primitive is contractions.conv else left.shape[-1]
     pairs = target.multiplies_bfloat16 and left.dtype == BFLOAT16 and not run % 2
     width = min(target.registers // 8, ceil_div(columns, lanes)) * lanes
+    if node.primitive is winograd:
+        return Panel(width, winograd=(node.output.type.shape[1], node.output.type.shape[2]))
     return Panel(width, pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE))
 
 
@@ -93,6 +98,17 @@ def choose_blocking(product: Contraction, target: CpuTarget, parallel: bool) -> 
         else:
             break
     return Blocking(rows, segments, run, tiles, panels, widens)
+
+
+def winograd_blocking(product: Contraction, target: CpuTarget, tiles: int) -> tuple[int, int, int]:
+    """The tiles of a register tile, and the tiles and panels of a task."""
+    blocks = ceil_div(tiles, _WINOGRAD_BLOCK)
+    blocks += -blocks % target.threads if blocks > target.threads else 0
+    block = ceil_div(tiles, blocks)
+    # Each division of the panels transforms the inputs once more.
+    panels = ceil_div(product.panels, ceil_div(target.threads, blocks))
+    height = _tile_rows(block, product.panel // lanes_of(target, product.dtype), target)
+    return height, block, panels
 
 
 def _balanced(total: int, most: int) -> int:

@@ -16,7 +16,7 @@ class Contraction:
         self._writer = writer
         self.batch, self.rows, self.columns = writer.kernel.axes
         assert writer.kernel.panel is not None
-        self.panel, self.pairs = writer.kernel.panel
+        self.panel, self.pairs, _ = writer.kernel.panel
         self.panels = ceil_div(self.columns.size, self.panel)
         (self._total,) = writer.kernel.reductions
         self.dtype = self._total.dtype
@@ -47,6 +47,11 @@ class Contraction:
             self.run: at,
             **positions_of(self._outer_depth, segment),
         }
+        return self._writer.at(positions, lanes).value(self.lhs)
+
+    def left_at(self, row: Index, depth: Index, lanes: Lanes) -> Value:
+        """The same, at a place along the whole depth."""
+        positions = {self.batch: ZERO, self.rows: row, **positions_of(self._total.bound, depth)}
         return self._writer.at(positions, lanes).value(self.lhs)
 
     def packed_offset(self, batch: Index, panel: Index, depth: Index) -> Index:

@@ -48,7 +48,9 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
                 body(point)
                 return
             along = edge.inner.substitute(point.positions) - edge.low
-            inside = writer.builder.within(point.in_lane(along, 0), edge.high - edge.low + 2 - width)
+            inside = writer.builder.within(
+                point.in_lane(along, 0), edge.high - edge.low + 2 - width
+            )
             with writer.builder.when(inside):
                 body(interior.at(point.positions, lanes))
             with writer.builder.when(~inside):
@@ -166,7 +168,9 @@ def _only_edge(kernel: Kernel, width: int) -> Clamp | None:
     if len(edges) != 1 or width == 1 or any(expr.bound for expr in kernel.exprs):
         return None
     (edge,) = edges
-    return edge if edge.inner.stride(kernel.axes[-1]) == 1 and edge.high - edge.low >= width else None
+    return (
+        edge if edge.inner.stride(kernel.axes[-1]) == 1 and edge.high - edge.low >= width else None
+    )
 
 
 def _clear_of(kernel: Kernel, edge: Clamp) -> Kernel:
@@ -200,9 +204,7 @@ def _vectors_at_once(kernel: Kernel, machine: Machine) -> int:
 
 def _work(kernel: Kernel) -> int:
     """About how many elements are visited at each point of the kernel's axes."""
-    return volume(kernel.inner) * len(kernel.stores) + sum(
-        volume(expr.bound) for expr in kernel.reductions
-    )
+    return volume(kernel.inner) + sum(volume(expr.bound) for expr in kernel.reductions)
 
 
 def _worth_keeping(kernel: Kernel) -> set[Expr]:

@@ -10,25 +10,61 @@ Only the depth's blocking affects rounding, and it ignores the thread count.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from staged.ir.dtypes import BFLOAT16, UINT16
 from staged.ir.index import ZERO, Index, ceil_div, unravel
+from staged.lower.builder import Builder
 from staged.lower.loops import Value
 from staged.lower.numerics import formats
-from staged.lower.schedules.blocking import choose_blocking, lanes_of
+from staged.lower.schedules.blocking import CACHE_LINE, choose_blocking, lanes_of
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import SCALAR, Lanes, Writer
 from staged.target import CpuTarget
 
-_UNROLL = 4
-_CACHE_LINE = 64
+UNROLL = 4
 _FEW_TILES = 2
-_AHEAD = 32  # In cache lines.
+_AHEAD = 48  # In cache lines.
 
 
 def contraction(writer: Writer, target: CpuTarget) -> None:
     _Task(writer, target).write()
+
+
+def register_tile(
+    builder: Builder,
+    sums: list[Value],
+    steps: Index,
+    left: Callable[[int, Index], Value],
+    right: Callable[[Index], list[Value]],
+    prefetch: Callable[[Index], None],
+    is_even: bool = False,
+) -> list[Value]:
+    """Adds `left(row, step) * right(step)` to the sums. If `is_even`, UNROLL divides `steps`."""
+
+    def multiply_add(scalar: Value, vector: Value, total: Value) -> Value:
+        if vector.dtype == total.dtype:
+            return scalar.mul_add(vector, total)
+        spread = builder.splat(scalar, vector.lanes)
+        return builder.emit("dot_pairs", total.dtype, total.lanes, spread, vector, total)
+
+    def step(k: Index, sums: list[Value]) -> list[Value]:
+        vectors, previous = right(k), iter(sums)
+        return [
+            multiply_add(scalar, vector, next(previous))
+            for scalar in (left(row, k) for row in range(len(sums) // len(vectors)))
+            for vector in vectors
+        ]
+
+    def unrolled(trip: Index, sums: list[Value]) -> list[Value]:
+        prefetch(trip)
+        for k in range(UNROLL):
+            sums = step(trip * UNROLL + k, sums)
+        return sums
+
+    sums, done = builder.fold(steps // UNROLL, sums, unrolled), steps // UNROLL * UNROLL
+    return sums if is_even else builder.fold(steps % UNROLL, sums, lambda k, s: step(done + k, s))
 
 
 @dataclass(frozen=True)
@@ -72,7 +108,7 @@ class _Task:
         self._sums = builder.scratch(product.dtype, kept_tiles * plan.rows * self._sums_pitch)
         # An odd number of cache lines, so that the rows fall into different sets of the cache.
         gathered = UINT16 if product.pairs else product.dtype
-        line = _CACHE_LINE // gathered.itemsize
+        line = CACHE_LINE // gathered.itemsize
         self._rows_pitch = (ceil_div(plan.depth, line) | 1) * line
         self._rows = self._widened = None
         if not product.has_contiguous_rows:
@@ -169,12 +205,6 @@ class _Task:
                 return product.left_pair(self._batch, first_row + row, block.start + k)
             return product.left(self._batch, first_row + row, ZERO, block.start + k, SCALAR)
 
-        def multiply_add(scalar: Value, vector: Value, total: Value) -> Value:
-            if not product.pairs:
-                return scalar.mul_add(vector, total)
-            spread = builder.splat(scalar, vector.lanes)
-            return builder.emit("dot_pairs", total.dtype, total.lanes, spread, vector, total)
-
         def right(k: Index) -> list[Value]:
             if self._widened is None:
                 return self._packed_weights(block, panel, k)
@@ -183,34 +213,22 @@ class _Task:
                 for at in self._widened_places(panel, k)
             ]
 
-        def step(k: Index, sums: list[Value]) -> list[Value]:
-            k *= self._stride
-            vectors, previous = right(k), iter(sums)
-            return [
-                multiply_add(scalar, vector, next(previous))
-                for scalar in (left(row, k) for row in range(plan.rows))
-                for vector in vectors
-            ]
-
-        def unrolled(trip: Index, sums: list[Value]) -> list[Value]:
-            self._prefetch(block, tile, panel, trip)
-            for k in range(_UNROLL):
-                sums = step(trip * _UNROLL + k, sums)
-            return sums
-
-        zero, steps = builder.constant(0, product.dtype, self._lanes), block.length // self._stride
-        zeros = [zero] * (plan.rows * product.panel // self._lanes)
-        sums = builder.fold(steps // _UNROLL, zeros, unrolled)
-        if any(size % (_UNROLL * self._stride) for size in (plan.run, product.run.size)):
-            done = steps // _UNROLL * _UNROLL
-            sums = builder.fold(steps % _UNROLL, sums, lambda k, s: step(done + k, s))
-        return sums
+        count = plan.rows * product.panel // self._lanes
+        return register_tile(
+            builder,
+            [builder.constant(0, product.dtype, self._lanes)] * count,
+            block.length // self._stride,
+            lambda row, step: left(row, step * self._stride),
+            lambda step: right(step * self._stride),
+            lambda trip: self._prefetch(block, tile, panel, trip),
+            is_even=not any(n % (UNROLL * self._stride) for n in (plan.run, product.run.size)),
+        )
 
     def _prefetch(self, block: _DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
         """Fetches the next block of weights from memory, a share during each tile of rows."""
         builder, product, plan = self._builder, self._product, self._plan
-        per_trip = _UNROLL * self._stride * product.panel
-        line = _CACHE_LINE // product.packed.dtype.itemsize
+        per_trip = UNROLL * self._stride * product.panel
+        line = CACHE_LINE // product.packed.dtype.itemsize
         own = product.packed_offset(self._batch, self._first_panel + panel, block.start)
         if (
             product.packed.size * product.packed.dtype.itemsize < self._cached
@@ -218,7 +236,7 @@ class _Task:
         ):
             return
         if plan.tiles < _FEW_TILES:  # The weights stream past, so fetch a little way ahead in them.
-            for at in range(0, per_trip if _AHEAD else 0, line):
+            for at in range(0, per_trip, line):
                 builder.prefetch(product.packed, own + trip * per_trip + at + _AHEAD * line)
             return
         following = block.number + 1
@@ -235,7 +253,7 @@ class _Task:
         start = builder.as_index(chosen, 4 * product.packed.size) + panel * (
             product.depth * product.panel
         )
-        start += (tile * (plan.depth // (_UNROLL * self._stride)) + trip) * share
+        start += (tile * (plan.depth // (UNROLL * self._stride)) + trip) * share
         for at in range(0, share, line):
             builder.prefetch(product.packed, start + at)
 

@@ -28,7 +28,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     parser.add_argument("--shapes", type=int, choices=[1, 2, 3], default=3, help="for each model")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
     parser.add_argument("--onnx", type=Path, default=Path("build/onnx"), help="the peers' models")
     options = parser.parse_args()

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import optree
 
-_SECONDS_PER_ROUND = 0.25
-_PAUSE = 0.12  # Long enough for the last contender's threads to stop spinning.
+_SECONDS_PER_ROUND = 0.15
+_PAUSE = 0.06  # Long enough for the last contender's threads to stop spinning.
 _SAMPLED = 200_000
 
 
@@ -26,20 +26,23 @@ class Contender:
     build: object
     arguments: tuple
     threads: int
-    #: The relative L2 error allowed against the first contender.
-    tolerance: float = 5e-5
+    #: The relative L2 error allowed against the first contender. None for a measure of the machine.
+    tolerance: float | None = 5e-5
 
 
 @dataclass
 class Result:
     cold_start: float
-    error: float
     rounds: list = field(default_factory=list)
     peak_megabytes: float = 0
 
     @property
     def seconds(self):
         return statistics.median(self.rounds)
+
+    def over(self, other):
+        """The median of the rounds' ratios, in which a shared machine's drift cancels."""
+        return statistics.median(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
 
 
 def _round(run):
@@ -93,23 +96,25 @@ def _answer(pipe):
     return answer
 
 
-def contest(contenders, rounds):
+def contest(contenders, rounds, untimed=()):
     """A `Result` for each name. The first contender's outputs are the reference."""
     pipes, results, expected = {}, {}, None
     for name, contender in contenders.items():
         pipes[name] = _launch(contender)
         cold_start, outputs = _answer(pipes[name])
         expected = expected or outputs
-        pairs = zip(outputs, expected, strict=True)
-        error = max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
-        if not error <= contender.tolerance:
-            raise RuntimeError(f"{name} is off by {error:.1e} on {contender.arguments}")
-        results[name] = Result(cold_start, error)
+        for got, wanted in (
+            zip(outputs, expected, strict=True) if contender.tolerance is not None else ()
+        ):
+            error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+            if not error <= contender.tolerance:
+                raise RuntimeError(f"{name} is off by {error:.1e} on {contender.arguments}")
+        results[name] = Result(cold_start)
     for _ in range(rounds):
-        for name, pipe in pipes.items():
+        for name in (name for name in pipes if name not in untimed):
             time.sleep(_PAUSE)
-            pipe.send(True)
-            results[name].rounds.append(_answer(pipe))
+            pipes[name].send(True)
+            results[name].rounds.append(_answer(pipes[name]))
     for name, pipe in pipes.items():
         pipe.send(False)
         results[name].peak_megabytes = _answer(pipe)

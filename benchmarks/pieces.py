@@ -97,10 +97,10 @@ def fma_peak(threads):
     return lambda: run
 
 
-def read_bandwidth(engine):
-    """A sum over far more than the caches hold: OpenBLAS's, or staged's."""
+def read_bandwidth():
+    """NumPy's product of a vector with far more than the caches hold."""
     x = np.ones((STREAMED_BYTES // 4096, 1024), np.float32)
-    return _with_engine(engine, lambda xp, nn, x, v: x @ v, x, x[0])
+    return _with_engine("numpy", lambda xp, nn, x, v: x @ v, x, x[0])
 
 
 def _on_threads(function, items):

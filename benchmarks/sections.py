@@ -82,18 +82,18 @@ def models(options):
                 )
             found = contest(contenders, options.rounds)
             ms = {engine: result.seconds * 1e3 for engine, result in found.items()}
-            peer = min(ms["ONNX Runtime"], ms["OpenVINO"])
+            peer = found[min("ONNX Runtime", "OpenVINO", key=ms.get)]
             times.append({"Milliseconds": case, **ms})
             ratios.append(
                 {
                     "Our time over the peer's": case,
-                    "float32": ms["float32"] / peer,
-                    "float16": ms["float16"] / peer,
-                    "float32 over jax.jit": ms["float32"] / ms["jax.jit"],
+                    "float32": found["float32"].over(peer),
+                    "float16": found["float16"].over(peer),
+                    "float32 over jax.jit": found["float32"].over(found["jax.jit"]),
                 }
             )
             if has_bfloat16:
-                ratios[-1]["bfloat16"] = ms["bfloat16"] / ms["OpenVINO bfloat16"]
+                ratios[-1]["bfloat16"] = found["bfloat16"].over(found["OpenVINO bfloat16"])
             if shape == SHAPES[name][0]:
                 costs.append(
                     {
@@ -114,9 +114,7 @@ def threads(options):
             contenders["peer", count] = _onnxruntime(options, name, shape, count)
             contenders["ours", count] = _ours(name, shape, "float32", count)
         found = contest(contenders, options.rounds)
-        ours, peer = (
-            found[e, 1].seconds / found[e, options.threads].seconds for e in ("ours", "peer")
-        )
+        ours, peer = (found[e, 1].over(found[e, options.threads]) for e in ("ours", "peer"))
         title = f"Speed-up on {options.threads} threads"
         rows.append({title: name, "staged": ours, "ONNX Runtime": peer, "Ratio": ours / peer})
     return [_with_mean(rows, ["Ratio"])]
@@ -130,8 +128,7 @@ def guard(options):
             for action in ("ignore", "raise")
         }
         found = contest(contenders, 8 * options.rounds)
-        pairs = zip(found["raise"].rounds, found["ignore"].rounds, strict=True)
-        cost = statistics.median(on / off for on, off in pairs) - 1
+        cost = found["raise"].over(found["ignore"]) - 1
         rows.append({"The range guard": name, "Time added, %": 100 * cost})
     return [rows]
 
@@ -162,7 +159,8 @@ def _both(options, build, peer, *arguments):
 
 
 def _bandwidth(options):
-    return pieces.STREAMED_BYTES / min(_both(options, pieces.read_bandwidth, "numpy"))
+    reader = Contender(pieces.read_bandwidth, (), options.threads)
+    return pieces.STREAMED_BYTES / contest({"": reader}, options.rounds)[""].seconds
 
 
 def decoding(options):
@@ -176,14 +174,16 @@ def decoding(options):
         precision: Contender(engines.decoding, (precision, tokens), options.threads, 0)
         for precision in ("float32", "float16")
     }
-    bandwidth, found = _bandwidth(options), contest(contenders, options.rounds)
+    contenders["memory"] = Contender(pieces.read_bandwidth, (), options.threads, None)
+    found = contest(contenders, options.rounds)
+    bandwidth = pieces.STREAMED_BYTES / found["memory"].seconds
     for precision, size in ("float32", 4), ("float16", 2):
         rate = tokens / found[precision].seconds
         rows.append(
             {
                 "GPT-2 decoding": precision,
                 "Tokens/s": rate,
-                "Over float32": found["float32"].seconds / found[precision].seconds,
+                "Over float32": found["float32"].over(found[precision]),
                 "Weights, GB/s": rate * weights * size / 1e9,
                 "Measured bandwidth, GB/s": bandwidth / 1e9,
                 "Share, %": 100 * rate * weights * size / bandwidth,
@@ -193,17 +193,20 @@ def decoding(options):
 
 
 def layers(options):
-    count = options.threads
-    spin = contest({"": Contender(pieces.fma_peak, (count,), count)}, options.rounds)[""]
-    peak = 2 * count * pieces.FMA_STEPS * pieces.FMA_CHAINS * pieces.fma_lanes() / spin.seconds
-    rows = [{"Layers with frozen weights": "Measured FMA peak", "GFLOP/s": peak / 1e9}]
+    count, rows = options.threads, []
+    spin = Contender(pieces.fma_peak, (count,), count, None)
+    spun = 2 * count * pieces.FMA_STEPS * pieces.FMA_CHAINS * pieces.fma_lanes()
 
     def add(title, flops, build, *arguments):
-        ours = Contender(build, ("staged", *arguments), count)
-        contest({"NumPy": Contender(build, ("numpy", *arguments), count), "": ours}, 0)
-        rate = flops / contest({"": ours}, options.rounds)[""].seconds
+        contenders = {e: Contender(build, (e, *arguments), count) for e in ("numpy", "staged")}
+        found = contest({**contenders, "peak": spin}, options.rounds, untimed=["numpy"])
         rows.append(
-            dict(zip([*rows[0], "Share, %"], (title, rate / 1e9, 100 * rate / peak), strict=True))
+            {
+                "Layers with frozen weights": title,
+                "GFLOP/s": flops / found["staged"].seconds / 1e9,
+                "Measured FMA peak": spun / found["peak"].seconds / 1e9,
+                "Share, %": 100 * flops / spun * found["peak"].over(found["staged"]),
+            }
         )
 
     for sizes in MATMULS:

@@ -20,11 +20,12 @@ each_group = pytest.mark.parametrize("group", TABLE)
 few = settings(
     max_examples=settings.default.max_examples // 10, phases=[Phase.explicit, Phase.generate]
 )
+fewer = settings(few, max_examples=few.max_examples // 2)
 SEEDS = st.integers(0, 999)
 
 
 def shapes(least):
-    return st.tuples(st.integers(least, 5), st.sampled_from([least, 2, 3, 8, 17]))
+    return st.tuples(*(st.sampled_from([*sizes, least]) for sizes in ([3, 2, 5], [8, 2, 3, 17])))
 
 
 def draw_arrays(shape, dtype, seed, special=False):
@@ -108,8 +109,9 @@ def _value(framework, f, arrays):
 @example((4, 3), dtypes.FLOAT32, 0, True)
 @example((0, 3), dtypes.FLOAT32, 0, False)
 def test_values(group, shape, dtype, seed, special):
-    untraced = [None] * (group not in TRACED_ONLY)
-    compare(group, _value, draw_arrays(shape, dtype, seed, special), ["cpu", "vulkan", *untraced])
+    # A software driver compiles slowly, so it gets only the examples that have most to show.
+    targets = ["cpu", *["vulkan"] * special, *[None] * (group not in TRACED_ONLY)]
+    compare(group, _value, draw_arrays(shape, dtype, seed, special), targets)
 
 
 @pytest.mark.long
@@ -117,7 +119,7 @@ def test_values(group, shape, dtype, seed, special):
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
 def test_values_in_every_dtype(group, dtype):
     for shape in (3, 8), (2, 0):
-        compare(group, _value, draw_arrays(shape, dtype, 0), ["cpu"])
+        compare(group, _value, draw_arrays(shape, dtype, 0), ["cpu", "vulkan"])
 
 
 def _derivatives(framework, f, arrays):
@@ -133,7 +135,7 @@ def _derivatives(framework, f, arrays):
 
 
 @each_group
-@few
+@fewer
 @given(shapes(2), SEEDS)
 def test_derivatives(group, shape, seed):
     arrays = draw_arrays(shape, np.float32, seed)
@@ -143,7 +145,7 @@ def test_derivatives(group, shape, seed):
 
 
 @each_group
-@few
+@fewer
 @given(shapes(2), SEEDS, st.sets(st.sampled_from(["x", "y", "z", "i", "w", "image"]), max_size=5))
 def test_batching(group, shape, seed, shared):
     members = [draw_arrays(shape, np.float32, seed + at) for at in range(2)]

@@ -99,6 +99,15 @@ class Program:
         y = snp.broadcast_to(self.like(x), x.shape)
         return self.pick([lambda: x @ y.mT, lambda: x.mT @ y])()
 
+    def attend(self, x):
+        """Has attention's shape, but is exact."""
+        x = x.reshape((1,) * (2 - x.ndim) + x.shape)
+        if x.shape[-2] > 40:
+            return x
+        keys = snp.clip(snp.broadcast_to(self.like(x), x.shape), -3, 3)
+        scores = x @ keys.mT
+        return nn.relu(scores - scores.max(-1, keepdims=True) + 2) @ keys
+
     def conv(self, x):
         x = x.reshape((1,) * (3 - x.ndim) + x.shape)
         channels, side = x.shape[1], self.pick([1, 3])
@@ -174,11 +183,11 @@ def _fits(shape, wanted):
 
 MOVES = ["transpose", "reshape", "slice", "pad", "concatenate", "roll", "repeat", "take", "pool"]
 GROWS = ["binary", "reduce", "centre", "dense", "gram", "conv"]
-GROWS += ["update", "order", "branch", "loop", "scan"]
+GROWS += ["update", "order", "branch", "loop", "scan", "attend"]
 STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", "conv"]
 
 
-@on("cpu", "vulkan", "avx512-tiles")
+@on("cpu", "vulkan", "neon-tiles")
 @settings(max_examples=3 * settings.default.max_examples)
 @given(
     st.lists(st.sampled_from(SIZES[:-1]), min_size=1, max_size=4),

@@ -8,11 +8,20 @@ from hypothesis import strategies as st
 import staged
 import staged.numpy as snp
 from staged import nn
-from staged.lower import backends
+from staged.lower import backends, winograd
 from staged.lower.builder import Builder
 from staged.lower.schedules import general
 from staged.lower.schedules.evaluation import Writer, memories
-from tests.harness import check, normal, on, on_all, on_both, small_integers
+from tests.harness import (
+    assert_same,
+    check,
+    interpreted,
+    normal,
+    on,
+    on_all,
+    on_both,
+    small_integers,
+)
 
 
 def around(*edges):
@@ -188,21 +197,28 @@ def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, preci
         check(f, x, w, target=target, precision=precision, tolerance=1e-6)
 
 
-@on("cpu", "neon-tiles", "baseline")
-@pytest.mark.parametrize("precision", [None, "float16"])
-@pytest.mark.parametrize(
-    ("shape", "features", "padding"),
-    [((1, 48, 16, 16), 64, 1), ((2, 70, 13, 18), 37, 1), ((3, 64, 15, 11), 48, 0)],
+@on("cpu", "baseline")
+@settings(max_examples=settings.default.max_examples // 2)
+@given(
+    st.tuples(st.integers(1, 3), around(2, 16, 64), st.integers(3, 30), around(4, 12)),
+    around(5, 16, 64, 128),
+    st.integers(0, 1),
+    st.sampled_from([None, "float16"]),
 )
-def test_winograd(target, precision, shape, features, padding):
+def test_winograd(target, shape, features, padding, precision):
     def f(w, x):
-        return nn.relu(nn.conv(x + 1, w, padding=padding))
+        return nn.relu(nn.conv(x + 1, w, padding=padding)), nn.conv(x, w, padding=1) @ x[0, 0].T
 
     w, x = normal(features, shape[1], 3, 3), normal(*shape)
-    compiled = staged.compile(f, target=target, precision=precision)
-    assert "winograd" in compiled.lower(staged.freeze(w), x).as_text("main")
-    assert "winograd" not in compiled.lower(w, x).as_text("main")
-    check(f, staged.freeze(w), x, target=target, precision=precision, tolerance=1e-5)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "_SAVING", 1e9)
+        compiled = staged.compile(f, target=target, precision=precision)
+        assert "winograd(" in compiled.lower(staged.freeze(w), x).as_text("main")
+        assert "winograd(" not in compiled.lower(w, x).as_text("main")
+        actual = compiled(staged.freeze(w), x)
+    expected = interpreted(f, w, x, precision=precision)
+    assert_same(actual[0], expected[0], 1e-5)
+    assert_same(actual[1], expected[1], 1e-3 if precision else 1e-5)
 
 
 def _by_hand(q, k, v):

@@ -29,6 +29,7 @@ OUT, IN = 4, 6
 NEAR, FAR = 0.625, 1.5
 # In multiply-adds: the time to fetch one weight from memory, and to transform one element.
 _FETCH, _TRANSFORM = 20, 30
+_SAVING = 0.7  # The share of the direct time that it must come within, to be worth its memory.
 
 
 def _factors(x: TensorType, points: TensorType) -> list[tuple[int, Role]]:
@@ -96,4 +97,6 @@ def _pays(node: Node) -> bool:
         return False
     tiles = count * ceil_div(height, OUT) * ceil_div(width, OUT)
     transforms = tiles * _TRANSFORM * (channels + features) / (channels * features)
-    return IN**2 * (max(tiles, _FETCH) + transforms) < 0.7 * 9 * max(count * height * width, _FETCH)
+    return IN**2 * (max(tiles, _FETCH) + transforms) < _SAVING * 9 * max(
+        count * height * width, _FETCH
+    )

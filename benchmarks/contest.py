@@ -33,6 +33,7 @@ class Contender:
 @dataclass
 class Result:
     cold_start: float
+    error: float
     rounds: list = field(default_factory=list)
     peak_megabytes: float = 0
 
@@ -96,6 +97,11 @@ def _answer(pipe):
     return answer
 
 
+def _error(outputs, expected):
+    pairs = zip(outputs, expected, strict=True)
+    return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
+
+
 def contest(contenders, rounds, untimed=()):
     """A `Result` for each name. The first contender's outputs are the reference."""
     pipes, results, expected = {}, {}, None
@@ -103,13 +109,12 @@ def contest(contenders, rounds, untimed=()):
         pipes[name] = _launch(contender)
         cold_start, outputs = _answer(pipes[name])
         expected = expected or outputs
-        for got, wanted in (
-            zip(outputs, expected, strict=True) if contender.tolerance is not None else ()
-        ):
-            error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-            if not error <= contender.tolerance:
-                raise RuntimeError(f"{name} is off by {error:.1e} on {contender.arguments}")
-        results[name] = Result(cold_start)
+        results[name] = Result(cold_start, _error(outputs, expected) if contender.tolerance else 0)
+        # A miss is shown with the times, but an answer that is plainly wrong has no time.
+        if not results[name].error <= 3 * (contender.tolerance or 0):
+            raise RuntimeError(
+                f"{name} is off by {results[name].error:.1e} on {contender.arguments}"
+            )
     for _ in range(rounds):
         for name in (name for name in pipes if name not in untimed):
             time.sleep(_PAUSE)

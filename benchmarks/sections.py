@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import staged
-from benchmarks import engines, pieces
+from benchmarks import engines, output, pieces
 from benchmarks.contest import Contender, contest
 from staged import host
 from staged.program import Launch, Space
@@ -62,12 +62,11 @@ def _with_mean(rows, columns):
 
 
 def models(options):
-    threads, times, ratios, costs = options.threads, [], [], []
+    threads, times, ratios, errors, costs = options.threads, [], [], [], []
     has_bfloat16 = bool({"avx512bf16", "amx-bf16", "bf16"} & set(host.processor()[2]))
     for name in options.models:
         for shape in SHAPES[name][: options.shapes]:
             case, openvino = f"{name} {_spelled(shape)}", (name, shape, options.onnx, threads)
-            print(case, file=sys.stderr)
             contenders = {
                 "ONNX Runtime": _onnxruntime(options, name, shape, threads),
                 "OpenVINO": Contender(engines.with_openvino, (*openvino, "f32"), threads),
@@ -94,6 +93,11 @@ def models(options):
             )
             if has_bfloat16:
                 ratios[-1]["bfloat16"] = found["bfloat16"].over(found["OpenVINO bfloat16"])
+            errors.append({"Error against ONNX Runtime": case})
+            for engine, result in list(found.items())[3:]:
+                is_miss = result.error > contenders[engine].tolerance
+                errors[-1][engine] = f"{result.error:.1e}{' (a miss)' * is_miss}"
+            print(output.markdown(ratios[-1:]).splitlines()[-1], file=sys.stderr, flush=True)
             if shape == SHAPES[name][0]:
                 costs.append(
                     {
@@ -103,7 +107,7 @@ def models(options):
                         **{f"{e}, peak MB": found[e].peak_megabytes for e in list(found)[:5]},
                     }
                 )
-    return [_with_mean(ratios, list(ratios[0])[1:]), times, costs]
+    return [_with_mean(ratios, list(ratios[0])[1:]), times, errors, costs]
 
 
 def threads(options):
@@ -171,7 +175,7 @@ def decoding(options):
     ]
     weights = sum(x.size for x in [*matrices, params["words"]])
     contenders = {
-        precision: Contender(engines.decoding, (precision, tokens), options.threads, 0)
+        precision: Contender(engines.decoding, (precision, tokens), options.threads)
         for precision in ("float32", "float16")
     }
     contenders["memory"] = Contender(pieces.read_bandwidth, (), options.threads, None)

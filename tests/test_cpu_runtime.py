@@ -78,3 +78,14 @@ def test_importing_loads_neither_llvm_nor_vulkan_nor_jax():
         print(sorted({"jax", "torch", "llvmlite"} & set(sys.modules)), "vulkan" in maps)
     """)
     assert done.stdout == "[] False\n", done.stderr
+
+
+def test_the_memory_of_a_large_result_is_reused_only_once_no_view_of_it_is_left():
+    f, x = staged.compile(lambda x, n: x + n), np.zeros((3, 1 << 20), np.float32)
+    first = f(x, 1.0)
+    address, view = first.ctypes.data, first[1:].T[5]
+    del first
+    assert f(x, 2.0).ctypes.data != address and (view == 1).all()
+    del view
+    result = f(x, 3.0)
+    assert result.ctypes.data == address and result.flags.writeable and (result == 3).all()

@@ -211,9 +211,13 @@ def test_each_trip_of_a_loop_is_checked(target, trip):
 
 @on_both
 def test_a_branch_not_taken_is_no_alarm(target):
-    f = half(lambda x, w: staged.cond(x.max() < 9, lambda: x @ w, lambda: x[:, :24]), target)
-    x = planted(X, (0, 0), 1e5)
-    assert_same(f(x, W), x[:, :24])
+    def f(x, w):
+        x = staged.full_precision(product)(x, np.eye(40, dtype=np.float32))
+        y = snp.exp(x - x) * x
+        return staged.cond(x.max() < 9, lambda: x @ w + y @ w, lambda: x[:, :24]), y
+
+    f, x = half(f, target), planted(X, (0, 0), 1e5)
+    assert_same(f(x, W), (x[:, :24], x))
     with_one_warning(f, -np.abs(x), W)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from staged import machine_code
@@ -32,8 +32,8 @@ class Backend(Protocol):
     machine: Machine
     #: The forms that `text` can print, from the earliest to the last.
     forms: tuple[str, ...]
-    #: The operands for which a convolution may use Winograd's algorithm.
-    winograd_dtypes: tuple[DType, ...]
+    #: For each dtype that may use Winograd's algorithm, the relative speed of doing without.
+    direct_speeds: Mapping[DType, float]
     #: How many rows of attention a task takes. None where its kernels stay apart.
     block_rows: BlockRows | None
 
@@ -91,9 +91,11 @@ class _Cpu:
             is_simd=True,
             row_cache=target.l2_bytes // 32,
         )
-        # A bfloat16 instruction with twice the speed leaves Winograd too little to gain.
-        self.winograd_dtypes: tuple[DType, ...] = (dtypes.FLOAT32, dtypes.FLOAT16)
-        self.winograd_dtypes += () if target.multiplies_bfloat16 else (dtypes.BFLOAT16,)
+        self.direct_speeds: Mapping[DType, float] = {
+            dtypes.FLOAT32: 1,
+            dtypes.FLOAT16: 1,
+            dtypes.BFLOAT16: 1.8 if target.multiplies_bfloat16 else 1,
+        }
         self.block_rows: BlockRows | None = functools.partial(blocking.attention_rows, target)
 
     def panel(self, node: Node, frozen: bool) -> Panel:
@@ -120,7 +122,6 @@ class _Cpu:
 
 class _Vulkan:
     forms: tuple[str, ...] = ("spirv",)
-    winograd_dtypes: tuple[DType, ...] = ()
     block_rows: BlockRows | None = None
     machine = Machine(
         lanes=4,
@@ -133,6 +134,7 @@ class _Vulkan:
 
     def __init__(self, profile: VulkanProfile) -> None:
         self._profile = profile
+        self.direct_speeds: Mapping[DType, float] = {}
         self._modules: dict[str, Module] = {}
 
     def panel(self, node: Node, frozen: bool) -> Panel:

@@ -48,7 +48,7 @@ def lower(
     """`donations` gives, by a result's position, the input whose buffer is to hold it."""
     # First, since the parts of a long dot product are packed like any other.
     graph = flatten(divide_long_axes(graph))
-    graph = use_winograd(graph, frozen, backend.winograd_dtypes)
+    graph = use_winograd(graph, frozen, backend.direct_speeds)
     # Before the split, which then moves the packing of frozen weights out of the call.
     graph, panels = pack(graph, frozen, backend.panel)
     parts = split(graph, frozen)

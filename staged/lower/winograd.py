@@ -8,7 +8,7 @@ moves. The filters must be frozen, since their transform is four times their siz
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ OUT, IN = 4, 6
 #: The points are 0, these and their negatives, and infinity. They round less than 1 and 2 do.
 NEAR, FAR = 0.625, 1.5
 # In multiply-adds: the time to fetch one weight from memory, and to transform one element.
-_FETCH, _TRANSFORM = 20, 30
+_FETCH, _TRANSFORM = 30, 14
 _SAVING = 0.7  # The share of the direct time that it must come within, to be worth its memory.
 
 
@@ -69,9 +69,9 @@ def _filter_transform() -> Any:
     return np.kron(line, line).astype(FLOAT32)
 
 
-def use_winograd(graph: Graph, frozen: Collection[Var], dtypes: Collection[DType]) -> Graph:
-    """Where it pays, for operands of these dtypes."""
-    candidates = {n for n in graph.nodes if _pays(n) and n.inputs[0].type.dtype in dtypes}
+def use_winograd(graph: Graph, frozen: Collection[Var], speeds: Mapping[DType, float]) -> Graph:
+    """Where it pays. `speeds` has the direct form's speed for each dtype that may use it."""
+    candidates = {n for n in graph.nodes if _pays(n, speeds)}
     if not candidates:
         return graph
     static = static_values(graph, frozen)
@@ -87,16 +87,15 @@ def use_winograd(graph: Graph, frozen: Collection[Var], dtypes: Collection[DType
     return rewrite(graph, rule)
 
 
-def _pays(node: Node) -> bool:
+def _pays(node: Node, speeds: Mapping[DType, float]) -> bool:
     plain = {"strides": (1, 1), "dilations": (1, 1), "groups": 1}
     if node.primitive is not contractions.conv or node.params != plain:
         return False
     *window, channels, features = node.inputs[1].type.shape
-    count, height, width, _ = node.output.type.shape
-    if window != [3, 3] or not channels * features * count:
+    (count, height, width, _), speed = node.output.type.shape, speeds.get(node.inputs[0].type.dtype)
+    if window != [3, 3] or not speed or not channels * features * count:
         return False
     tiles = count * ceil_div(height, OUT) * ceil_div(width, OUT)
     transforms = tiles * _TRANSFORM * (channels + features) / (channels * features)
-    return IN**2 * (max(tiles, _FETCH) + transforms) < _SAVING * 9 * max(
-        count * height * width, _FETCH
-    )
+    direct = 9 * max(count * height * width / speed, _FETCH)
+    return IN**2 * (max(tiles, _FETCH) + transforms) < _SAVING * direct

@@ -9,7 +9,7 @@ import numpy as np
 
 from staged.ir import dtypes, scalar
 from staged.ir.dtypes import DType, NDArray, Shape
-from staged.ir.graph import Var
+from staged.ir.graph import Node, Var
 from staged.ir.index import Axis, Index
 from staged.ir.primitive import Element, Kind, Operand, Primitive
 
@@ -36,6 +36,8 @@ class Watch:
     row: Index
     #: Names this watch, and the int32 buffer in which generated code keeps its findings.
     peaks: Var = field(hash=False)
+    #: If so, it must not be computed along with its operand, which may come before the branch.
+    in_branch: bool = False
 
     def __repr__(self) -> str:
         return f"{dtypes.name(self.dtype)} in row {self.row}"
@@ -72,6 +74,10 @@ def check_watch(fits: Watch, x: NDArray) -> list[Alarm]:
         np.maximum.at(peaks, np.broadcast_to(fits.row.evaluate(positions), x.shape), sizes)
     magnitude = out_of_range(peaks, fits.dtype)
     return [Alarm(fits.peaks, magnitude)] if magnitude else []
+
+
+def must_stay(node: Node) -> bool:
+    return node.primitive is watch and node.params["fits"].in_branch
 
 
 def _watch_index(element: Element, x: Operand, fits: Watch) -> scalar.Expr:

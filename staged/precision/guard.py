@@ -76,7 +76,7 @@ class Guard(Narrowing):
         dtype = _dtype_of(site)
         peaks = self._shared.setdefault((var, dtype, row), Var(TensorType((row.high + 2,), INT32)))
         self.watches.setdefault(peaks, Watched(dtype)).sites.append(site)
-        return new.emit(watch, var, fits=Watch(dtype, row, peaks))
+        return new.emit(watch, var, fits=Watch(dtype, row, peaks, self.branches > 0))
 
     def _scaled(
         self, new: Rewriter, var: Var, axes: tuple[int, ...], site: Node

@@ -30,6 +30,9 @@ def is_narrowed_operand(var: Var) -> bool:
 class Narrowing:
     """The graph that comes out has no scopes left. The guard changes how a value is narrowed."""
 
+    #: How many branches enclose the site that is being rewritten.
+    branches = 0
+
     def graph(self, graph: Graph, frozen: Collection[Var] = ()) -> Graph:
         static = static_values(graph, frozen)
 
@@ -38,10 +41,12 @@ class Narrowing:
             if (decision := decision_of(node)) and node.output.type.size:
                 fixed = [var in static for var in node.inputs]
                 return [self.site(new, node, operands, decision, fixed)]
+            self.branches += node.primitive is control.cond
             nested = {
                 name: self.graph(body, _frozen_inputs(node, body, static))
                 for name, body in node.subgraphs.items()
             }
+            self.branches -= node.primitive is control.cond
             return new.emit_all(node.primitive, *operands, **{**node.params, **nested})
 
         new = Rewriter()

@@ -14,7 +14,7 @@ from staged.lower.fusion.group import Group
 from staged.lower.kernel import Panel
 from staged.lower.probe import AxisPool
 from staged.ops import contractions, views
-from staged.ops.guard import watch
+from staged.ops.guard import must_stay, watch
 
 # These bound a kernel's compile time and recursion, and its Vulkan bindings.
 _LONGEST_CHAIN = 48
@@ -81,7 +81,7 @@ class _Search:
             self.anchors.forced.setdefault(var, "updated in place")
         if panel:
             self._start_group(node, panel)
-        elif self._latest[var] >= 0:
+        elif self._latest[var] >= 0 and not must_stay(node):
             self._join(node, self._groups[self._latest[var]])
         joined = var in self.anchors.groups or var in self.anchors.forced
         chain = self._chain(node)

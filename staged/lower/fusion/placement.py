@@ -17,7 +17,7 @@ from staged.lower.fusion.group import Group
 from staged.lower.layout import Layouts
 from staged.lower.probe import AxisPool, NodeElement
 from staged.ops import contractions, elementwise
-from staged.ops.guard import watch
+from staged.ops.guard import must_stay, watch
 
 _CHEAP = 4  # Recomputing this many instructions costs less than a store and a load.
 _MOST_COPIES = 8
@@ -160,7 +160,7 @@ class Placement:
         watched = [
             node.output
             for node in self._readers[var]
-            if node.primitive is watch and node.output not in self.owners
+            if node.primitive is watch and node.output not in self.owners and not must_stay(node)
         ]
         return [
             copy

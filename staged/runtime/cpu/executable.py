@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from staged.program import ALIGNMENT, Jump, Launch, NativeCode, Place, Program, 
 from staged.runtime import Runner, Stopwatch
 from staged.runtime.cpu import pool
 from staged.runtime.cpu.jit import Library
-from staged.runtime.cpu.memory import aligned_bytes
+from staged.runtime.cpu.memory import LargeResults, aligned_bytes
 from staged.target import CpuTarget
 
 
@@ -55,6 +56,12 @@ class CpuExecutable:
             return self._library.address(kernel.symbol), kernel.tasks, table(*step.buffers)
 
         self.launches = np.array(list(map(entry, program.steps)), np.uint64)
+        self.result_makers: list[Callable[[], NDArray]] = [
+            LargeResults(type)
+            if type.nbytes >= LargeResults.SMALLEST
+            else functools.partial(np.empty, type.shape, type.dtype)
+            for type in program.results
+        ]
         self.idle: list[_Workspace] = []
 
     def allocate(self, types: Sequence[TensorType]) -> list[NDArray]:
@@ -79,7 +86,7 @@ class CpuExecutable:
 class _Runner:
     def __init__(self, executable: CpuExecutable, weights: Sequence[NDArray]) -> None:
         self._executable, self._weights, self._threads = executable, weights, executable.threads
-        self._results = [(type.shape, type.dtype) for type in executable.program.results]
+        self._results = executable.result_makers
         self._addresses = np.array([weight.ctypes.data for weight in weights], np.uint64)
 
     def _workspace(self) -> _Workspace:
@@ -92,7 +99,7 @@ class _Runner:
         return workspace
 
     def run(self, arguments: Sequence[NDArray], donated: Sequence[NDArray]) -> list[NDArray]:
-        results = [np.empty(shape, dtype) for shape, dtype in self._results]
+        results = [make() for make in self._results]
         workspace = self._workspace()
         pool.run(workspace.address, (*arguments, *results, *donated), self._threads)
         self._executable.idle.append(workspace)
@@ -102,7 +109,7 @@ class _Runner:
         self, arguments: Sequence[NDArray], donated: Sequence[NDArray], stopwatch: Stopwatch
     ) -> None:
         steps, workspace = self._executable.program.steps, self._workspace()
-        arrays = (*arguments, *(np.empty(*type) for type in self._results), *donated)
+        arrays = (*arguments, *(make() for make in self._results), *donated)
         call = workspace.call.copy()
         address, first, size = call.ctypes.data, int(call[0]), self._executable.launches.strides[0]
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import weakref
+from collections import deque
 
 import numpy as np
 
 from staged.ir.dtypes import NDArray
+from staged.ir.graph import TensorType
 from staged.program import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
@@ -30,3 +33,28 @@ def aligned_bytes(count: int) -> NDArray:
         block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
     start = -block.ctypes.data % alignment
     return block[start : start + count]
+
+
+class LargeResults:
+    """Makes arrays of one type, and uses the memory of one again once nothing refers to it.
+
+    The allocator gives large blocks back to the system, and touching new pages can take as long as
+    the work that fills them.
+    """
+
+    #: Below this many bytes, the allocator keeps a block by itself.
+    SMALLEST = 8 << 20
+
+    def __init__(self, type: TensorType) -> None:
+        self._type = type
+        self._spare: deque[NDArray] = deque(maxlen=1)
+
+    def __call__(self) -> NDArray:
+        try:
+            block = self._spare.pop()
+        except IndexError:
+            block = aligned_bytes(self._type.nbytes)
+        # Through a memoryview, so that views of the result have this array as their base.
+        flat = np.frombuffer(block.data, self._type.dtype)
+        weakref.finalize(flat, self._spare.append, block).atexit = False
+        return flat.reshape(self._type.shape)

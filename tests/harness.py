@@ -32,6 +32,11 @@ TARGETS = {
 }
 if host.processor()[0] == "x86_64":
     TARGETS["baseline"] = Target.cpu(features="baseline", threads=2)
+    if (
+        _HOST.vector_bytes == 64
+    ):  # Those tiles are this machine's own, so mask its features instead.
+        del TARGETS["avx512-tiles"]
+        TARGETS["avx2"] = Target.cpu(features="avx2", threads=2)
 
 
 def on(*names):
@@ -40,7 +45,7 @@ def on(*names):
 
 
 on_both = on("cpu", "vulkan")
-on_each_instruction_set = on("cpu", "baseline", "vulkan")
+on_each_instruction_set = on("cpu", "avx2", "baseline", "vulkan")
 on_all = on(*TARGETS)
 
 

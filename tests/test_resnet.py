@@ -30,7 +30,7 @@ def params(model):
     return staged.freeze(model.params)
 
 
-@on("cpu", "vulkan", "avx512-tiles", "baseline")
+@on("cpu", "vulkan", "avx512-tiles", "avx2", "baseline")
 @each_precision
 def test_a_photo(model, params, target, precision, bound):
     x = INPUTS["photo"]()

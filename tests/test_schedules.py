@@ -197,7 +197,7 @@ def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, preci
         check(f, x, w, target=target, precision=precision, tolerance=1e-6)
 
 
-@on("cpu", "baseline")
+@on("cpu", "avx2", "baseline")
 @settings(max_examples=settings.default.max_examples // 2)
 @given(
     st.tuples(st.integers(1, 3), around(2, 16, 64), st.integers(3, 30), around(4, 12)),
@@ -283,7 +283,7 @@ def test_bfloat16_in_pairs(target, rows, depth, frozen):
     check(f, *args, target=target, precision="bfloat16")
 
 
-@on("cpu", "neon-tiles", "baseline")
+@on("cpu", "avx2", "baseline")
 @given(
     st.lists(st.sampled_from([1, 3, 16, 17, 40, 290]), min_size=3, max_size=3).filter(
         lambda shape: np.prod(shape) < 300_000

@@ -49,6 +49,14 @@ class Contraction:
         }
         return self._writer.at(positions, lanes).value(self.lhs)
 
+    def prefetch_left(self, batch: Index, row: Index, at: Index) -> None:
+        """Where narrow rows lie evenly in memory, and so have addresses that cost little."""
+        stored = self.lhs.args[0] if self.lhs.op == "convert" else self.lhs
+        index = stored.index if stored.op == "load" and self.segments == 1 else None
+        if index is not None and index.stride(self.run) == 1 and index.stride(self.rows):
+            index = index.substitute({self.batch: batch, self.rows: row, self.run: at})
+            self._writer.builder.prefetch(self._writer.buffers[stored.detail], index)
+
     def left_at(self, row: Index, depth: Index, lanes: Lanes) -> Value:
         """The same, at a place along the whole depth."""
         positions = {self.batch: ZERO, self.rows: row, **positions_of(self._total.bound, depth)}

@@ -227,6 +227,10 @@ class _Task:
     def _prefetch(self, block: _DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
         """Fetches the next block of weights from memory, a share during each tile of rows."""
         builder, product, plan = self._builder, self._product, self._plan
+        if self._rows is not None and builder.is_parallel:
+            # The next tile's rows, since gathering them has no other work to hide a miss behind.
+            row = (self._first_tile + tile + 1) * plan.rows + trip % 8
+            product.prefetch_left(self._batch, row, block.start + trip // 8 * (8 * UNROLL))
         per_trip = UNROLL * self._stride * product.panel
         line = CACHE_LINE // product.packed.dtype.itemsize
         own = product.packed_offset(self._batch, self._first_panel + panel, block.start)

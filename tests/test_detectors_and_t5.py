@@ -18,8 +18,7 @@ each_setting = pytest.mark.parametrize(
     ("target", "precision"),
     [
         *(("cpu", precision) for precision in BOUNDS),
-        ("vulkan", "float16"),
-        *(pytest.param("vulkan", p, marks=pytest.mark.long) for p in ("float32", "bfloat16")),
+        *(pytest.param("vulkan", precision, marks=pytest.mark.long) for precision in BOUNDS),
     ],
 )
 
@@ -53,7 +52,12 @@ def under_jax(function, *args):
 
 
 @pytest.mark.parametrize(
-    ("target", "precision"), [("cpu", "float32"), ("cpu", "float16"), ("vulkan", "float16")]
+    ("target", "precision"),
+    [
+        ("cpu", "float32"),
+        ("cpu", "float16"),
+        pytest.param("vulkan", "float16", marks=pytest.mark.long),
+    ],
 )
 def test_ssd(target, precision):
     model = staged.models.load("ssd_mobilenet_v2")

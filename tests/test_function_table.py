@@ -131,7 +131,9 @@ def _derivatives(framework, f, arrays):
 
     values, pull = framework.vjp(of_floats, floats)
     pushed = framework.jvp(of_floats, (floats,), ({n: x * x - 1 for n, x in floats.items()},))
-    return pushed[1], pull([value * value + 1 for value in values])
+    # Far from constant, or the gradient of a softmax or a norm would cancel to its rounding error.
+    waves = [np.float32(np.cos(np.arange(value.size))).reshape(value.shape) for value in values]
+    return pushed[1], pull([value * wave + wave for value, wave in zip(values, waves, strict=True)])
 
 
 @each_group

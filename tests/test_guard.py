@@ -232,6 +232,26 @@ def test_constants_are_checked(target, make, constant):
 
 
 @on_both
+def test_weights_that_pass_through_a_loop_are_checked(target):
+    def f(w, x, trips):
+        return x @ staged.scan(lambda w, _: (w + x[0, 0] * 0, None), w, length=trips)[0]
+
+    for trips in 0, 2:
+        compiled = half(f, target, static_argnums=2, on_overflow="raise")
+        compiled(staged.freeze(W), X, trips)
+        with pytest.raises(RangeError, match="1e-09"):
+            compiled(staged.freeze(planted(W, (..., 3), 1e-9)), X, trips)
+
+
+@on_both
+def test_attention_is_guarded_within_its_blocks(target):
+    f, q = half(nn.dot_product_attention, target), normal(1, 30, 2, 8)
+    scaled = half(lambda q: nn.softmax(q[0, :, 0] @ q[0, :, 1].T) * 1e-6 @ q[0, :, 0], target)
+    assert "matmul:1 underflows" in with_one_warning(scaled, q)[1]
+    assert "matmul:1 overflows" in with_one_warning(f, q, q, q * 1e5)[1]
+
+
+@on_both
 def test_donation(target):
     f = half(lambda state, x: state + x @ W, target, donate_argnums=0)
     zeros, large = np.zeros((9, 24), np.float32), planted(X, (0, 0), 1e5)

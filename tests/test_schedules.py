@@ -69,7 +69,7 @@ def test_batched_and_transposed_matmul(target, batch, rows, depth, columns, left
     check(lambda x, y: (x.mT if left else x) @ (y.mT if right else y), x, y, target=target)
 
 
-@on("cpu", "tiny-caches", "avx512-tiles")
+@on("cpu", "tiny-caches", "avx512-tiles", "avx2")
 @pytest.mark.parametrize("shape", [(301, 130, 70), (13, 1100, 530), (200, 600, 200)])
 @pytest.mark.parametrize("precision", [None, "float16"])
 def test_matmul_in_many_blocks_and_tasks(target, shape, precision):
@@ -233,7 +233,7 @@ ATTENTION = {
     "built in": lambda q, k, v: nn.dot_product_attention(q, k, v, is_causal=True),
     "biased": lambda q, k, v: nn.dot_product_attention(q, k, v, q.sum(-1).mT[..., None]),
     "by hand": _by_hand,
-    "one head": lambda q, k, v: nn.softmax(q[0, :, 0] @ k[0, :, 0].T) @ v[0, :, 0],
+    "one head": lambda q, k, v: q[0, :, 0] + nn.softmax(q[0, :, 0] @ k[0, :, 0].T) @ v[0, :, 0],
 }
 
 

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from staged.ir import scalar
 from staged.ir.graph import Var
 from staged.ir.index import Axis, Index, unravel, volume
 from staged.lower.fusion.assembly import Fused
@@ -47,6 +48,11 @@ def _is_product(fused: Fused) -> bool:
     return panel is not None and not panel.winograd
 
 
+def _left_operand(fused: Fused) -> list[Var]:
+    left, _ = _kernel(fused).reductions[0].args[0].args
+    return [fused.buffers[expr.detail] for expr in scalar.walk([left]) if expr.op == "load"]
+
+
 def _stages_before(last: Fused, writers: dict[Var, Fused], readers: Counter[Var]) -> list[Fused]:
     """The launches from the scores' product to `last`, if nothing else needs what they store."""
     if not _is_product(last) or _kernel(last).axes[2].size > _WIDEST_HEAD:
@@ -55,8 +61,7 @@ def _stages_before(last: Fused, writers: dict[Var, Fused], readers: Counter[Var]
     size = batch.size * rows.size * volume(_kernel(last).reductions[0].bound)
     stages, inside = [last], Counter(last.reads)
     while len(stages) < _MOST_STAGES:
-        # The first buffer that a product reads is its left operand.
-        wanted = stages[0].reads[:1] if stages[0] is last else stages[0].reads
+        wanted = _left_operand(last) if stages[0] is last else stages[0].reads
         found = [writers[var] for var in wanted if var in writers and var.type.size == size]
         found = [f for f in found if all(inside[var] == readers[var] for var in f.reasons)]
         if not found or found[0].overwrites:

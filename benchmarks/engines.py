@@ -85,7 +85,8 @@ def with_openvino(name, shape, folder, threads, precision):
 def with_ncnn(name, shape, threads, float16_storage):
     from benchmarks.ncnn_resnet import ncnn_runner
 
-    params, (x,) = staged.models.load(name).params, model_inputs(name, shape)
+    params = staged.models.load(name).params
+    x = np.ascontiguousarray(*model_inputs(name, shape))  # ncnn ignores an array's strides.
 
     def start():
         with tempfile.TemporaryDirectory() as folder:

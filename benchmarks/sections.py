@@ -127,12 +127,15 @@ def threads(options):
 def guard(options):
     rows = []
     for name in ("resnet50", "bert"):
+        # Where a process's memory lands moves its time by a few percent, so each side has several.
         contenders = {
-            action: _ours(name, SHAPES[name][0], "float16", options.threads, "cpu", action)
+            (action, copy): _ours(name, SHAPES[name][0], "float16", options.threads, "cpu", action)
+            for copy in range(4)
             for action in ("ignore", "raise")
         }
-        found = contest(contenders, 8 * options.rounds)
-        cost = found["raise"].over(found["ignore"]) - 1
+        found = contest(contenders, 3 * options.rounds)
+        ratios = (found["raise", copy].over(found["ignore", copy]) for copy in range(4))
+        cost = statistics.geometric_mean(ratios) - 1
         rows.append({"The range guard": name, "Time added, %": 100 * cost})
     return [rows]
 

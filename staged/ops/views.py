@@ -192,7 +192,8 @@ def _pad_type(x: TensorType, fill: TensorType, widths: Widths) -> TensorType:
 
 def _pad(x: NDArray, fill: NDArray, widths: Widths) -> NDArray:
     sides = list(zip(x.shape, widths, strict=True))
-    padded = np.full([size + sum(pair) for size, pair in sides], fill, x.dtype)
+    # In the operand's own order, since copying across it is several times slower.
+    padded = np.full_like(x, fill, shape=[size + sum(pair) for size, pair in sides])
     padded[tuple(slice(before, before + size) for size, (before, _) in sides)] = x
     return padded
 

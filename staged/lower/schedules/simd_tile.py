@@ -24,7 +24,6 @@ from staged.lower.schedules.evaluation import SCALAR, Lanes, Writer
 from staged.target import CpuTarget
 
 UNROLL = 4
-_FEW_TILES = 2
 _AHEAD = 48  # In cache lines.
 
 
@@ -225,41 +224,34 @@ class _Task:
         )
 
     def _prefetch(self, block: _DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
-        """Fetches the next block of weights from memory, a share during each tile of rows."""
-        builder, product, plan = self._builder, self._product, self._plan
-        if self._rows is not None and builder.is_parallel:
+        product, packed = self._product, self._product.packed
+        if not self._builder.is_parallel:  # A stage of attention finds its operands in cache.
+            return
+        if self._rows is not None:
             # The next tile's rows, since gathering them has no other work to hide a miss behind.
-            row = (self._first_tile + tile + 1) * plan.rows + trip % 8
+            row = (self._first_tile + tile + 1) * self._plan.rows + trip % 8
             product.prefetch_left(self._batch, row, block.start + trip // 8 * (8 * UNROLL))
-        per_trip = UNROLL * self._stride * product.panel
-        line = CACHE_LINE // product.packed.dtype.itemsize
-        own = product.packed_offset(self._batch, self._first_panel + panel, block.start)
-        if (
-            product.packed.size * product.packed.dtype.itemsize < self._cached
-            or not builder.is_parallel
-        ):
+        if packed.size * packed.dtype.itemsize < self._cached:
             return
-        if plan.tiles < _FEW_TILES:  # The weights stream past, so fetch a little way ahead in them.
-            for at in range(0, per_trip, line):
-                builder.prefetch(product.packed, own + trip * per_trip + at + _AHEAD * line)
-            return
-        following = block.number + 1
-        starts = (
-            product.packed_offset(
-                self._batch, self._first_panel, self._depth_block(following).start
-            ),
-            product.packed_offset(*self._next_task, ZERO),
-        )
-        chosen = builder.within(following, self._depth_blocks).select(
-            *map(builder.value_of, starts)
-        )
-        share = ceil_div(per_trip, plan.tiles)
-        start = builder.as_index(chosen, 4 * product.packed.size) + panel * (
-            product.depth * product.panel
-        )
-        start += (tile * (plan.depth // (UNROLL * self._stride)) + trip) * share
-        for at in range(0, share, line):
-            builder.prefetch(product.packed, start + at)
+        line, count = CACHE_LINE // packed.dtype.itemsize, UNROLL * self._stride * product.panel
+        if self._plan.tiles == 1:  # The weights stream past, so fetch a little way ahead in them.
+            start = product.packed_offset(self._batch, self._first_panel + panel, block.start)
+            start += trip * count + _AHEAD * line
+        else:  # The next block of them, a share during each tile of rows.
+            count = ceil_div(count, self._plan.tiles)
+            start = self._next_block(block) + panel * (product.depth * product.panel)
+            start += (tile * (self._plan.depth // (UNROLL * self._stride)) + trip) * count
+        for at in range(0, count, line):
+            self._builder.prefetch(packed, start + at)
+
+    def _next_block(self, block: _DepthBlock) -> Index:
+        """Where the weights that this thread is likely to need next start."""
+        builder, product, following = self._builder, self._product, block.number + 1
+        depth = self._depth_block(following).start
+        own = builder.value_of(product.packed_offset(self._batch, self._first_panel, depth))
+        other = builder.value_of(product.packed_offset(*self._next_task, ZERO))
+        chosen = builder.within(following, self._depth_blocks).select(own, other)
+        return builder.as_index(chosen, 4 * product.packed.size)
 
     def _add_to_sums(self, block: _DepthBlock, start: Index, sums: list[Value]) -> None:
         builder, vectors = self._builder, self._product.panel // self._lanes

@@ -7,6 +7,7 @@ module is internal.
 from staged import errors, models, nn, numpy, stages
 from staged.api import compile, mixed_precision
 from staged.frozen import freeze
+from staged.inventory import devices
 from staged.precision.policy import Policy
 from staged.precision.scopes import full_precision, named_scope
 from staged.precision_tools import calibrate, precision_report
@@ -26,6 +27,7 @@ __all__ = [
     "calibrate",
     "compile",
     "cond",
+    "devices",
     "errors",
     "fori_loop",
     "freeze",

@@ -17,13 +17,12 @@ from staged.ir.graph import Var
 from staged.lower.backends import Backend
 from staged.lower.pipeline import Lowering
 from staged.numpy._promotion import number_as
-from staged.program import NativeCode
+from staged.program import NativeCode, Program, Shader
 from staged.resident import DeviceArray
 from staged.runtime import Executable, Runner, Stopwatch, upload
 from staged.runtime.cpu.executable import CpuExecutable
-from staged.runtime.vulkan.device import shared_device
 from staged.runtime.vulkan.executable import VulkanExecutable
-from staged.target import CpuTarget, Target
+from staged.target import CpuTarget, Target, VulkanTarget
 from staged.weights import OutOfRange, prepare_weights
 
 
@@ -77,6 +76,9 @@ class Loaded:
         return [_as_buffer(leaves[position], dtype) for position, dtype in self._feeds]
 
     def _runner(self, leaves: Sequence[Any]) -> Runner:
+        if self._executable is not None and self._executable.is_lost:
+            with self._lock:
+                self._executable, self._runners = None, _Runners()
         slot = self._runners
         for position in self._frozen_leaves:
             slot = slot.following(leaves[position])
@@ -88,17 +90,23 @@ class Loaded:
     def _bind(self, leaves: list[Any]) -> Runner:
         lowering = self._lowering
         if self._executable is None:
-            if isinstance(self.code, NativeCode):
-                assert isinstance(self._target, CpuTarget)
-                self._executable = CpuExecutable(lowering.program, self.code, self._target)
-            else:
-                self._executable = VulkanExecutable(lowering.program, self.code, shared_device())
+            self._executable = _executable(lowering.program, self.code, self._target)
         arrays = [input_array(self._capture, leaves, var) for var in lowering.prepare.inputs]
         feeds = [self._capture.feeds[var] for var in lowering.prepare.inputs]
         names = [f"{leaves[position]._token}/{within}" for position, within in feeds]
         return self._executable.bind(
             prepare_weights(lowering.prepare, arrays, names, self._executable)
         )
+
+
+def _executable(
+    program: Program, code: NativeCode | Sequence[Shader], target: Target
+) -> Executable:
+    if isinstance(code, NativeCode):
+        assert isinstance(target, CpuTarget)
+        return CpuExecutable(program, code, target)
+    assert isinstance(target, VulkanTarget)
+    return VulkanExecutable(program, code, target)
 
 
 class _Runners:

@@ -80,7 +80,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """Times each kernel of a compiled function on these arguments. A plain one runs on the CPU.
 
     Launches run one at a time, in their real order, and each time is the median of several calls.
-    On Vulkan a time includes its submission. Donated arguments stay as they are.
+    On Vulkan the device's own clock is read. Donated arguments stay as they are.
     """
     function = fn if isinstance(fn, CompiledFunction) else compile(fn)
     arguments = Arguments(function._parameters, args, kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from staged.ir.graph import TensorType
 
@@ -40,6 +41,8 @@ class Jump:
 
     to: int
     unless: Place | None
+    #: For the jump out of a loop, how many trips are made before it is taken, if that is known.
+    trips: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,11 +73,19 @@ class NativeCode:
     kernels: tuple[NativeKernel, ...]
 
 
+class Binding(NamedTuple):
+    #: Which of the launch's buffers, and the bytes of it that are bound.
+    buffer: int
+    span: range
+    written: bool
+
+
 @dataclass(frozen=True)
 class Shader:
     """A SPIR-V module whose `main` takes its buffers in set 0."""
 
     binary: bytes
     groups: tuple[int, int, int]
-    #: For each binding, the launch's buffer and the bytes of it that are bound.
-    bindings: tuple[tuple[int, range], ...]
+    bindings: tuple[Binding, ...]
+    #: Whether every invocation of each subgroup must be active.
+    full_subgroups: bool = False

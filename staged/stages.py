@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -22,8 +21,10 @@ from staged.passes.pipeline import PASSES
 from staged.precision.guard import Guard
 from staged.precision.narrowing import Narrowing
 from staged.precision.widening import Offence, Widening, offences, range_error
-from staged.runtime.vulkan.device import shared_device
+from staged.runtime.vulkan.system import find_device
 from staged.target import Target, VulkanTarget
+from staged.tuning import tuner_for
+from staged.vulkan_profile import VulkanProfile
 from staged.weights import OutOfRange
 
 __all__ = ["Compiled", "Lowered", "Traced"]
@@ -78,7 +79,7 @@ class Lowered:
             verify(result)
         self._graph = graph
         self._target = _with_device_profile(traced._target)
-        self._backend = backend_for(self._target)
+        self._backend = backend_for(self._target, tuner_for(self._target))
         self._donations = match_donations(graph, [] if probing else capture.donated)
         self._lowering = lower(graph, capture.frozen, self._donations, self._backend)
         self._graphs.update(prepare=self._lowering.prepare, main=self._lowering.main)
@@ -131,8 +132,10 @@ class Lowered:
 
 def _with_device_profile(target: Target) -> Target:
     if isinstance(target, VulkanTarget) and target.profile is None:
-        with contextlib.suppress(DeviceError):  # Only a call needs the device, and it will say so.
-            return VulkanTarget(shared_device().profile)
+        try:
+            return target.on(find_device(target.device).profile)
+        except DeviceError:  # Only a call needs the device, and it will say so.
+            return target.on(VulkanProfile())
     return target
 
 

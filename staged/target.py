@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from staged import host
 from staged.errors import TargetError
+from staged.vulkan_profile import VulkanProfile, checked_mask
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,31 @@ class Target:
         )
 
     @staticmethod
-    def vulkan() -> Target:
-        """The best Vulkan device: discrete before integrated before software."""
-        return VulkanTarget()
+    def vulkan(
+        device: int | str | None = None,
+        *,
+        profile: str | None = None,
+        staging: bool = False,
+        tune: bool = False,
+        **limits: int,
+    ) -> Target:
+        """A Vulkan device, by its index in `staged.devices()` or by a part of its name.
+
+        The default is the best: discrete before integrated before software. `profile` ("desktop",
+        "mobile" or "minimum") and `limits` make the code keep to less than the device offers.
+        `staging` copies through host memory even where the device shares it. `tune` times a few
+        schedules for each product, and remembers the fastest for this device and driver.
+        """
+        is_index = type(device) is int and device >= 0
+        if device is not None and not is_index and not (isinstance(device, str) and device):
+            raise TargetError(
+                f"device={device!r} is neither an index nor a name",
+                "`python -m staged devices` lists them.",
+            )
+        for name, flag in {"staging": staging, "tune": tune}.items():
+            if not isinstance(flag, bool):
+                raise TargetError(f"{name}={flag!r} is neither True nor False")
+        return VulkanTarget(device or 0, checked_mask(profile, limits), staging, tune)
 
 
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "sse4.1", "sse4.2")
@@ -85,30 +108,21 @@ class CpuTarget(Target):
         return f"cpu ({self.model}, {8 * self.vector_bytes}-bit vectors, {self.threads} threads)"
 
 
-@dataclass(frozen=True)
-class VulkanProfile:
-    """What a device offers. The defaults, a desktop GPU's, stand in where there is no device."""
-
-    name: str = "no device"
-    #: Vulkan's names for the optional features that generated code can use.
-    features: frozenset[str] = frozenset({
-        "shaderFloat64", "shaderInt64", "shaderSignedZeroInfNanPreserveFloat32",
-        "shaderSignedZeroInfNanPreserveFloat64", "storageBuffer16BitAccess",
-        "storageBuffer8BitAccess",
-    })  # fmt: skip
-    bindings: int = 32
-    binding_bytes: int = 2**32 - 1
-    #: Where the driver silently ends an invocation's loops, if it does.
-    loop_iterations: int | None = None
-
-
 @dataclass(frozen=True, repr=False)
 class VulkanTarget(Target):
-    #: None until lowering, which asks the device.
+    device: int | str
+    mask: tuple[tuple[str, Any], ...]
+    staging: bool
+    tune: bool
+    #: The device's, masked. None until lowering, which asks the device.
     profile: VulkanProfile | None = None
 
+    def on(self, offered: VulkanProfile) -> VulkanTarget:
+        return replace(self, profile=offered.masked(dict(self.mask)))
+
     def __repr__(self) -> str:
-        return f"vulkan ({self.profile.name})" if self.profile else "vulkan"
+        name = self.profile.name if self.profile else self.device
+        return f"vulkan ({name})" if name else "vulkan"
 
 
 def check_target(target: Any) -> None:
@@ -116,7 +130,7 @@ def check_target(target: Any) -> None:
     if not is_name and not isinstance(target, CpuTarget | VulkanTarget):
         raise TargetError(
             f"unknown target {target!r}",
-            "The choices are 'cpu', 'vulkan', Target.cpu(...) and Target.vulkan().",
+            "The choices are 'cpu', 'vulkan', Target.cpu(...) and Target.vulkan(...).",
         )
 
 

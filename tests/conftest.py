@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from staged.lower.spirv.module import Module
-from staged.runtime.vulkan.device import shared_device
+from staged.runtime.vulkan import structs, system
 from tests.harness import tool
 
 settings.register_profile(
@@ -26,13 +26,20 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 @pytest.fixture(scope="session")
-def device():
+def messages():
     """Without a driver or the validation layers this raises, and the tests fail."""
-    return shared_device(validate=True)
+    on_gpu = os.environ.get("VALIDATE") == "gpu"
+    checks = structs.VALIDATE_ON_GPU if on_gpu else structs.VALIDATE_SYNCHRONIZATION
+    return system.start([checks]).instance.messages
+
+
+@pytest.fixture
+def device():
+    return system.open_device().device
 
 
 @pytest.fixture(autouse=True)
-def validated(device, monkeypatch):
+def validated(messages, monkeypatch):
     unchecked = Module.binary
 
     def binary(module):
@@ -44,5 +51,5 @@ def validated(device, monkeypatch):
 
     monkeypatch.setattr(Module, "binary", binary)
     yield
-    messages, device.instance.messages[:] = list(device.instance.messages), []
-    assert messages == []
+    heard, messages[:] = list(messages), []
+    assert heard == []

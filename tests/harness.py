@@ -25,7 +25,10 @@ _HOST = Target.cpu(threads=2)
 #: Tile shapes and caches are data, so other machines' schedules run here, on our instructions.
 TARGETS = {
     "cpu": _HOST,
-    "vulkan": Target.vulkan(),
+    "vulkan": Target.vulkan(profile=os.environ.get("VULKAN_PROFILE")),
+    "desktop": Target.vulkan(profile="desktop", staging=True),
+    "mobile": Target.vulkan(profile="mobile"),
+    "minimum": Target.vulkan(profile="minimum"),
     "avx512-tiles": replace(_HOST, vector_bytes=64, registers=32),
     "neon-tiles": replace(_HOST, vector_bytes=16, registers=32),
     "tiny-caches": replace(_HOST, l1_bytes=2048, l2_bytes=8192, threads=3),

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 import staged
 import staged.numpy as snp
 from staged import nn
-from staged.lower import backends, winograd
-from staged.lower.builder import Builder
+from staged.lower import winograd
+from staged.lower.backends.cpu import CpuBackend
 from staged.lower.schedules import general
-from staged.lower.schedules.evaluation import Writer, memories
+from staged.lower.schedules.gpu import choice
 from tests.harness import (
     assert_same,
     check,
@@ -184,14 +184,10 @@ def test_lookups(target, count, width, dtype):
 @on_both
 @given(ROWS, around(2, 8), around(4, 16), PRECISIONS)
 def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, precision):
-    def schedule_plainly(backend, kernel, name):
-        builder, buffers = Builder(backend.machine.index_dtype), memories([kernel], backend.machine)
-        general.plain(Writer(kernel, backend.machine, builder, buffers))
-        return builder.finish(name, buffers)
-
-    assert staged.lower.pipeline.schedule is backends.schedule
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(staged.lower.pipeline, "schedule", schedule_plainly)
+        patch.setattr(CpuBackend, "_choose", lambda *_: general.plain)
+        patch.setattr(choice, "choose", lambda *_: general.plain)
+        patch.setattr(choice, "tiles", lambda *_: [general.plain])
         x, w = small_integers(rows, depth), staged.freeze(small_integers(depth, columns))
         f = lambda x, w: nn.softmax(nn.relu(x @ w))  # noqa: E731
         check(f, x, w, target=target, precision=precision, tolerance=1e-6)

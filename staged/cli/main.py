@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import staged
 from staged.cli.demo import run_demo
+from staged.cli.devices import describe_devices
 from staged.errors import StagedError
 
 
@@ -23,9 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument(
         "--weights", metavar="FOLDER", help="a local copy of huggingface.co/microsoft/resnet-50"
     )
+    summary = "list the processor and the Vulkan devices, with their limits"
+    commands.add_parser("devices", help=summary, description=summary)
     options = parser.parse_args(arguments)
     try:
-        run_demo(options.image, options.weights)
+        if options.command == "devices":
+            print(describe_devices())
+        else:
+            run_demo(options.image, options.weights)
     except StagedError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     ELEMENTWISE = "combines the elements at one position; scalar operands apply everywhere"
     VIEW = "picks elements of its operands without arithmetic"
     REDUCTION = "combines elements along axes"
+    SORT = "orders the elements along the last axis"
     CONTRACTION = "sums products of two operands"
     UPDATE = "changes some elements of its first operand"
     CALL = "runs nested graphs"

@@ -26,6 +26,8 @@ class Expr:
         position   the value of `index`
         within     whether `0 <= index < detail`
         reduce     `args[0]` over all of `bound`, combined by the elementwise op `detail`
+        order      the place along `bound[0]` of the `index`-th least of `args[0]`, or with `detail`
+                   of the `index`-th greatest
         lookup     `args[1]`, with `bound[0]` set to the run-time value `args[0]`, clamped
         watch      `args[0]`, checked against the range of the dtype of `args[1]`. Its row's peak
                    is element `index` of the buffer numbered `detail`

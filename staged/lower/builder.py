@@ -5,10 +5,12 @@ Doing both here serves both emitters, and lets the CPU skip LLVM's IR optimiser.
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from staged.ir import dtypes
 from staged.ir.dtypes import BOOL, DType
 from staged.ir.index import ZERO, Atom, Axis, Clamp, Index, Remainder
 from staged.lower import loops
-from staged.lower.loops import Address, Memory, Operand, Statement, Value, register_dtype
+from staged.lower.loops import Address, Matrix, Memory, Operand, Statement, Value, register_dtype
 
 
 @dataclass
@@ -37,47 +39,81 @@ class Builder:
         self._numbers = itertools.count()
         self._known: dict[Any, Value] = {}
         self._axes: dict[Axis, Value] = {}
-        self._turns: list[tuple[Value, int]] | None = None
+        self._turns: list[tuple[Value, Value, int]] | None = None
         self._scratch: list[Memory] = []
         self._task, self._tasks = self._new_value(index_dtype, 1, 0), 1
+        #: How many invocations run each task together. 0 where one runs it alone.
+        self.workgroup = 0
 
     def tasks(self, count: int) -> Index:
         """Divides the launch into `count` independent tasks, and returns this one's number."""
         if self._turns is None:
             self._tasks = count
             return self.as_index(self._task, count)
-        counter = self._new_value(self.index_dtype, 1, len(self._blocks))
-        self._blocks.append(_Block())
-        self._turns.append((counter, count))
-        return self.as_index(counter, count)
+        if not self.workgroup:
+            return self._turn(ZERO + count)
+        size, member = self.workgroup, self.member
+        turn = self._turn((count + size - 1 - member) // size)
+        return self.as_index(self.value_of(turn * size + member), count)
+
+    def workgroups(self, count: int, size: int) -> Index:
+        """The same, for tasks that each take `size` invocations, which know their `member`."""
+        assert self.workgroup in (0, size)
+        task = self.tasks(count) if self._turns is None else self._turn(ZERO + count)
+        self.workgroup = size
+        return task
+
+    @property
+    def member(self) -> Index:
+        return self.as_index(self.emit("member", self.index_dtype, 1), self.workgroup)
 
     @property
     def is_parallel(self) -> bool:
-        return self._turns is None
+        return self._turns is None or bool(self.workgroup)
+
+    def _turn(self, trips: Index) -> Index:
+        assert self._turns is not None
+        counter = self._new_value(self.index_dtype, 1, len(self._blocks))
+        self._turns.append((counter, self.value_of(trips), trips.high))
+        self._blocks.append(_Block(conditional=trips.low < 1))
+        return self.as_index(counter, trips.high)
 
     @contextmanager
     def tasks_in_turn(self) -> Iterator[None]:
         """Within it, `tasks` starts a loop, so that a whole schedule runs as part of one task."""
         self._turns = []
         yield
-        ((counter, count),), self._turns, body = self._turns, None, self._leave()
-        stop = self.constant(count, self.index_dtype)
-        self._blocks[-1].statements.append(loops.For(counter, stop, count, (), (), (), body))
+        (turn,), self._turns, body = self._turns, None, self._leave()
+        self.add(loops.For(*turn, (), (), (), body))
 
-    def scratch(self, dtype: DType, size: int) -> Memory:
-        self._scratch.append(Memory(f"scratch{len(self._scratch)}", dtype, size, written=True))
+    def scratch(self, dtype: DType, size: int, is_shared: bool = False) -> Memory:
+        name = f"{'shared' if is_shared else 'scratch'}{len(self._scratch)}"
+        self._scratch.append(Memory(name, dtype, size, True, is_shared))
         return self._scratch[-1]
 
+    def add(self, statement: Statement) -> None:
+        self._blocks[-1].statements.append(statement)
+
     def finish(self, name: str, buffers: Sequence[Memory]) -> loops.Loops:
-        body = tuple(self._blocks[0].statements)
+        body, scratch = tuple(self._blocks[0].statements), tuple(self._scratch)
         return loops.Loops(
-            name, tuple(buffers), tuple(self._scratch), self._task, self._tasks, body
+            name, tuple(buffers), scratch, self._task, self._tasks, body, self.workgroup
         )
 
     # Values
 
     def _new_value(self, dtype: DType, lanes: int, depth: int) -> Value:
         return Value(self, next(self._numbers), dtype, lanes, depth)
+
+    def here(self, dtype: DType, lanes: int, matrix: Matrix | None = None) -> Value:
+        """For the result of a statement that stays where it is added, and is never shared."""
+        return Value(self, next(self._numbers), dtype, lanes, len(self._blocks) - 1, None, matrix)
+
+    def emit_here(self, name: str, like: Value, *args: Value, detail: Any = None) -> Value:
+        """An instruction that invocations run together, whose result has the type of `like`."""
+        result = self.here(like.dtype, like.lanes, like.matrix)
+        self.add(loops.Op(result, name, args, detail))
+        return result
 
     def _define(
         self, key: Any, dtype: DType, lanes: int, depth: int, make: Callable[[Value], Statement]
@@ -88,7 +124,7 @@ class Builder:
         return value
 
     def _outermost(self, args: Sequence[Value], is_load: bool = False) -> int:
-        depth = max(arg.depth for arg in args)
+        depth = max((arg.depth for arg in args), default=0)
         for at in range(len(self._blocks) - 1, depth, -1):
             if self._blocks[at].is_branch or (is_load and self._blocks[at].conditional):
                 return at
@@ -146,6 +182,13 @@ class Builder:
             return args[0] if condition.constant else args[1]
         lanes = args[0].lanes
         return self.emit("select", args[0].dtype, lanes, self.splat(condition, lanes), *args)
+
+    def all_of(self, *conditions: Value) -> Value:
+        """Of scalars. It is a constant where that is plain."""
+        if any(condition.constant == np.False_ for condition in conditions):
+            return self.constant(False, BOOL)
+        unknown = [condition for condition in conditions if condition.constant is None]
+        return functools.reduce(operator.and_, unknown) if unknown else self.constant(True, BOOL)
 
     def any(self, condition: Value) -> Value:
         return condition if condition.lanes == 1 else self.emit("any", BOOL, 1, condition)
@@ -218,24 +261,29 @@ class Builder:
         address = self._address(memory, index, lanes, active or lanes)
         dtype, key = register_dtype(memory.dtype), (address, lanes)
         if memory.written:
-            value = self._new_value(dtype, lanes, len(self._blocks) - 1)
-            self._blocks[-1].statements.append(loops.Load(value, address))
-            return value
+            return self.load_here(address, dtype, lanes)
         if key not in self._known:
             depth = self._outermost([address.offset], is_load=True)
             self._define(key, dtype, lanes, depth, lambda v: loops.Load(v, address))
         return self._known[key]
 
+    def load_here(
+        self, address: Address, dtype: DType, lanes: int, matrix: Matrix | None = None
+    ) -> Value:
+        self.add(loops.Load(value := self.here(dtype, lanes, matrix), address))
+        return value
+
     def load_pairs(self, memory: Memory, index: Index, lanes: int = 1) -> Value:
         """16-bit elements, two to a lane."""
-        value = self._new_value(dtypes.UINT32, lanes, len(self._blocks) - 1)
         address = self._address(memory, index, 2 * lanes, 2 * lanes)
-        self._blocks[-1].statements.append(loops.Load(value, address))
-        return value
+        return self.load_here(address, dtypes.UINT32, lanes)
 
     def store(self, memory: Memory, index: Index, value: Value, active: int = 0) -> None:
         address = self._address(memory, index, value.lanes, active or value.lanes)
-        self._blocks[-1].statements.append(loops.Store(address, value))
+        self.add(loops.Store(address, value))
+
+    def matrix_at(self, memory: Memory, index: Index, pitch: int) -> Address:
+        return replace(self._address(memory, index, 1, 1), pitch=pitch)
 
     def raise_to(self, memory: Memory, index: Index, value: Value) -> None:
         """An atomic maximum with an int32 that is not negative."""
@@ -243,14 +291,15 @@ class Builder:
             self.atomic("max", memory, index, value)
 
     def atomic(self, op: str, memory: Memory, index: Index, value: Value) -> None:
-        address = self._address(memory, index, 1, 1)
-        self._blocks[-1].statements.append(loops.Store(address, value, op))
+        self.add(loops.Store(self._address(memory, index, 1, 1), value, op))
 
     def prefetch(self, memory: Memory, index: Index) -> None:
-        address = self._address(memory, index, 1, 1)
-        self._blocks[-1].statements.append(loops.Prefetch(address))
+        self.add(loops.Prefetch(self._address(memory, index, 1, 1)))
 
     # Control flow
+
+    def barrier(self) -> None:
+        self.add(loops.Barrier())
 
     def _leave(self) -> tuple[Statement, ...]:
         block = self._blocks.pop()
@@ -268,18 +317,32 @@ class Builder:
         trips = ZERO + trips
         if trips.high <= 0 or trips.low == trips.high == 1:
             return list(step(ZERO, list(initial)) if trips.high == 1 else initial)
-        stop, depth = self.value_of(trips), len(self._blocks)
-        counter = self._new_value(self.index_dtype, 1, depth)
-        carried = [self._new_value(value.dtype, value.lanes, depth) for value in initial]
-        self._blocks.append(_Block(conditional=trips.low < 1))
-        stepped = step(self.as_index(counter, trips.high), list(carried))
+        return self.counted(
+            self.value_of(trips),
+            range(trips.low, trips.high + 1),
+            initial,
+            lambda counter, values: step(self.as_index(counter, trips.high), values),
+        )
+
+    def counted(
+        self,
+        stop: Value,
+        possible: range,
+        initial: Sequence[Value],
+        step: Callable[[Value, list[Value]], Sequence[Value]],
+    ) -> list[Value]:
+        """The same, for a number of trips that is among those `possible`."""
+        self._blocks.append(_Block(conditional=possible[0] < 1))
+        counter = self.here(self.index_dtype, 1)
+        carried = [self.here(value.dtype, value.lanes, value.matrix) for value in initial]
+        stepped = step(counter, list(carried))
         updated = tuple(self.splat(v, c.lanes) for v, c in zip(stepped, carried, strict=True))
         body = self._leave()
-        self._blocks[-1].statements.append(
-            loops.For(counter, stop, trips.high, tuple(carried), tuple(initial), updated, body)
+        self.add(
+            loops.For(counter, stop, possible[-1], tuple(carried), tuple(initial), updated, body)
         )
         for value in carried:
-            value.depth = depth - 1
+            value.depth -= 1
         return carried
 
     def loop(self, trips: Index | int, body: Callable[[Index], None]) -> None:
@@ -298,4 +361,4 @@ class Builder:
         yield
         body = self._leave()
         if condition.constant is None:
-            self._blocks[-1].statements.append(loops.If(condition, body))
+            self.add(loops.If(condition, body))

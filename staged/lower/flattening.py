@@ -28,7 +28,7 @@ def _marker(name: str, infer: Callable[..., Any]) -> Primitive:
 
 
 carry = _marker("carry", lambda *enclosing, types, loop: types)
-loop = _marker("loop", lambda *types, loop: types[: len(types) // 3])
+loop = _marker("loop", lambda *types, loop, trips: types[: len(types) // 3])
 branch = _marker("branch", lambda *types: types[: len(types) // 2])
 
 
@@ -86,7 +86,11 @@ class _Flattener:
         return self._copies(new, [new.convert(condition, INT32)], "decides a jump")[0]
 
     def _loop(
-        self, new: Rewriter, initial: Sequence[Var], trip: Callable[[Sequence[Var]], list[Var]]
+        self,
+        new: Rewriter,
+        initial: Sequence[Var],
+        trip: Callable[[Sequence[Var]], list[Var]],
+        trips: int | None = None,
     ) -> Sequence[Var]:
         """`trip` gives the next values, and then whether the trip is to be made at all."""
         number, types = next(self._numbers), tuple(var.type for var in initial)
@@ -97,7 +101,8 @@ class _Flattener:
         *updated, go_on = trip(state)
         self._enclosing = enclosing
         updated = self._copies(new, updated, "carried by a loop")
-        return new.emit_all(loop, *initial, *state, *updated, self._flag(new, go_on), loop=number)
+        flag = self._flag(new, go_on)
+        return new.emit_all(loop, *initial, *state, *updated, flag, loop=number, trips=trips)
 
     def _scan(
         self, new: Rewriter, node: Node, inputs: list[Var], body: Callable[[list[Var]], list[Var]]
@@ -130,4 +135,5 @@ class _Flattener:
             go_on = new.emit(elementwise.less, counter, new.constant(length, INT32))
             return [*results[:count], *written, following, go_on]
 
-        return self._loop(new, [*inputs[:count], *stacks, new.constant(0, INT32)], trip)[:-1]
+        initial = [*inputs[:count], *stacks, new.constant(0, INT32)]
+        return self._loop(new, initial, trip, length)[:-1]

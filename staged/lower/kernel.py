@@ -76,6 +76,7 @@ class Kernel:
             name = "winograd" if self.panel.winograd else "product"
             return f"{name} {sizes(self.axes)} over {sizes(self.reductions[0].bound)}"
         kind = "update" if self.is_update else "reduction" if self.reductions else "pointwise"
+        kind = "sort" if self.is_sort else kind
         over = f" over {sizes(self.reductions[0].bound)}" if self.reductions else ""
         return f"{kind} {sizes(self.axes + self.inner)}{over}"
 
@@ -111,6 +112,11 @@ class Kernel:
     def is_update(self) -> bool:
         """Whether it changes a buffer in place, at each point of `inner` in order."""
         return self.stores[0].value.op == "update"
+
+    @property
+    def is_sort(self) -> bool:
+        """Whether it orders each row along the last of `axes`."""
+        return any(expr.op == "order" for expr in self.exprs)
 
     @property
     def is_copy(self) -> bool:
@@ -259,6 +265,8 @@ def _lines(kernel: Kernel) -> Iterator[str]:
             "position": f"{expr.index}",
             "within": f"0 <= {expr.index} < {expr.detail}",
             "reduce": f"{expr.detail} of {''.join(args)} over [{_declare(expr.bound)}]",
+            "order": f"place {expr.index} in the order of {''.join(args)} over "
+            f"[{_declare(expr.bound)}]",
             "lookup": f"{''.join(args[1:])} where [{_declare(expr.bound)}] is {''.join(args[:1])}",
             "update": f"update({', '.join(args)}) by {expr.detail or 'replacing'}",
         }.get(expr.op, f"{expr.op}({', '.join(args)})")

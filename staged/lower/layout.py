@@ -37,7 +37,7 @@ class Layouts:
     def _infer(self, node: Node, shape: Shape) -> _Preference | None:
         kind = node.primitive.kind
         if (
-            kind in (Kind.CONTRACTION, Kind.UPDATE)
+            kind in (Kind.CONTRACTION, Kind.UPDATE, Kind.SORT)
             or node.primitive is views.store
             or node.primitive.pinned
         ):

@@ -7,6 +7,7 @@ an invocation's loops after 65,535 iterations.
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from staged.ir.dtypes import Shape
 from staged.ir.graph import Graph, Node, Var
@@ -26,11 +27,11 @@ _COMBINE = {
 }
 
 
-def divide_long_axes(graph: Graph) -> Graph:
-    return rewrite(graph, _divide)
+def divide_long_axes(graph: Graph, most_buffers: int) -> Graph:
+    return rewrite(graph, partial(_divide, min(_WIDEST_CONCATENATION, most_buffers - 1)))
 
 
-def _divide(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
+def _divide(widest: int, new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
     if node.primitive is indexing.scatter and not inputs[2].type.size:
         return inputs[:1]
     if any(not var.type.size for var in inputs) and node.primitive is not views.concatenate:
@@ -42,9 +43,9 @@ def _divide(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
     if node.primitive is indexing.scatter and not node.params["unique"]:
         return _scatter_in_parts(new, node, inputs)
     if node.primitive is views.concatenate:
-        while len(inputs) > _WIDEST_CONCATENATION:
-            starts = range(0, len(inputs), _WIDEST_CONCATENATION)
-            inputs = [new.copy(node, inputs[at : at + _WIDEST_CONCATENATION])[0] for at in starts]
+        while len(inputs) > widest:
+            starts = range(0, len(inputs), widest)
+            inputs = [new.copy(node, inputs[at : at + widest])[0] for at in starts]
         return list(new.copy(node, inputs))
     return None
 

@@ -13,13 +13,21 @@ buffers: a load widens, and a store narrows.
     dot_pairs                      `c` plus the products of the bfloat16 pairs in `a` and `b`
     any                            whether any lane of a boolean vector holds
     splat vector lane shuffle      `detail` is the lane, or the lanes, to take from its sources
+
+Only in shaders:
+
+    pack_halves unpack_halves      between two float32 lanes, exact in float16, and one word
+    member                         this invocation's number in its workgroup
+    subgroup subgroups leads       its subgroup's number, their count, and whether it is the first
+    across_subgroup                `detail`, "add", "mul" or "max", over all of a subgroup
+    zero_matrix matrix_mul_add     on matrices that a subgroup holds together
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -37,6 +45,15 @@ def register_dtype(dtype: DType) -> DType:
     return {"i": dtypes.INT32, "u": dtypes.UINT32}.get(dtype.kind, dtypes.FLOAT32)
 
 
+class Matrix(NamedTuple):
+    """The shape of a cooperative matrix. Unlike any other value, it may be float16."""
+
+    #: "left", "right" or "total".
+    use: str
+    rows: int
+    columns: int
+
+
 @dataclass(eq=False)
 class Value:
     """An SSA value. Its operators add instructions, and `==` is identity: use `eq` and `ne`."""
@@ -49,6 +66,7 @@ class Value:
     depth: int
     #: Its value, in every lane, if it is a constant.
     constant: Any = None
+    matrix: Matrix | None = None
 
     def __add__(self, other: Operand) -> Value:
         return self.builder.apply("add", self, other)
@@ -143,12 +161,13 @@ Operand: TypeAlias = Value | float
 
 @dataclass(frozen=True)
 class Memory:
-    """One of the launch's buffers, or scratch that is private to the task."""
+    """One of the launch's buffers, or scratch: an invocation's own, or its workgroup's."""
 
     name: str
     dtype: DType
     size: int
     written: bool
+    is_shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -164,6 +183,8 @@ class Address:
     active: int
     #: Whether the first element's position is a multiple of the vector's lanes.
     aligned: bool
+    #: For a matrix, the distance from each of its rows to the next.
+    pitch: int = 0
 
     def __str__(self) -> str:
         span = f" : {self.active}" if self.active > 1 else ""
@@ -188,7 +209,7 @@ class Load:
 class Store:
     address: Address
     value: Value
-    #: For one int32 that other tasks use too: "store", or "max" with what is there.
+    #: For one word that other tasks use too: "store", or "max", "and" or "or" with what is there.
     atomic: str = ""
 
 
@@ -197,6 +218,11 @@ class Prefetch:
     """A hint. It reads nothing, so it may point outside its buffer."""
 
     address: Address
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Waits for all of the workgroup, and for what it wrote to shared scratch."""
 
 
 @dataclass(frozen=True)
@@ -221,12 +247,15 @@ class If:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Op | Load | Store | Prefetch | For | If
+Statement: TypeAlias = Op | Load | Store | Prefetch | Barrier | For | If
 
 
 @dataclass(frozen=True, repr=False)
 class Loops:
-    """`body` runs once for each `task` below `tasks`, in any order and in parallel."""
+    """`body` runs once for each `task` below `tasks`, in any order and in parallel.
+
+    With a `workgroup`, that many invocations run each task together.
+    """
 
     name: str
     buffers: tuple[Memory, ...]
@@ -234,13 +263,19 @@ class Loops:
     task: Value
     tasks: int
     body: tuple[Statement, ...]
+    workgroup: int = 0
 
     def __repr__(self) -> str:
         memories = [
             f"{m.name}: {dtypes.name(m.dtype)}[{m.size}]" for m in self.buffers + self.scratch
         ]
-        head = f"{self.name}({', '.join(memories)}) for each {self.task} < {self.tasks}:"
+        head = f"{self.name}({', '.join(memories)}) for each {self.task} < {self.tasks}"
+        head += f", in workgroups of {self.workgroup}:" if self.workgroup else ":"
         return "\n".join([head, *_lines(self.body, "  ")])
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(m.size * m.dtype.itemsize for m in self.scratch if m.is_shared)
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -249,6 +284,14 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, For | If):
             yield from statements(statement.body)
+
+
+def accesses(body: Sequence[Statement]) -> dict[Memory, list[Load | Store]]:
+    found: dict[Memory, list[Load | Store]] = {}
+    for statement in statements(body):
+        if isinstance(statement, Load | Store):
+            found.setdefault(statement.address.memory, []).append(statement)
+    return found
 
 
 def most_iterations(body: Sequence[Statement]) -> int:
@@ -292,6 +335,8 @@ def _uses(statement: Statement) -> Sequence[Value]:
             return statement.stop, *statement.initial
         case If():
             return (statement.condition,)
+        case Barrier():
+            return ()
     return (statement.address.offset,)
 
 
@@ -299,7 +344,7 @@ def _is_well_typed(statement: Statement) -> bool:
     match statement:
         case Op(name="select"):
             return statement.args[0].dtype == dtypes.BOOL and _alike(*statement.args[1:])
-        case Op(name="dot_pairs"):
+        case Op(name="dot_pairs" | "matrix_mul_add"):
             return _alike(*statement.args[:2])
         case Op():
             return _alike(*statement.args)
@@ -315,6 +360,8 @@ def _alike(*values: Value) -> bool:
 
 
 def _declare(value: Value) -> str:
+    if value.matrix:
+        return f"{value}: {dtypes.name(value.dtype)}[{value.matrix.rows},{value.matrix.columns}]"
     return f"{value}: {dtypes.name(value.dtype)}{f'x{value.lanes}' if value.lanes > 1 else ''}"
 
 
@@ -330,6 +377,8 @@ def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}{address} = {f'atomic {atomic} ' if atomic else ''}{value}"
             case Prefetch(address):
                 yield f"{indent}prefetch {address}"
+            case Barrier():
+                yield f"{indent}barrier"
             case If(condition, nested):
                 yield f"{indent}if {condition}:"
                 yield from _lines(nested, indent + "  ")

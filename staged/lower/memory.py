@@ -42,9 +42,8 @@ def plan_program(
     planned: list[Launch | Jump] = []
     for step in steps:
         if isinstance(step, Goto):
-            planned.append(
-                Jump(labels[step.label], places[buffers[step.unless]] if step.unless else None)
-            )
+            flag = places[buffers[step.unless]] if step.unless else None
+            planned.append(Jump(labels[step.label], flag, step.trips))
         elif isinstance(step, Fused):
             planned.append(
                 Launch(numbers[step.kernel], tuple(places[buffers[v]] for v in step.buffers))

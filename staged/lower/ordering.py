@@ -27,6 +27,7 @@ class Goto:
     label: Label
     #: Jumps only where this int32 is 0. None jumps always.
     unless: Var | None = None
+    trips: int | None = None
 
 
 Step: TypeAlias = Fused | Goto | Label
@@ -154,7 +155,7 @@ class _Placer:
             pairs = zip(unit.inputs[2 * count : -1], unit.inputs[count : 2 * count], strict=True)
             yield other
             yield from self.steps(first)
-            yield Goto(end, unless=unit.inputs[-1])
+            yield Goto(end, unless=unit.inputs[-1], trips=unit.params["trips"])
             yield from self.steps(second)
             # Only after all of them are computed, as each may read any carried value.
             yield from (move(new, old, "carried by a loop") for new, old in pairs if new.type.size)

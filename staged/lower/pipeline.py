@@ -9,7 +9,7 @@ from staged.errors import TargetError
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.primitive import Kind
 from staged.ir.verify import verify
-from staged.lower.backends import Backend, schedule
+from staged.lower.backends import Backend
 from staged.lower.coalescing import Buffers, remove_copies
 from staged.lower.flattening import flatten
 from staged.lower.fusion import Fused, fuse, move
@@ -47,7 +47,7 @@ def lower(
 ) -> Lowering:
     """`donations` gives, by a result's position, the input whose buffer is to hold it."""
     # First, since the parts of a long dot product are packed like any other.
-    graph = flatten(divide_long_axes(graph))
+    graph = flatten(divide_long_axes(graph, backend.bindings.most))
     graph = use_winograd(graph, frozen, backend.direct_speeds)
     # Before the split, which then moves the packing of frozen weights out of the call.
     graph, panels = pack(graph, frozen, backend.panel)
@@ -56,11 +56,10 @@ def lower(
     verify(parts.prepare)
     verify(main)
 
-    kernels = fuse(main, panels)
-    if backend.block_rows is not None:
-        markers = [node for node in main.nodes if node.primitive.kind is Kind.CONTROL]
-        kept = [*main.outputs, *(var for node in markers for var in node.inputs)]
-        kernels = block_attention(kernels, kept, backend.block_rows)
+    kernels = fuse(main, panels, backend.bindings)
+    markers = [node for node in main.nodes if node.primitive.kind is Kind.CONTROL]
+    kept = [*main.outputs, *(var for node in markers for var in node.inputs)]
+    kernels = block_attention(kernels, kept, backend.block_rows, backend.bindings)
     steps, shared = order_steps(main, kernels)
     steps += [
         move(main.outputs[at], var, "donated") for at, var in donations.items() if var.type.size
@@ -115,11 +114,10 @@ def _with_own_buffers(graph: Graph) -> Graph:
 
 
 def _scheduled(fused: Fused, backend: Backend, name: str) -> Loops:
-    function = schedule(backend, fused.kernel, name)
-    verify_loops(function)
     try:
-        backend.check(function)
+        function = backend.schedule(fused.kernel, name)
     except TargetError as error:
         error._source = fused.sources[-1] if fused.sources else error._source
         raise
+    verify_loops(function)
     return function

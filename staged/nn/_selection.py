@@ -6,9 +6,12 @@ from typing import Any
 
 import staged.numpy as snp
 from staged.errors import ShapeError
+from staged.ir import dtypes
+from staged.ir.index import ceil_div
 from staged.ir.tracing import Array, type_of
 from staged.numpy._promotion import as_axis, as_shape
 from staged.numpy._shapes import slice_axes
+from staged.ops.sorting import LONGEST_ROW
 
 
 def one_hot(x: Array, num_classes: int, *, dtype: Any = float, axis: int = -1) -> Array:
@@ -23,5 +26,21 @@ def top_k(x: Array, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     axis = as_axis(axis, x.ndim)
     if count > x.shape[axis]:
         raise ShapeError(f"cannot take the top {count} along axis {axis} of {type_of(x)}")
-    positions = slice_axes(snp.argsort(x, axis, descending=True), {axis: range(count)})
+    positions = snp.moveaxis(_top_positions(snp.moveaxis(x, axis, -1), count), -1, axis)
     return snp.take_along_axis(x, positions, axis), positions
+
+
+def _top_positions(x: Array, count: int) -> Array:
+    """A long row is cut into parts that one kernel can sort, and then their winners meet."""
+    *batch, size = x.shape
+    if size <= LONGEST_ROW or 4 * count > LONGEST_ROW:
+        return slice_axes(snp.argsort(x, descending=True), {x.ndim - 1: range(count)})
+    parts = ceil_div(size, LONGEST_ROW)
+    width, (least, _) = ceil_div(size, parts), dtypes.extremes(x.dtype)
+    # The padding comes last, and so loses every tie.
+    padding = [(0, 0)] * len(batch) + [(0, parts * width - size)]
+    x = snp.reshape(snp.pad(x, padding, constant_values=least), (*batch, parts, width))
+    within, shape = _top_positions(x, count), (*batch, parts * count)
+    winners = snp.reshape(snp.take_along_axis(x, within, -1), shape)
+    positions = snp.reshape(within + snp.arange(parts)[:, None] * width, shape)
+    return snp.take_along_axis(positions, _top_positions(winners, count), -1)

@@ -22,7 +22,7 @@ from staged.numpy._elementwise import (
 from staged.numpy._indexing import take_along_axis
 from staged.numpy._promotion import as_axis, broadcast, operand, promote
 from staged.numpy._shapes import moveaxis, ravel
-from staged.ops import control, elementwise, indexing
+from staged.ops import control, elementwise, indexing, sorting
 from staged.ops.calls import composite
 
 
@@ -50,7 +50,15 @@ def argsort(
     a = ravel(a) if axis is None else operand(a)
     axis = as_axis(-1 if axis is None else axis, a.ndim)
     keys = bind(elementwise.stop_gradient, moveaxis(a, axis, -1))
-    size, last = keys.shape[-1], a.ndim - 1
+    if not 1 < keys.shape[-1] <= sorting.LONGEST_ROW or not a.size:
+        return moveaxis(_order_by_network(keys, descending), -1, axis)
+    keys = keys.astype(dtypes.UINT8) if keys.dtype == dtypes.BOOL else keys
+    return moveaxis(bind(sorting.argsort, keys, descending=bool(descending)), -1, axis)
+
+
+def _order_by_network(keys: Array, descending: bool) -> Array:
+    """A pass over all the rows for each step."""
+    size, last = keys.shape[-1], keys.ndim - 1
     order = broadcast(arange(size), keys.shape)
 
     def exchange(keys: Array, order: Array, mask: Array) -> list[Array]:
@@ -64,14 +72,14 @@ def argsort(
         swaps = other_first == (own < partner)
         return [where(swaps, other_keys, keys), where(swaps, other_order, order)]
 
-    if size > 1 and a.size:
+    if size > 1 and keys.size:
         masks = np.array(_network(size), order.dtype)
         body, _ = trace_function(
             exchange, [type_of(keys), type_of(order), TensorType((), order.dtype)]
         )
         counts = {"carried": 2, "sliced": 1, "length": len(masks)}
         _, order = bind(control.scan, keys, order, masks, body=body, **counts, reverse=False)
-    return moveaxis(order, -1, axis)
+    return order
 
 
 def sort(

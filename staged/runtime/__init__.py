@@ -32,6 +32,10 @@ class Executable(Protocol):
     #: Whether a NumPy array that never changes can serve as a buffer.
     reads_arrays: bool
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether its device has failed, so that the program must be loaded again."""
+
     def allocate(self, types: Sequence[TensorType]) -> list[Any]:
         """Buffers on the device. They are freed when they are dropped, perhaps only together."""
 

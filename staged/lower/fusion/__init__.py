@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from staged.ir.graph import Graph, Var
 from staged.lower.fusion.anchors import find_anchors
 from staged.lower.fusion.assembly import Fused, assemble, move
+from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.placement import Placement
 from staged.lower.kernel import Panel
 from staged.lower.layout import Layouts
@@ -21,6 +22,7 @@ from staged.lower.layout import Layouts
 __all__ = ["Fused", "fuse", "move"]
 
 
-def fuse(graph: Graph, panels: Mapping[Var, Panel]) -> list[Fused]:
+def fuse(graph: Graph, panels: Mapping[Var, Panel], bindings: Bindings) -> list[Fused]:
     """Every output of `graph` must be a distinct result of a node."""
-    return assemble(graph, Placement(graph, find_anchors(graph, panels), Layouts(graph)))
+    anchors = find_anchors(graph, panels, bindings)
+    return assemble(graph, Placement(graph, anchors, Layouts(graph), bindings))

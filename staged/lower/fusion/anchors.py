@@ -10,13 +10,14 @@ from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import Coords, ravel, unravel
 from staged.ir.primitive import Kind, Role
 from staged.lower.flattening import loops_around
+from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.group import Group
 from staged.lower.kernel import Panel
 from staged.lower.probe import AxisPool
 from staged.ops import contractions, views
 from staged.ops.guard import must_stay, watch
 
-# These bound a kernel's compile time and recursion, and its Vulkan bindings.
+# These bound a kernel's compile time and recursion.
 _LONGEST_CHAIN = 48
 _MOST_BUFFERS = 14
 _COST_CEILING = 1000
@@ -43,13 +44,24 @@ class Anchors:
     #: Values that must be stored, and why.
     forced: dict[Var, str] = field(default_factory=dict)
     chains: dict[Var, Chain] = field(default_factory=dict)
+    #: Values that every kernel computes for itself.
+    constants: set[Var] = field(default_factory=set)
+
+    def needs(self, node: Node) -> set[Var]:
+        """What computing `node` may take from buffers."""
+        return {var for var in node.inputs if var not in self.constants} | _own_buffers(node)
 
 
-def find_anchors(graph: Graph, panels: Mapping[Var, Panel]) -> Anchors:
-    search = _Search(graph)
+def find_anchors(graph: Graph, panels: Mapping[Var, Panel], bindings: Bindings) -> Anchors:
+    search = _Search(graph, bindings)
     for node in graph.nodes:
         search.visit(node, panels.get(node.outputs[0]))
     return search.anchors
+
+
+def only_moves(node: Node) -> bool:
+    """Whether it is a view of one array, which costs nothing but addresses."""
+    return node.primitive.kind is Kind.VIEW and not any(var.type.shape for var in node.inputs[1:])
 
 
 def _own_buffers(node: Node) -> frozenset[Var]:
@@ -57,12 +69,15 @@ def _own_buffers(node: Node) -> frozenset[Var]:
 
 
 class _Search:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, bindings: Bindings) -> None:
+        self._bindings = bindings
         self.anchors = Anchors(forced=dict.fromkeys(graph.outputs, "result"))
         self.anchors.chains.update((var, Chain.load(var)) for var in graph.inputs)
         self._uses = Counter([*(v for n in graph.nodes for v in set(n.inputs)), *graph.outputs])
+        self._uses_outside = self._uses.copy()
         self._loops = loops_around(graph)
         self._groups: list[Group] = []
+        self._views: dict[Var, Node] = {}
         self._buffers: dict[Group, int] = {}
         # The number of the last contraction that a value depends on. A node joins only that
         # one's epilogue, so two kernels can never wait for each other.
@@ -79,6 +94,10 @@ class _Search:
             self.anchors.forced.setdefault(var, node.params["reason"])
         elif node.primitive.kind is Kind.UPDATE:
             self.anchors.forced.setdefault(var, "updated in place")
+        elif node.primitive.kind is Kind.SORT:
+            self.anchors.forced.setdefault(var, "sorted")
+        elif node.primitive.kind is Kind.CONSTANT and var not in self.anchors.forced:
+            self.anchors.constants.add(var)
         if panel:
             self._start_group(node, panel)
         elif self._latest[var] >= 0 and not must_stay(node):
@@ -86,6 +105,18 @@ class _Search:
         joined = var in self.anchors.groups or var in self.anchors.forced
         chain = self._chain(node)
         self.anchors.chains[var] = Chain.load(var) if joined else chain
+        if only_moves(node) and not joined:
+            self._views[var] = node
+
+    def _behind_views(self, node: Node) -> set[Var]:
+        found, pending = set(), list(self.anchors.needs(node))
+        while pending:
+            var = pending.pop()
+            if var in self._views and var not in self.anchors.forced:
+                pending += self.anchors.needs(self._views[var])
+            else:
+                found.add(var)
+        return found
 
     def _start_group(self, node: Node, panel: Panel) -> None:
         assert node.primitive.factors is not None
@@ -97,7 +128,7 @@ class _Search:
             for role, axis in zip(Role, axes, strict=True)
         }
         position = ravel([next(parts[role]) for _, role in factors], [n for n, _ in factors])
-        group = Group(axes, pool, panel)
+        group = Group(axes, pool, panel, touched=self._behind_views(node) | {node.output})
         self._latest[node.output] = len(self._groups)
         self._groups.append(group)
         self._buffers[group] = 3
@@ -126,11 +157,18 @@ class _Search:
             return
         reads = sum(len(self.anchors.chains[var].reads) for var in outside)
         buffers = self._buffers[group] + reads + len(_own_buffers(node))
+        members = {var for var in node.inputs if var in group.members}
+        unstored = {
+            v for v in members if self._uses_outside[v] == 1 and v not in self.anchors.forced
+        }
+        touched = (group.touched | self.anchors.needs(node) | {node.output}) - unstored
         if (
             len(group.members) < _LONGEST_CHAIN
             and buffers + self._uses[node.output] <= _MOST_BUFFERS
+            and self._bindings.hold(touched)
         ):
-            self._buffers[group] = buffers
+            self._buffers[group], group.touched = buffers, touched
+            self._uses_outside.subtract(members)
             self._add_member(group, node.output, coords)
 
     def _chain(self, node: Node) -> Chain:

@@ -1,8 +1,8 @@
 """Runs a product, the row kernels after it and a second product together, in blocks of rows.
 
-That is attention, however it was written: a block's scores stay in one thread's cache, and no score
-matrix is stored. A block holds whole rows, so the softmax, its rounding and its guard stay as they
-are in the graph.
+That is attention, however it was written: a block's scores stay in one thread's cache or one
+workgroup's shared memory, and no score matrix is stored. A block holds whole rows, so the softmax,
+its rounding and its guard stay as they are in the graph.
 """
 
 from __future__ import annotations
@@ -15,17 +15,18 @@ from staged.ir import scalar
 from staged.ir.graph import Var
 from staged.ir.index import Axis, Index, unravel, volume
 from staged.lower.fusion.assembly import Fused
+from staged.lower.fusion.bindings import Bindings
 from staged.lower.kernel import Blocked, Buffer, Kernel, reindexed
 
 _WIDEST_HEAD = 256  # Beyond this the right operands are weights, too large to read for each block.
 _MOST_STAGES = 5
 
-#: (batch, rows, bytes of scratch for each row) -> the rows of a block.
-BlockRows = Callable[[int, int, int], int]
+#: (batch, rows, the scratch of one row) -> the rows of a block, or None to leave the kernels apart.
+BlockRows = Callable[[int, int, Sequence[Buffer]], int | None]
 
 
 def block_attention(
-    launches: Sequence[Fused], kept: Iterable[Var], block_rows: BlockRows
+    launches: Sequence[Fused], kept: Iterable[Var], block_rows: BlockRows, bindings: Bindings
 ) -> list[Fused]:
     """`kept` are the values that something other than a launch reads."""
     writers = {var: fused for fused in launches for var in fused.reasons}
@@ -33,7 +34,8 @@ def block_attention(
     merged: dict[Fused, Fused | None] = {}
     for last in launches:
         stages = _stages_before(last, writers, readers)
-        if stages and merged.keys().isdisjoint(stages) and (one := _merge(stages, block_rows)):
+        one = _merge(stages, block_rows) if stages and merged.keys().isdisjoint(stages) else None
+        if one and bindings.hold(one.buffers):
             merged.update({**dict.fromkeys(stages), last: one})
     return [one for fused in launches if (one := merged.get(fused, fused))]
 
@@ -64,7 +66,7 @@ def _stages_before(last: Fused, writers: dict[Var, Fused], readers: Counter[Var]
         wanted = _left_operand(last) if stages[0] is last else stages[0].reads
         found = [writers[var] for var in wanted if var in writers and var.type.size == size]
         found = [f for f in found if all(inside[var] == readers[var] for var in f.reasons)]
-        if not found or found[0].overwrites:
+        if not found or found[0].overwrites or _kernel(found[0]).is_sort:
             return []
         stages.insert(0, first := found[0])
         inside.update(first.reads)
@@ -82,7 +84,9 @@ def _merge(stages: list[Fused], block_rows: BlockRows) -> Fused | None:
     if any(var.type.size % (batches * rows) for var in local):
         return None
     shared = list(dict.fromkeys(v for fused in stages for v in fused.buffers if v not in local))
-    height = block_rows(batches, rows, sum(var.type.nbytes for var in local) // (batches * rows))
+    one_row = [Buffer(var.type.dtype, var.type.size // (batches * rows)) for var in local]
+    if (height := block_rows(batches, rows, one_row)) is None:
+        return None
     batch, start = Axis("batch", batches), Axis("start", rows - height + 1)
     numbers = {var: at for at, var in enumerate([*shared, *local])}
     pitches = {numbers[var]: var.type.size // (batches * rows) for var in local}

@@ -27,6 +27,8 @@ class Group:
     row_rank: int | None = None
     #: For an update, the value in whose buffer it works.
     overwrites: Var | None = None
+    #: Each value that it stores, or reads and may not get to compute: a bound on its buffers.
+    touched: set[Var] = field(default_factory=set)
     _row_work: int = 0
 
     def compute_per_row(self, coords: Coords, size: int, work: int = 0) -> bool:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import Coords, axes_of, volume
 from staged.ir.primitive import Kind
-from staged.lower.fusion.anchors import Anchors
+from staged.lower.fusion.anchors import Anchors, only_moves
+from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.group import Group
 from staged.lower.layout import Layouts
 from staged.lower.probe import AxisPool, NodeElement
@@ -32,8 +33,10 @@ class Demand(NamedTuple):
 
 
 class Placement:
-    def __init__(self, graph: Graph, anchors: Anchors, layouts: Layouts) -> None:
-        self.layouts = layouts
+    def __init__(
+        self, graph: Graph, anchors: Anchors, layouts: Layouts, bindings: Bindings
+    ) -> None:
+        self.layouts, self._bindings = layouts, bindings
         self.owners: dict[Var, Group] = {}
         self.reasons: dict[Var, str] = {}
         self._anchors = anchors
@@ -58,15 +61,21 @@ class Placement:
             return
         if group is not None:
             del group.members[var]
+            group.touched = self._touched_if_computed(node, group)
         if node.primitive.kind is Kind.UPDATE:
             demands = [self._update(node)]
         elif reason := reason or self._why_store(node, demands):
-            demands = [self._store(var, reason)]
-            if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION):
+            demands = [self._store(node, reason)]
+            if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION, Kind.SORT):
                 demands[0].group.compute_per_row(demands[0].coords, var.type.size, _work(node))
         for demand in demands:
+            if not demand.feeds_tile:  # A tile has counted what lies behind its views.
+                demand.group.touched = self._touched_if_computed(node, demand.group)
             for operand, coords in NodeElement(node, demand.coords, demand.group.pool).reads():
                 self._demands[operand][demand._replace(coords=coords)] = None
+
+    def _touched_if_computed(self, node: Node, group: Group) -> set[Var]:
+        return (group.touched - {node.output}).union(group.stores, self._anchors.needs(node))
 
     def _stays_in_epilogue(self, node: Node, group: Group, demands: list[Demand]) -> bool:
         var, kind = node.output, node.primitive.kind
@@ -98,12 +107,14 @@ class Placement:
 
     def _why_store(self, node: Node, demands: list[Demand]) -> str | None:
         var, kind = node.output, node.primitive.kind
-        only_moves = kind is Kind.VIEW and not any(other.type.shape for other in node.inputs[1:])
         if kind is Kind.CONSTANT:
             return None
         if any(len(index.key) > _LONGEST_INDEX for demand in demands for index in demand.coords):
             return "read through a complicated index"
-        if only_moves:
+        readers = {demand.group for demand in demands if not demand.feeds_tile}
+        if not all(self._bindings.hold(self._touched_if_computed(node, its)) for its in readers):
+            return "keeps a kernel within the device's bindings"
+        if only_moves(node):
             return None
         if any(demand.feeds_tile for demand in demands):
             return "operand of a contraction"
@@ -130,15 +141,18 @@ class Placement:
         chains = self._anchors.chains
         return node.primitive.cost + sum(chains[var].cost for var in node.inputs) <= _CHEAP
 
-    def _store(self, var: Var, reason: str) -> Demand:
-        """Gives `var` a kernel of its own, which runs through it in the order of its memory."""
-        pool, shape = AxisPool(), var.type.shape
+    def _store(self, node: Node, reason: str) -> Demand:
+        """Gives a value a kernel of its own, which runs through it in the order of its memory."""
+        var, pool, shape = node.output, AxisPool(), node.output.type.shape
         axes = {at: pool.new("i", shape[at]) for at in self.layouts.order(var)}
         coords = tuple(axes[at].index for at in range(len(shape)))
         group = Group(tuple(axis for axis in axes.values() if axis.size > 1), pool)
         self.reasons[var] = reason
-        for stored in [var, *self._narrow_copies(var)]:
-            group.stores[stored], self.owners[stored] = coords, group
+        group.stores[var], self.owners[var] = coords, group
+        for copy in self._narrow_copies(var):
+            touched = self._touched_if_computed(node, group) | self.owners[copy].touched
+            if self._bindings.hold(touched):
+                group.stores[copy], self.owners[copy], group.touched = coords, group, touched
         return Demand(group, coords)
 
     def _update(self, node: Node) -> Demand:

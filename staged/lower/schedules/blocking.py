@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from staged.ir.dtypes import BFLOAT16, DType
 from staged.ir.graph import Node
 from staged.ir.index import ceil_div
-from staged.lower.kernel import Panel
+from staged.lower.kernel import Buffer, Panel
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.winograd import winograd
 from staged.ops import contractions
@@ -39,8 +40,9 @@ def choose_panel(target: CpuTarget, node: Node, frozen: bool) -> Panel:
     return Panel(width, pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE))
 
 
-def attention_rows(target: CpuTarget, batch: int, rows: int, row_bytes: int) -> int:
+def attention_rows(target: CpuTarget, batch: int, rows: int, row_scratch: Sequence[Buffer]) -> int:
     """As many as fit in a quarter of the level 2 cache, and leave work for every thread."""
+    row_bytes = sum(buffer.size * buffer.dtype.itemsize for buffer in row_scratch)
     fitting = max(target.l2_bytes // 4 // row_bytes, 4 * _COMMON_TILE)
     shared = ceil_div(rows, ceil_div(_TASKS_PER_THREAD * target.threads, batch))
     return _balanced(rows, min(fitting, max(shared, 2 * _COMMON_TILE)))

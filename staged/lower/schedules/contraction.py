@@ -1,4 +1,4 @@
-"""A tiled kernel seen as a batch of matrix products. Both tile schedules start from this."""
+"""A tiled kernel seen as a batch of matrix products. Every tile schedule starts from this."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class Contraction:
     """The depth is `segments` runs along the axis `run`: for a convolution, taps of channels."""
 
     def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+        self._writer, self.builder = writer, writer.builder
         self.batch, self.rows, self.columns = writer.kernel.axes
         assert writer.kernel.panel is not None
         self.panel, self.pairs, _ = writer.kernel.panel
@@ -55,7 +55,7 @@ class Contraction:
         index = stored.index if stored.op == "load" and self.segments == 1 else None
         if index is not None and index.stride(self.run) == 1 and index.stride(self.rows):
             index = index.substitute({self.batch: batch, self.rows: row, self.run: at})
-            self._writer.builder.prefetch(self._writer.buffers[stored.detail], index)
+            self.builder.prefetch(self._writer.buffers[stored.detail], index)
 
     def left_at(self, row: Index, depth: Index, lanes: Lanes) -> Value:
         """The same, at a place along the whole depth."""
@@ -71,20 +71,17 @@ class Contraction:
         stored, row = self.lhs.args[0], row.clamp(0, self.rows.size - 1)
         assert stored.index is not None
         index = stored.index.substitute({self.batch: batch, self.rows: row, self.run: at})
-        return self._writer.builder.load_pairs(self._writer.buffers[stored.detail], index)
+        return self.builder.load_pairs(self._writer.buffers[stored.detail], index)
 
     def right(self, offset: Index, lanes: int) -> list[Value]:
         """One row of a panel, widened, as vectors. With `pairs`, two rows as they are."""
         if self.pairs:
             starts = range(0, 2 * self.panel, 2 * lanes)
-            return [
-                self._writer.builder.load_pairs(self.packed, offset + at, lanes) for at in starts
-            ]
-        load = self._writer.builder.load
-        return [
-            formats.decoded(load(self.packed, offset + at, lanes), self._packed_dtype)
-            for at in range(0, self.panel, lanes)
-        ]
+            return [self.builder.load_pairs(self.packed, offset + at, lanes) for at in starts]
+        return [self.right_vector(offset + at, lanes) for at in range(0, self.panel, lanes)]
+
+    def right_vector(self, offset: Index, lanes: int) -> Value:
+        return formats.decoded(self.builder.load(self.packed, offset, lanes), self._packed_dtype)
 
     def finish(self, batch: Index, row: Index, column: Index, lanes: Lanes, total: Value) -> None:
         """Runs the epilogue on finished sums."""

@@ -15,7 +15,7 @@ from staged.ir.index import ZERO, Axis, Index, ceil_div, unravel, volume
 from staged.ir.scalar import Expr
 from staged.lower.builder import Builder
 from staged.lower.kernel import Kernel
-from staged.lower.loops import Memory, Value, register_dtype
+from staged.lower.loops import Memory, Operand, Value, register_dtype
 from staged.lower.numerics import formats, operations
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules.watching import check_range
@@ -35,13 +35,15 @@ class Machine:
     half: HalfSupport
     #: About how many elements one task should handle.
     grain: int
-    #: Whether vectors are the processor's own: any width, partly filled or shuffled, is cheap.
+    #: Whether vectors are the processor's own: any width, or a shuffle, is cheap.
     is_simd: bool
     #: How many elements of a row a task may keep, to avoid computing them twice.
     row_cache: int
+    #: Whether a length that is no multiple of `lanes` is worth vectors even so.
+    is_ragged: bool = True
 
     def lanes_for(self, length: int) -> int:
-        return self.lanes if length > 1 and (self.is_simd or not length % self.lanes) else 1
+        return self.lanes if length > 1 and (self.is_ragged or not length % self.lanes) else 1
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,12 @@ class Writer:
     def at(self, positions: Mapping[Axis, Index], lanes: Lanes = SCALAR) -> Point:
         return Point(self, positions, lanes, {})
 
+    def reducer(self, reduction: Expr) -> tuple[Value, Callable[[Value, Value], Value]]:
+        """What it starts from, and how it combines two values."""
+        name, dtype = reduction.detail, reduction.dtype
+        neutral = self.builder.constant(scalar.identity(name, dtype), register_dtype(dtype))
+        return neutral, lambda a, b: operations.apply(name, (a, b), dtype, self.machine.half)
+
     def sweep(
         self, total: int, start: Index, span: int, width: int, body: Callable[[Index, Lanes], None]
     ) -> None:
@@ -106,6 +114,7 @@ class Writer:
                 body(tail.axis.index + whole * width, tail)
 
 
+Schedule: TypeAlias = Callable[[Writer], None]
 #: Supplies an expression's value at a point, in place of computing it.
 Provider: TypeAlias = Callable[["Point"], Value]
 
@@ -155,6 +164,13 @@ class Point:
         if index.stride(self.lanes.axis) == 1:
             return builder.load(memory, self.in_lane(index, 0), self.lanes.width, self.lanes.active)
         return self._lane_by_lane(index, lambda at: builder.load(memory, at))
+
+    def where_active(self, value: Value, otherwise: Operand) -> Value:
+        builder, (width, active) = self.writer.builder, (self.lanes.width, self.lanes.active)
+        if active == width:
+            return value
+        mask = [builder.constant(lane < active, dtypes.BOOL) for lane in range(width)]
+        return builder.vector(mask, width).select(value, otherwise)
 
     def in_lane(self, index: Index, lane: int) -> Index:
         return index.substitute({self.lanes.axis: ZERO + lane})
@@ -244,13 +260,7 @@ class Point:
         light = len(scalar.walk([body])) <= _LIGHT_BODY * len(self.provided) + _LIGHT_BODY
         is_wide = across and self.lanes.width > self.writer.machine.lanes
         count = _INDEPENDENT_SUMS if light and whole >= 4 * _INDEPENDENT_SUMS and not is_wide else 1
-        neutral = builder.constant(
-            scalar.identity(expr.detail, expr.dtype), register_dtype(expr.dtype)
-        )
-
-        def combine(a: Value, b: Value) -> Value:
-            return operations.apply(expr.detail, (a, b), expr.dtype, self.writer.machine.half)
-
+        neutral, combine = self.writer.reducer(expr)
         is_window = across and volume(expr.bound) <= _SMALL_WINDOW and self._is_contiguous(body)
         if is_window and self.writer.machine.is_simd:
             # Written out, so that each tap's address leaves the loop over the lanes.
@@ -261,11 +271,8 @@ class Point:
             if across:
                 return point.moved({last: vector}).value(body)
             lanes = Lanes(width, active)
-            value = point.moved({last: vector * width + lanes.axis.index}, lanes).value(body)
-            if active == width:
-                return value
-            mask = [builder.constant(lane < active, dtypes.BOOL) for lane in range(width)]
-            return builder.vector(mask, width).select(value, neutral)
+            point = point.moved({last: vector * width + lanes.axis.index}, lanes)
+            return point.where_active(point.value(body), neutral)
 
         def nest(point: Point, axes: Sequence[Axis], sums: list[Value]) -> list[Value]:
             if axes:

@@ -12,7 +12,8 @@ from staged.ir.scalar import Expr
 from staged.lower.kernel import Kernel
 from staged.lower.loops import register_dtype
 from staged.lower.numerics import formats, operations
-from staged.lower.schedules.evaluation import Lanes, Machine, Point, Writer, positions_of
+from staged.lower.schedules.evaluation import Lanes, Machine, Point, Schedule, Writer, positions_of
+from staged.lower.schedules.sorting import sorting
 from staged.lower.schedules.transposing import crossing_loads, transposing
 from staged.ops.elementwise import COSTS
 
@@ -137,9 +138,11 @@ def ordered(writer: Writer) -> None:
         )
 
 
-def choose(kernel: Kernel, machine: Machine) -> Callable[[Writer], None]:
+def choose(kernel: Kernel, machine: Machine) -> Schedule:
     if kernel.is_update:
         return ordered
+    if kernel.is_sort:
+        return sorting
     if kernel.inner or (kernel.reductions and _reads_along_reductions(kernel, machine.lanes)):
         return rows
     if machine.is_simd and crossing_loads(kernel, machine.lanes):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from staged.ir.dtypes import BOOL, INT32
+from staged.ir.dtypes import INT32
 from staged.ir.index import ZERO, Index
 from staged.lower.loops import Memory, Value
 from staged.ops.guard import Range
@@ -31,15 +31,13 @@ def _larger(a: Value, b: Value) -> Value:
 
 
 def check_range(point: Point, x: Value, peaks: Memory, row: Index, limits: Range) -> None:
-    builder, lanes = point.writer.builder, point.lanes
+    builder = point.writer.builder
     size = x.bitcast(INT32) & 0x7FFFFFFF
     bar = size.like(_bits(limits.high) - 1)
     if limits.low:
         peak = point.read(peaks, row)
         bar = (peak < _bits(limits.low)).select(peak, bar)
-    if size.lanes > lanes.active:
-        mask = [builder.constant(lane < lanes.active, BOOL) for lane in range(size.lanes)]
-        size = builder.vector(mask, size.lanes).select(size, 0)
+    size = point.where_active(size, 0) if size.lanes > 1 else size
     with builder.when(builder.any(size > bar)):
         overflows = (size >= _bits(limits.high)) & (size < _bits(np.inf))
         with builder.when(builder.any(overflows)):

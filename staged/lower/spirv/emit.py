@@ -1,9 +1,9 @@
-"""Writes loop IR as a compute shader, with one invocation for each task."""
+"""Writes loop IR as a compute shader."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from staged.ir.index import ceil_div
 from staged.lower import loops
 from staged.lower.loops import Loops, Value
 from staged.lower.spirv.memory import ShaderMemory, conversion
-from staged.lower.spirv.module import Id, Module, Words, named, string
-from staged.target import VulkanProfile
+from staged.lower.spirv.module import Id, Module, named, string
+from staged.program import Shader
+from staged.vulkan_profile import VulkanProfile
 
-# Both are within what every device guarantees.
+#: For independent tasks. It is a multiple of every subgroup but Adreno's widest.
 _WORKGROUP = 64
-_MOST_GROUPS = 65535
 
 #: For floats, signed integers, unsigned integers and booleans.
 _BINARY = {
@@ -42,101 +42,111 @@ _DIRECT = {
     "select": "Select",
     "bitcast": "Bitcast",
     "vector": "CompositeConstruct",
+    "zero_matrix": "CompositeConstruct",
+    "matrix_mul_add": "CooperativeMatrixMulAddKHR",
 }
-_EXTENDED = {"sqrt": "Sqrt", "fma": "Fma"}
+_EXTENDED = {
+    "sqrt": "Sqrt",
+    "fma": "Fma",
+    "pack_halves": "PackHalf2x16",
+    "unpack_halves": "UnpackHalf2x16",
+}
+_ACROSS_SUBGROUP = {
+    "add": ("FAdd", "IAdd", "IAdd"),
+    "mul": ("FMul", "IMul", "IMul"),
+    "max": ("", "SMax", "UMax"),
+}
+_BUILT_IN = {
+    "member": "LocalInvocationIndex",
+    "subgroup": "SubgroupId",
+    "subgroups": "NumSubgroups",
+}
 
 
-def group_counts(tasks: int) -> tuple[int, int, int]:
-    groups = ceil_div(tasks, _WORKGROUP)
-    rows = ceil_div(groups, _MOST_GROUPS)
-    return ceil_div(groups, rows), rows, 1
+def _folded(count: int, most: int) -> tuple[int, int, int]:
+    """A grid of at least `count` workgroups. Only its last axis can exceed `most`."""
+    layers = ceil_div(count, most**2)
+    rows = ceil_div(count, most * layers)
+    return ceil_div(count, rows * layers), rows, layers
 
 
-def emit_shader(function: Loops, profile: VulkanProfile) -> Module:
-    return _ShaderWriter(function, profile).module
-
-
-class _ShaderWriter:
+class ShaderWriter:
     def __init__(self, function: Loops, profile: VulkanProfile) -> None:
-        self.module = module = Module()
+        ops = [s for s in loops.statements(function.body) if isinstance(s, loops.Op)]
+        self._has_matrices = any(op.result.matrix for op in ops)
+        self.module = module = Module(has_vulkan_memory_model=self._has_matrices)
+        self._op, self._type = module.op, module.type_of
         self._ids: dict[Value, Id] = {}
-        self._glsl = module.define("header", "ExtInstImport", string("GLSL.std.450"))
-        module.add(
-            "header",
-            "MemoryModel",
-            named("AddressingModel", "Logical"),
-            named("MemoryModel", "GLSL450"),
-        )
-        void = module.declare("TypeVoid")
-        main = self._op(
-            "Function", void, named("FunctionControl", "None"), module.declare("TypeFunction", void)
-        )
-        self._start(module.new_id())
-        self._memory = ShaderMemory(
-            module, function, profile.binding_bytes, self._op, self._when, self._glsl
-        )
+        self._inputs: dict[str, Id] = {}
+        self._size = function.workgroup or min(_WORKGROUP, profile.workgroup_size)
+        count = function.tasks if function.workgroup else ceil_div(function.tasks, self._size)
+        self.groups = _folded(count, profile.workgroup_count)
 
-        inputs = [self._built_in(name) for name in ("GlobalInvocationId", "NumWorkgroups")]
-        unsigned = module.type(UINT32)
-        x, y, layers = (
-            self._op(
-                "CompositeExtract", unsigned, self._op("Load", module.type(UINT32, 3), variable), at
-            )
-            for variable, at in ((inputs[0], 0), (inputs[0], 1), (inputs[1], 2))
-        )
-        self._unknown_zero = self._op("ISub", unsigned, layers, module.constant(1, UINT32))
-        width = module.constant(group_counts(function.tasks)[0] * _WORKGROUP, UINT32)
-        task = self._op("IAdd", unsigned, self._op("IMul", unsigned, y, width), x)
-        self._ids[function.task] = self._op("Bitcast", module.type(INT32), task)
-        exists = self._op(
-            "ULessThan", module.type(BOOL), task, module.constant(function.tasks, UINT32)
-        )
-        with self._when(exists):
+        self._glsl = module.define("header", "ExtInstImport", string("GLSL.std.450"))
+        void = module.declare("TypeVoid")
+        signature = module.declare("TypeFunction", void)
+        main = self._op("Function", void, named("FunctionControl", "None"), signature)
+        module.start_block(module.new_id())
+        self._memory = ShaderMemory(module, function, profile.binding_bytes)
+        self.bindings = tuple(self._memory.bindings)
+        layers = self._built_in("NumWorkgroups", 2)
+        self._unknown_zero = self._unsigned("ISub", layers, self.groups[2])
+        exists = self._find_task(function)
+        with nullcontext() if exists is None else module.when(exists):
             self._body(function.body)
         module.add("code", "Return")
         module.add("code", "FunctionEnd")
+        self._declare_entry(main, profile)
 
-        module.add(
-            "header",
-            "EntryPoint",
-            named("ExecutionModel", "GLCompute"),
-            main,
-            string("main"),
-            *inputs,
-        )
-        module.add(
-            "header", "ExecutionMode", main, named("ExecutionMode", "LocalSize"), _WORKGROUP, 1, 1
-        )
-        for width_in_bits in (32, 64) if "shaderFloat64" in module.features else (32,):
-            if (
-                feature := f"shaderSignedZeroInfNanPreserveFloat{width_in_bits}"
-            ) in profile.features:
-                module.require("SignedZeroInfNanPreserve", feature)
-                mode = named("ExecutionMode", "SignedZeroInfNanPreserve")
-                module.add("header", "ExecutionMode", main, mode, width_in_bits)
+    def shader(self) -> Shader:
+        return Shader(self.module.binary(), self.groups, self.bindings, self._has_matrices)
 
-    def _built_in(self, name: str) -> Id:
+    def _declare_entry(self, main: Id, profile: VulkanProfile) -> None:
         module = self.module
-        pointer = module.pointer("Input", module.type(UINT32, 3))
-        variable = module.define(
-            "globals", "Variable", named("StorageClass", "Input"), type=pointer
-        )
-        module.decorate(variable, "BuiltIn", named("BuiltIn", name))
-        return variable
+        for capability in ("VulkanMemoryModel", "CooperativeMatrixKHR", "Float16"):
+            if self._has_matrices:
+                module.require(capability)
+        model = named("MemoryModel", "Vulkan" if self._has_matrices else "GLSL450")
+        module.add("header", "MemoryModel", named("AddressingModel", "Logical"), model)
+        stage = named("ExecutionModel", "GLCompute")
+        module.add("header", "EntryPoint", stage, main, string("main"), *self._inputs.values())
+        size = named("ExecutionMode", "LocalSize"), self._size, 1, 1
+        module.add("header", "ExecutionMode", main, *size)
+        doubles = profile.float64_controls and "Float64" in module.capabilities
+        for bits in ([32, 64] if doubles else [32]) if profile.float_controls else []:
+            module.require("SignedZeroInfNanPreserve")
+            mode = named("ExecutionMode", "SignedZeroInfNanPreserve")
+            module.add("header", "ExecutionMode", main, mode, bits)
 
-    def _op(self, name: str, type: Id, *operands: int | Words) -> Id:
-        return self.module.define("code", name, *operands, type=type)
+    def _find_task(self, function: Loops) -> Id | None:
+        """Returns whether there is one, unless the grid has none to spare."""
+        module, unsigned = self.module, self.module.type(UINT32)
+        task, count = self._built_in("WorkgroupId", 0), self.groups[0]
+        for axis in (1, 2):
+            if self.groups[axis] > 1:
+                before = self._unsigned("IMul", self._built_in("WorkgroupId", axis), count)
+                task, count = self._op("IAdd", unsigned, before, task), count * self.groups[axis]
+        if not function.workgroup:
+            first, count = self._unsigned("IMul", task, self._size), count * self._size
+            task = self._op("IAdd", unsigned, first, self._built_in("LocalInvocationIndex"))
+        self._ids[function.task] = self._op("Bitcast", module.type(INT32), task)
+        if count == function.tasks:
+            return None
+        tasks = module.constant(function.tasks, UINT32)
+        return self._op("ULessThan", module.type(BOOL), task, tasks)
 
-    def _start(self, label: Id) -> None:
-        self.module.add("code", "Label", result=label)
-        self._block = label
+    def _unsigned(self, name: str, value: Id, number: int) -> Id:
+        return self._op(name, self.module.type(UINT32), value, self.module.constant(number, UINT32))
 
-    def _branch_and_start(self, target: Id, label: Id) -> None:
-        self.module.add("code", "Branch", target)
-        self._start(label)
-
-    def _type(self, value: Value) -> Id:
-        return self.module.type(value.dtype, value.lanes)
+    def _built_in(self, name: str, axis: int | None = None) -> Id:
+        module, type = self.module, self.module.type(UINT32, 1 if axis is None else 3)
+        if name not in self._inputs:
+            self._inputs[name] = module.variable("Input", type)
+            module.decorate(self._inputs[name], "BuiltIn", named("BuiltIn", name))
+        value = self._op("Load", type, self._inputs[name])
+        if axis is None:
+            return value
+        return self._op("CompositeExtract", module.type(UINT32), value, axis)
 
     def _id(self, value: Value) -> Id:
         if value.constant is None:
@@ -149,35 +159,25 @@ class _ShaderWriter:
                 case loops.Op(result, name) if name != "const":
                     self._ids[result] = self._instruction(statement)
                 case loops.Load(result, address):
-                    self._ids[result] = self._memory.load(
-                        address, self._id(address.offset), result.lanes
-                    )
-                case loops.Store(address, value, atomic) if atomic:
-                    self._memory.atomic(atomic, address, self._id(address.offset), self._id(value))
+                    self._ids[result] = self._memory.load(statement, self._id(address.offset))
                 case loops.Store(address, value):
-                    self._memory.store(
-                        address, self._id(address.offset), self._id(value), value.lanes
+                    self._memory.store(statement, self._id(address.offset), self._id(value))
+                case loops.Barrier():
+                    scope = self.module.enumerant("Scope", "Workgroup")
+                    order = "MemorySemantics", "AcquireRelease", "WorkgroupMemory"
+                    self.module.add(
+                        "code", "ControlBarrier", scope, scope, self.module.enumerant(*order)
                     )
                 case loops.For():
                     self._for(statement)
                 case loops.If(condition, nested):
-                    with self._when(self._id(condition)):
+                    with self.module.when(self._id(condition)):
                         self._body(nested)
 
-    @contextmanager
-    def _when(self, condition: Id) -> Iterator[None]:
-        module = self.module
-        taken, after = module.new_id(), module.new_id()
-        module.add("code", "SelectionMerge", after, named("SelectionControl", "None"))
-        module.add("code", "BranchConditional", condition, taken, after)
-        self._start(taken)
-        yield
-        self._branch_and_start(after, after)
-
     def _for(self, loop: loops.For) -> None:
-        module, before = self.module, self._block
+        module, before = self.module, self.module.block
         header, body, latch, after = (module.new_id() for _ in range(4))
-        self._branch_and_start(header, header)
+        module.branch_and_start(header, header)
         # The updated values are not numbered yet, so the latch copies each to an id reserved here.
         changing = [loop.counter, *loop.carried]
         firsts = [module.constant(0, INT32), *map(self._id, loop.initial)]
@@ -188,9 +188,9 @@ class _ShaderWriter:
         more = self._op("SLessThan", module.type(BOOL), counter, self._id(loop.stop))
         module.add("code", "LoopMerge", after, latch, named("LoopControl", "None"))
         module.add("code", "BranchConditional", more, body, after)
-        self._start(body)
+        module.start_block(body)
         self._body(loop.body)
-        self._branch_and_start(latch, latch)
+        module.branch_and_start(latch, latch)
         module.add(
             "code",
             "IAdd",
@@ -201,9 +201,11 @@ class _ShaderWriter:
         )
         for value, later in zip(loop.updated, nexts[1:], strict=True):
             module.add("code", "CopyObject", self._id(value), type=self._type(value), result=later)
-        self._branch_and_start(header, after)
+        module.branch_and_start(header, after)
 
     def _instruction(self, op: loops.Op) -> Id:
+        if op.name in (*_BUILT_IN, "leads", "across_subgroup"):
+            return self._among_invocations(op)
         type, dtype, args = self._type(op.result), op.args[0].dtype, list(map(self._id, op.args))
         if op.name in _BINARY:
             exact = dtypes.is_float(dtype) and op.result.dtype == dtype
@@ -226,6 +228,19 @@ class _ShaderWriter:
                 return self._op("CompositeExtract", type, *args, op.detail)
         assert op.name == "shuffle", op.name
         return self._op("VectorShuffle", type, args[0], args[-1], *op.detail)
+
+    def _among_invocations(self, op: loops.Op) -> Id:
+        module, type = self.module, self._type(op.result)
+        if op.name != "member":
+            module.require("GroupNonUniform")
+        if op.name in _BUILT_IN:
+            return self._op("Bitcast", type, self._built_in(_BUILT_IN[op.name]))
+        scope = module.enumerant("Scope", "Subgroup")
+        if op.name == "leads":
+            return self._op("GroupNonUniformElect", type, scope)
+        module.require("GroupNonUniformArithmetic")
+        name = "GroupNonUniform" + _ACROSS_SUBGROUP[op.detail]["fiu".index(op.result.dtype.kind)]
+        return self._op(name, type, scope, named("GroupOperation", "Reduce"), self._id(op.args[0]))
 
     def _convert(self, value: Id, source: DType, dtype: DType, lanes: int) -> Id:
         name, type = conversion(source, dtype), self.module.type(dtype, lanes)

@@ -1,25 +1,25 @@
 """Declares a shader's buffers and scratch, and reads and writes them.
 
-A buffer has one element type: a vector of four where every access is one, and aligned, and
-otherwise a scalar. So no buffer is ever viewed as two types, or has a stride of three halves.
+A buffer has one element type, of 1, 2 or 4 lanes. So none is ever viewed as two types, or has a
+stride of three. Part of a vector is never written, as some drivers then rewrite all of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from staged.ir import dtypes
-from staged.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, UINT32, DType
+from staged.ir.dtypes import BOOL, INT32, UINT32, DType
 from staged.ir.index import ceil_div
 from staged.lower import loops
 from staged.lower.loops import Address, Loops, Memory, register_dtype
-from staged.lower.spirv.module import Id, Module, named
-from staged.program import ALIGNMENT
+from staged.lower.spirv.module import Id, Module, Words, named
+from staged.program import ALIGNMENT, Binding
 
-_VECTOR = 4
-_DEVICE_SCOPE, _RELAXED = 1, 0
+_ATOMICS = {"max": "AtomicSMax", "and": "AtomicAnd", "or": "AtomicOr"}
+_NARROW_STORAGE = {1: "StorageBuffer8BitAccess", 2: "StorageBuffer16BitAccess"}
 
 
 def conversion(source: DType, dtype: DType) -> str:
@@ -32,51 +32,37 @@ def conversion(source: DType, dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class _Variable:
-    #: One for each binding that the buffer is split over, each of `part_size` elements.
-    parts: tuple[Id, ...]
-    part_size: int
-    last_part_size: int
+    #: One for each binding that the buffer is split over, with its number of elements.
+    parts: tuple[tuple[Id, int], ...]
     storage: str
     lanes: int
-    element: Id
-    #: Four halves as two words: faster on lavapipe, and it needs no 16-bit storage.
-    packs_halves: bool
 
 
-def bindings_of(function: Loops, limit: int) -> tuple[tuple[int, range], ...]:
-    """Each binding's buffer and bytes. A buffer larger than `limit` takes several."""
-    step = limit // ALIGNMENT * ALIGNMENT
-    sizes = [memory.size * memory.dtype.itemsize for memory in function.buffers]
-    return tuple(
-        (at, range(size)[start : start + step])
-        for at, size in enumerate(sizes)
-        for start in range(0, size, step)
-    )
+def _whole_lanes(access: loops.Load | loops.Store) -> int:
+    """How many lanes it can move at once."""
+    value = access.result if isinstance(access, loops.Load) else access.value
+    return value.lanes if access.address.aligned and access.address.active == value.lanes else 1
+
+
+def _element_lanes(memory: Memory, accesses: Sequence[loops.Load | loops.Store]) -> int:
+    widths = {_whole_lanes(access) for access in accesses if not access.address.pitch} or {1}
+    return max(widths) if len(widths) == 1 or not memory.written else 1
 
 
 class ShaderMemory:
     """Make this at the start of the function's first block, where scratch must be declared."""
 
-    def __init__(
-        self,
-        module: Module,
-        function: Loops,
-        binding_bytes: int,
-        op: Callable[..., Id],
-        when: Callable[[Id], AbstractContextManager[None]],
-        glsl: Id,
-    ) -> None:
-        self._module, self._op, self._when, self._glsl = module, op, when, glsl
-        self._bindings = bindings_of(function, binding_bytes)
-        lanes = dict.fromkeys(function.buffers + function.scratch, _VECTOR)
-        self._shared: set[Memory] = set()
-        for statement in loops.statements(function.body):
-            if isinstance(statement, loops.Store) and statement.atomic:
-                self._shared.add(statement.address.memory)
-            if isinstance(statement, loops.Load | loops.Store):
-                address = statement.address
-                if address.active != _VECTOR or not address.aligned:
-                    lanes[address.memory] = 1
+    def __init__(self, module: Module, function: Loops, binding_bytes: int) -> None:
+        self._module, self._op = module, module.op
+        self._part_bytes = binding_bytes // ALIGNMENT * ALIGNMENT
+        self.bindings: list[Binding] = []
+        used = loops.accesses(function.body)
+        self._contended = {
+            memory
+            for memory, accesses in used.items()
+            if any(isinstance(access, loops.Store) and access.atomic for access in accesses)
+        }
+        lanes = {m: _element_lanes(m, used.get(m, ())) for m in function.buffers + function.scratch}
         self._variables = {
             **{m: self._buffer(m, lanes[m], at) for at, m in enumerate(function.buffers)},
             **{m: self._scratch(m, lanes[m]) for m in function.scratch},
@@ -84,146 +70,131 @@ class ShaderMemory:
 
     def _buffer(self, memory: Memory, lanes: int, number: int) -> _Variable:
         module, stride = self._module, lanes * memory.dtype.itemsize
-        packs_halves = memory.dtype == FLOAT16 and lanes == _VECTOR
-        element = module.type(UINT32, 2) if packs_halves else module.type(memory.dtype, lanes)
-        array = module.define("globals", "TypeRuntimeArray", element)
+        if memory.dtype.itemsize in _NARROW_STORAGE:
+            module.require(_NARROW_STORAGE[memory.dtype.itemsize])
+        array = module.define("globals", "TypeRuntimeArray", module.type(memory.dtype, lanes))
         module.decorate(array, "ArrayStride", stride)
         block = module.define("globals", "TypeStruct", array)
         module.decorate(block, "Block")
         module.add("decorations", "MemberDecorate", block, 0, named("Decoration", "Offset"), 0)
-        storage, pointer = (
-            named("StorageClass", "StorageBuffer"),
-            module.pointer("StorageBuffer", block),
-        )
-        parts, sizes = [], []
-        for binding, (buffer, span) in enumerate(self._bindings):
-            if buffer == number:
-                parts.append(
-                    variable := module.define("globals", "Variable", storage, type=pointer)
-                )
-                sizes.append(len(span) // stride)
-                module.decorate(variable, "DescriptorSet", 0)
-                module.decorate(variable, "Binding", binding)
-                module.decorate(variable, "Restrict")
-                if memory in self._shared:
-                    module.decorate(variable, "Coherent")
-                if not memory.written:
-                    module.decorate(variable, "NonWritable")
-        return _Variable(
-            tuple(parts), sizes[0], sizes[-1], "StorageBuffer", lanes, element, packs_halves
-        )
+        # The last vector may reach into the padding that follows every tensor.
+        whole, parts = range(ceil_div(memory.size, lanes) * stride), []
+        for start in whole[:: self._part_bytes]:
+            span = whole[start : start + self._part_bytes]
+            parts.append((variable := module.variable("StorageBuffer", block), len(span) // stride))
+            module.decorate(variable, "DescriptorSet", 0)
+            module.decorate(variable, "Binding", len(self.bindings))
+            module.decorate(variable, "Restrict")
+            if not memory.written:
+                module.decorate(variable, "NonWritable")
+            self.bindings.append(Binding(number, span, memory.written))
+        return _Variable(tuple(parts), "StorageBuffer", lanes)
 
     def _scratch(self, memory: Memory, lanes: int) -> _Variable:
         module, size = self._module, ceil_div(memory.size, lanes)
-        element = module.type(memory.dtype, lanes)
+        element, storage = module.type(memory.dtype, lanes), ("Function", "Workgroup")
         array = module.declare("TypeArray", element, module.constant(size, UINT32))
-        variable = self._op(
-            "Variable", module.pointer("Function", array), named("StorageClass", "Function")
-        )
-        return _Variable((variable,), size, size, "Function", lanes, element, packs_halves=False)
+        variable = module.variable(storage[memory.is_shared], array)
+        return _Variable(((variable, size),), storage[memory.is_shared], lanes)
 
-    def _pointers(self, address: Address, offset: Id, lane: int) -> list[tuple[Id | None, Id]]:
-        """For each part, whether the element is in it, and a pointer that is valid either way."""
+    def _integer(self, name: str, value: Id, number: int) -> Id:
+        return self._op(name, self._module.type(INT32), value, self._module.constant(number, INT32))
+
+    def _pointers(
+        self, address: Address, offset: Id, lane: int, lanes: int
+    ) -> Iterator[tuple[Id | None, Id]]:
+        """For each part, whether `lanes` elements are in it, and a pointer that is always valid."""
         module, op, variable = self._module, self._op, self._variables[address.memory]
-        index, step, zero = (
-            module.type(INT32),
-            address.displacement + lane,
-            module.constant(0, INT32),
-        )
-        if variable.lanes == _VECTOR:
-            offset = op("ShiftRightArithmetic", index, offset, module.constant(2, INT32))
-            step //= _VECTOR
-        pointers = []
-        for number, part in enumerate(variable.parts):
-            shift, inside = step - number * variable.part_size, None
-            at = op("IAdd", index, offset, module.constant(shift, INT32)) if shift else offset
-            if len(variable.parts) > 1:
-                size = variable.last_part_size if part == variable.parts[-1] else variable.part_size
+        zero, step = module.constant(0, INT32), address.displacement + lane
+        position = self._integer("IAdd", offset, step) if step else offset
+        component = []
+        if variable.lanes > lanes:
+            component = [self._integer("BitwiseAnd", position, variable.lanes - 1)]
+        if variable.lanes > 1:
+            position = self._integer("ShiftRightArithmetic", position, variable.lanes // 2)
+        pointer = module.pointer(variable.storage, module.type(address.memory.dtype, lanes))
+        for part, size in variable.parts:
+            at, inside = position, None
+            if variable.parts[1:]:
                 inside = op("ULessThan", module.type(BOOL), at, module.constant(size, INT32))
-                at = op("Select", index, inside, at, zero)
-            path = [zero, at] if variable.storage == "StorageBuffer" else [at]
-            pointers.append(
-                (
-                    inside,
-                    op(
-                        "AccessChain",
-                        module.pointer(variable.storage, variable.element),
-                        part,
-                        *path,
-                    ),
-                )
-            )
-        return pointers
+                at = op("Select", module.type(INT32), inside, at, zero)
+                position = self._integer("ISub", position, size)
+            member = [zero] if variable.storage == "StorageBuffer" else []
+            yield inside, op("AccessChain", pointer, part, *member, at, *component)
 
     def _converted(self, value: Id, source: DType, dtype: DType, lanes: int) -> Id:
         if source == dtype:
             return value
         return self._op(conversion(source, dtype), self._module.type(dtype, lanes), value)
 
-    def _widened(self, address: Address, pointer: Id) -> Id:
-        module, op, variable = self._module, self._op, self._variables[address.memory]
-        loaded, dtype = op("Load", variable.element, pointer), address.memory.dtype
-        if not variable.packs_halves:
-            return self._converted(loaded, dtype, register_dtype(dtype), variable.lanes)
-        words = [op("CompositeExtract", module.type(UINT32), loaded, at) for at in range(2)]
-        unpack = named("GLSL", "UnpackHalf2x16")
-        pairs = [op("ExtInst", module.type(FLOAT32, 2), self._glsl, unpack, word) for word in words]
-        return op("CompositeConstruct", module.type(FLOAT32, _VECTOR), *pairs)
+    def _relaxed(self) -> tuple[Id, Id]:
+        scope = "QueueFamily" if self._module.has_vulkan_memory_model else "Device"
+        return self._module.enumerant("Scope", scope), self._module.constant(0, UINT32)
 
-    def load(self, address: Address, offset: Id, lanes: int) -> Id:
-        module, op, width = self._module, self._op, self._variables[address.memory].lanes
-        register, elements = register_dtype(address.memory.dtype), []
-        for lane in range(address.active // width):
-            (_, first), *others = self._pointers(address, offset, lane)
-            value = self._widened(address, first)
+    def _visibility(self, memory: Memory, made: str) -> list[Words | Id]:
+        """In Vulkan's memory model, a barrier orders only the accesses that ask for it."""
+        if not (memory.is_shared and self._module.has_vulkan_memory_model):
+            return []
+        flags = named("MemoryAccess", f"MakePointer{made}", "NonPrivatePointer")
+        return [flags, self._module.enumerant("Scope", "Workgroup")]
+
+    def _widened(self, memory: Memory, pointer: Id, lanes: int) -> Id:
+        type = self._module.type(memory.dtype, lanes)
+        if memory in self._contended:
+            return self._op("AtomicLoad", type, pointer, *self._relaxed())
+        loaded = self._op("Load", type, pointer, *self._visibility(memory, "Visible"))
+        return self._converted(loaded, memory.dtype, register_dtype(memory.dtype), lanes)
+
+    def _width(self, access: loops.Load | loops.Store) -> int:
+        lanes = self._variables[access.address.memory].lanes
+        return lanes if _whole_lanes(access) == lanes else 1
+
+    def _matrix_operands(self, address: Address, offset: Id) -> list[Id]:
+        lanes, module = self._variables[address.memory].lanes, self._module
+        ((_, pointer),) = self._pointers(address, offset, 0, lanes)
+        layout = module.enumerant("CooperativeMatrixLayout", "RowMajorKHR")
+        return [pointer, layout, module.constant(address.pitch // lanes, UINT32)]
+
+    def load(self, load: loops.Load, offset: Id) -> Id:
+        module, op, address, result = self._module, self._op, load.address, load.result
+        memory, width, elements = address.memory, self._width(load), []
+        if result.matrix:
+            operands = *self._matrix_operands(address, offset), *self._visibility(memory, "Visible")
+            return op("CooperativeMatrixLoadKHR", module.type_of(result), *operands)
+        for lane in range(0, address.active, width):
+            (_, first), *others = self._pointers(address, offset, lane, width)
+            value = self._widened(memory, first, width)
             for inside, pointer in others:
+                assert inside is not None
                 if width > 1:
                     inside = op("CompositeConstruct", module.type(BOOL, width), *[inside] * width)
-                value = op(
-                    "Select",
-                    module.type(register, width),
-                    inside,
-                    self._widened(address, pointer),
-                    value,
-                )
+                other = self._widened(memory, pointer, width)
+                value = op("Select", module.type(result.dtype, width), inside, other, value)
             elements.append(value)
-        elements += [module.constant(0, register)] * (lanes - address.active)
-        return (
-            op("CompositeConstruct", module.type(register, lanes), *elements)
-            if elements[1:]
-            else elements[0]
-        )
+        elements += [module.constant(0, result.dtype)] * (result.lanes - address.active)
+        if len(elements) == 1:
+            return elements[0]
+        return op("CompositeConstruct", module.type_of(result), *elements)
 
-    def atomic(self, name: str, address: Address, offset: Id, value: Id) -> None:
-        module = self._module
-        order = module.constant(_DEVICE_SCOPE, UINT32), module.constant(_RELAXED, UINT32)
-        for inside, pointer in self._pointers(address, offset, 0):
-            with nullcontext() if inside is None else self._when(inside):
-                if name == "max":
-                    self._op("AtomicSMax", module.type(INT32), pointer, *order, value)
-                else:
-                    module.add("code", "AtomicStore", pointer, *order, value)
-
-    def store(self, address: Address, offset: Id, value: Id, lanes: int) -> None:
-        module, op, variable = self._module, self._op, self._variables[address.memory]
-        dtype, register = address.memory.dtype, register_dtype(address.memory.dtype)
-        parts = [value]
-        if variable.packs_halves:
-            pairs = [
-                op("VectorShuffle", module.type(FLOAT32, 2), value, value, at, at + 1)
-                for at in (0, 2)
-            ]
-            pack = named("GLSL", "PackHalf2x16")
-            words = [op("ExtInst", module.type(UINT32), self._glsl, pack, pair) for pair in pairs]
-            parts = [op("CompositeConstruct", variable.element, *words)]
-        else:
-            if lanes != variable.lanes:
-                parts = [
-                    op("CompositeExtract", module.type(register), value, at)
-                    for at in range(address.active)
-                ]
-            parts = [self._converted(part, register, dtype, variable.lanes) for part in parts]
-        for at, part in enumerate(parts):
-            for inside, pointer in self._pointers(address, offset, at):
-                with nullcontext() if inside is None else self._when(inside):
-                    module.add("code", "Store", pointer, part)
+    def store(self, store: loops.Store, offset: Id, value: Id) -> None:
+        module, address, dtype = self._module, store.address, store.value.dtype
+        memory, width = address.memory, self._width(store)
+        visibility = self._visibility(memory, "Available")
+        if store.value.matrix:
+            pointer, *layout = self._matrix_operands(address, offset)
+            module.add("code", "CooperativeMatrixStoreKHR", pointer, value, *layout, *visibility)
+            return
+        for lane in range(0, address.active, width):
+            part = value
+            if width < store.value.lanes:
+                part = self._op("CompositeExtract", module.type(dtype), value, lane)
+            part = self._converted(part, dtype, memory.dtype, width)
+            for inside, pointer in list(self._pointers(address, offset, lane, width)):
+                with nullcontext() if inside is None else module.when(inside):
+                    if store.atomic in _ATOMICS:
+                        name = _ATOMICS[store.atomic]
+                        self._op(name, module.type(dtype), pointer, *self._relaxed(), part)
+                    elif memory in self._contended:
+                        module.add("code", "AtomicStore", pointer, *self._relaxed(), part)
+                    else:
+                        module.add("code", "Store", pointer, part, *visibility)

@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import itertools
 import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
+from staged.lower.loops import Value
 from staged.lower.spirv.grammar import ENUMERANTS, GLSL, OPCODES
 
 _MAGIC = 0x07230203
 _VERSION = 0x00010300  # SPIR-V 1.3, which every Vulkan 1.1 driver takes.
 _SECTIONS = ("capabilities", "extensions", "header", "decorations", "globals", "code")
 
-#: What a type of this kind and size needs: a capability, and the Vulkan feature behind it.
-_NEEDS = {
-    ("f", 8): ("Float64", "shaderFloat64"),
-    ("i", 8): ("Int64", "shaderInt64"),
-    ("f", 2): ("StorageBuffer16BitAccess", "storageBuffer16BitAccess"),
-    ("i", 2): ("StorageBuffer16BitAccess", "storageBuffer16BitAccess"),
-    ("i", 1): ("StorageBuffer8BitAccess", "storageBuffer8BitAccess"),
-}
 _EXTENSIONS = {
     "StorageBuffer8BitAccess": "SPV_KHR_8bit_storage",
     "SignedZeroInfNanPreserve": "SPV_KHR_float_controls",
+    "VulkanMemoryModel": "SPV_KHR_vulkan_memory_model",
+    "CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix",
 }
+_MATRIX_USES = {"left": "MatrixAKHR", "right": "MatrixBKHR", "total": "MatrixAccumulatorKHR"}
 
 
 class Id(int):
@@ -42,8 +40,13 @@ class Words(NamedTuple):
     binary: bytes
 
 
-def named(kind: str, name: str) -> Words:
-    return Words(name, struct.pack("<I", GLSL[name] if kind == "GLSL" else ENUMERANTS[kind][name]))
+def _number(kind: str, names: Sequence[str]) -> int:
+    return sum((GLSL if kind == "GLSL" else ENUMERANTS[kind])[name] for name in names)
+
+
+def named(kind: str, *names: str) -> Words:
+    """Several names are flags."""
+    return Words("|".join(names), struct.pack("<I", _number(kind, names)))
 
 
 def string(text: str) -> Words:
@@ -69,13 +72,14 @@ class _Instruction(NamedTuple):
 
 
 class Module:
-    def __init__(self) -> None:
-        #: The optional Vulkan features that the module needs.
-        self.features: set[str] = set()
+    def __init__(self, has_vulkan_memory_model: bool) -> None:
+        self.has_vulkan_memory_model = has_vulkan_memory_model
+        self.capabilities: set[str] = set()
+        #: The label of the block that code is being added to.
+        self.block = Id(0)
         self._ids = itertools.count(1)
         self._sections: dict[str, list[_Instruction]] = {name: [] for name in _SECTIONS}
         self._declared: dict[tuple[Any, ...], Id] = {}
-        self._capabilities: set[str] = set()
         self.require("Shader")
 
     def new_id(self) -> Id:
@@ -103,10 +107,29 @@ class Module:
             self._declared[key] = self.define("globals", name, *operands, type=type)
         return self._declared[key]
 
-    def require(self, capability: str, feature: str | None = None) -> None:
-        self.features.update([feature] if feature else [])
-        if capability not in self._capabilities:
-            self._capabilities.add(capability)
+    def op(self, name: str, type: Id, *operands: int | Words) -> Id:
+        return self.define("code", name, *operands, type=type)
+
+    def start_block(self, label: Id) -> None:
+        self.add("code", "Label", result=label)
+        self.block = label
+
+    def branch_and_start(self, target: Id, label: Id) -> None:
+        self.add("code", "Branch", target)
+        self.start_block(label)
+
+    @contextmanager
+    def when(self, condition: Id) -> Iterator[None]:
+        taken, after = self.new_id(), self.new_id()
+        self.add("code", "SelectionMerge", after, named("SelectionControl", "None"))
+        self.add("code", "BranchConditional", condition, taken, after)
+        self.start_block(taken)
+        yield
+        self.branch_and_start(after, after)
+
+    def require(self, capability: str) -> None:
+        if capability not in self.capabilities:
+            self.capabilities.add(capability)
             self.add("capabilities", "Capability", named("Capability", capability))
             if capability in _EXTENSIONS:
                 self.add("extensions", "Extension", string(_EXTENSIONS[capability]))
@@ -119,11 +142,34 @@ class Module:
             return self.declare("TypeVector", self.type(dtype), lanes)
         if dtype == dtypes.BOOL:
             return self.declare("TypeBool")
-        if needs := _NEEDS.get(("f" if dtypes.is_float(dtype) else "i", dtype.itemsize)):
-            self.require(*needs)
+        if dtype.itemsize == 8:
+            self.require("Float64" if dtypes.is_float(dtype) else "Int64")
         if dtypes.is_float(dtype):
             return self.declare("TypeFloat", 8 * dtype.itemsize)
         return self.declare("TypeInt", 8 * dtype.itemsize, int(dtype.kind == "i"))
+
+    def type_of(self, value: Value) -> Id:
+        if value.matrix is None:
+            return self.type(value.dtype, value.lanes)
+        use, *shape = value.matrix
+        return self.declare(
+            "TypeCooperativeMatrixKHR",
+            self.type(value.dtype),
+            self.enumerant("Scope", "Subgroup"),
+            *(self.constant(size, dtypes.UINT32) for size in shape),
+            self.enumerant("CooperativeMatrixUse", _MATRIX_USES[use]),
+        )
+
+    def variable(self, storage: str, type: Id) -> Id:
+        section, pointer = (
+            "code" if storage == "Function" else "globals",
+            self.pointer(storage, type),
+        )
+        return self.define(section, "Variable", named("StorageClass", storage), type=pointer)
+
+    def enumerant(self, kind: str, *names: str) -> Id:
+        """For an operand that must be a constant, and not a literal."""
+        return self.constant(_number(kind, names), dtypes.UINT32)
 
     def pointer(self, storage: str, pointee: Id) -> Id:
         return self.declare("TypePointer", named("StorageClass", storage), pointee)

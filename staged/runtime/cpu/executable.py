@@ -25,6 +25,7 @@ from staged.target import CpuTarget
 class CpuExecutable:
     memory: Hashable = "host"
     reads_arrays = True
+    is_lost = False
 
     def __init__(self, program: Program, code: NativeCode, target: CpuTarget) -> None:
         _check_runs_here(target)

@@ -1,7 +1,8 @@
-"""The logical device that every Vulkan function of a process shares."""
+"""A logical device, its queue, and the ownership of its objects."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -11,94 +12,88 @@ from typing import Any
 
 from staged.errors import DeviceError
 from staged.runtime.vulkan import structs as vk
-from staged.runtime.vulkan.instance import Instance
-from staged.runtime.vulkan.loader import extension_names, handle_from, loader
-from staged.target import VulkanProfile
+from staged.runtime.vulkan.loader import DeviceLost, handle_from, loader
+from staged.runtime.vulkan.physical import PhysicalDevice
 
-_STORAGE_8_BIT = b"VK_KHR_8bit_storage"
-_FLOAT_CONTROLS = b"VK_KHR_shader_float_controls"
-_EXTENSIONS = (_STORAGE_8_BIT, _FLOAT_CONTROLS, b"VK_KHR_portability_subset")
-_LAVAPIPE_LOOP_LIMIT = 65535
+FORKED = (
+    "Vulkan was started before this process was forked, and does not survive a fork",
+    "Start processes with multiprocessing's 'spawn' method.",
+)
+_AFTER_A_LOSS = (
+    "A driver does this after a fault, or when one submission runs for some seconds. The next "
+    "call opens the device again and uploads its weights. Donated arrays on it are gone."
+)
 
 
 class Device:
-    def __init__(self, validate: bool = False) -> None:
-        self.api = api = loader()
-        self.instance = Instance(validate)
-        physical, properties, self.queue_family = self.instance.best_device()
-        offered = extension_names(api.EnumerateDeviceExtensionProperties, physical, None)
-        extensions = [name for name in _EXTENSIONS if name in offered]
-        features, names = self._features(physical, extensions)
-        name = properties.deviceName.decode(errors="replace")
-        self.profile = VulkanProfile(
-            name,
-            frozenset(names),
-            properties.maxPerStageDescriptorStorageBuffers,
-            properties.maxStorageBufferRange,
-            _LAVAPIPE_LOOP_LIMIT if name.startswith("llvmpipe") else None,
-        )
-        self.is_software = properties.deviceType == vk.DEVICE_CPU
-        #: Whether the host can use the device's own memory at full speed.
-        self.shares_memory = properties.deviceType in (vk.DEVICE_INTEGRATED, vk.DEVICE_CPU)
-        memory = vk.MemoryProperties()
-        api.GetPhysicalDeviceMemoryProperties(physical, byref(memory))
-        self.memory_types = [
-            type.propertyFlags for type in memory.memoryTypes[: memory.memoryTypeCount]
-        ]
-
-        priorities = vk.array([1.0], ctypes.c_float)
+    def __init__(self, physical: PhysicalDevice) -> None:
+        self.api, self.physical, self.name = loader(), physical, physical.profile.name
         info = vk.DeviceCreateInfo(
-            pNext=features,
+            pNext=physical.features,
             queueCreateInfoCount=1,
             pQueueCreateInfos=vk.DeviceQueueCreateInfo(
-                queueFamilyIndex=self.queue_family, queueCount=1, pQueuePriorities=priorities
+                queueFamilyIndex=physical.queue_family,
+                queueCount=1,
+                pQueuePriorities=vk.array([1.0], ctypes.c_float),
             ),
-            enabledExtensionCount=len(extensions),
-            ppEnabledExtensionNames=vk.array(extensions, ctypes.c_char_p),
+            enabledExtensionCount=len(physical.extensions),
+            ppEnabledExtensionNames=vk.array(physical.extensions, ctypes.c_char_p),
         )
-        self.handle = handle_from(api.CreateDevice, physical, info, None)
-        self._queue = handle_from(api.GetDeviceQueue, self.handle, self.queue_family, 0)
+        self.handle = handle_from(self.api.CreateDevice, physical.handle, info, None)
+        self.is_lost = False
+        #: What each living `Owner` has, the oldest owner first.
+        self.owned: dict[object, list[tuple[Any, int]]] = {}
+        self._queue = handle_from(self.api.GetDeviceQueue, self.handle, physical.queue_family, 0)
         self._queue_lock = threading.Lock()
         self._process = os.getpid()
 
-    def _features(self, physical: int, extensions: list[bytes]) -> tuple[Any, list[str]]:
-        """The chain of structures that enables just what shaders can use, and those names."""
-        bits8 = vk.Storage8BitFeatures()
-        bits16 = vk.Storage16BitFeatures(pNext=bits8 if _STORAGE_8_BIT in extensions else None)
-        core, floats = vk.Features2(pNext=bits16), vk.FloatControlsProperties()
-        self.api.GetPhysicalDeviceFeatures2(physical, byref(core))
-        if _FLOAT_CONTROLS in extensions:
-            self.api.GetPhysicalDeviceProperties2(physical, byref(vk.Properties2(pNext=floats)))
-        for unused in (core.before, core.after, bits16.rest, bits8.rest):
-            ctypes.memset(unused, 0, ctypes.sizeof(unused))
-        parts = (core, bits16, bits8, floats)
-        return core, [n for n in VulkanProfile().features if any(getattr(p, n, 0) for p in parts)]
-
-    def check_process(self) -> None:
+    def check_usable(self) -> None:
         if os.getpid() != self._process:
-            raise DeviceError(
-                "Vulkan was started before this process was forked, and does not survive a fork",
-                "Start processes with multiprocessing's 'spawn' method.",
-            )
+            raise DeviceError(*FORKED)
+        if self.is_lost:
+            raise DeviceError(f"the Vulkan device {self.name} was lost", _AFTER_A_LOSS)
 
-    def submit(self, info: Any, fence: int) -> None:
-        with self._queue_lock:
-            self.api.QueueSubmit(self._queue, 1, byref(info), fence)
+    def run(self, submission: Any, fences: Any) -> None:
+        """Submits, and waits for the one fence."""
+        api = self.api
+        try:
+            api.ResetFences(self.handle, 1, fences)
+            with self._queue_lock:
+                api.QueueSubmit(self._queue, 1, byref(submission), fences[0])
+            api.WaitForFences(self.handle, 1, fences, True, vk.FOREVER)
+        except DeviceLost:
+            self.is_lost = True
+        except BaseException:  # The work may be running, and its memory must outlive it.
+            self._wait_until_idle()
+            raise
+        if self.is_lost:
+            self.check_usable()
 
-    def wait_until_idle(self) -> None:
-        with self._queue_lock:
+    def _wait_until_idle(self) -> None:
+        with self._queue_lock, contextlib.suppress(DeviceError):
             self.api.QueueWaitIdle(self._queue)
+
+    def release(self, key: object) -> None:
+        if os.getpid() == self._process:
+            for destroy, handle in reversed(self.owned.pop(key, [])):
+                destroy(self.handle, handle, None)
+
+    def close(self) -> None:
+        self.is_lost = True
+        self._wait_until_idle()
+        for key in reversed(list(self.owned)):
+            self.release(key)
+        self.api.DestroyDevice(self.handle, None)
 
 
 class Owner:
     """Owns Vulkan objects, and destroys them, newest first, when it is dropped."""
 
     def __init__(self, device: Device) -> None:
-        device.check_process()
-        self.device = device
-        self._owned: list[tuple[Any, int]] = []
-        # At exit the driver frees everything, while a daemon thread may still be using it.
-        weakref.finalize(self, _destroy, device, self._owned).atexit = False
+        device.check_usable()
+        self.device, key = device, object()
+        self._owned = device.owned[key] = list[tuple[Any, int]]()
+        weakref.finalize(self, device.release, key).atexit = False
 
     def own(self, destroy: str, handle: int) -> int:
         self._owned.append((getattr(self.device.api, destroy), handle))
@@ -107,22 +102,3 @@ class Owner:
     def create(self, kind: str, info: Any) -> int:
         create = getattr(self.device.api, f"Create{kind}")
         return self.own(f"Destroy{kind}", handle_from(create, self.device.handle, info, None))
-
-
-def _destroy(device: Device, owned: list[tuple[Any, int]]) -> None:
-    if os.getpid() == device._process:
-        for destroy, handle in reversed(owned):
-            destroy(device.handle, handle, None)
-
-
-_shared: Device | None = None
-_opening = threading.Lock()
-
-
-def shared_device(validate: bool = False) -> Device:
-    """Opens the device at the first call, which alone decides on validation."""
-    global _shared
-    with _opening:
-        if _shared is None:
-            _shared = Device(validate)
-        return _shared

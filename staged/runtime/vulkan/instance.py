@@ -1,9 +1,9 @@
-"""The Vulkan instance, and the choice among its physical devices."""
+"""The Vulkan instance, and the validation layer's messages."""
 
 from __future__ import annotations
 
 import ctypes
-from ctypes import byref
+from collections.abc import Sequence
 from typing import Any
 
 from staged.errors import DeviceError
@@ -16,8 +16,9 @@ from staged.runtime.vulkan.loader import (
     loader,
 )
 
-_PREFERENCE = [vk.DEVICE_DISCRETE, vk.DEVICE_INTEGRATED, vk.DEVICE_VIRTUAL, 0, vk.DEVICE_CPU]
 _PORTABILITY = b"VK_KHR_portability_enumeration"
+_VALIDATION = b"VK_LAYER_KHRONOS_validation"
+_FIRST_LAYER_WITH_MATRICES = 1 << 22 | 3 << 12 | 255
 _Callback = ctypes.CFUNCTYPE(
     ctypes.c_uint32,
     ctypes.c_uint32,
@@ -28,19 +29,19 @@ _Callback = ctypes.CFUNCTYPE(
 
 
 class Instance:
-    """With `validate`, core and synchronisation validation report into `messages`."""
+    """With `checks`, core validation and those `VALIDATE_` features report into `messages`."""
 
-    def __init__(self, validate: bool = False) -> None:
+    def __init__(self, checks: Sequence[int] = ()) -> None:
         self.messages: list[str] = []
         api = loader()
         available = extension_names(api.EnumerateInstanceExtensionProperties, None)
         extensions = [_PORTABILITY] if _PORTABILITY in available else []
         layers, chain = [], None
-        if validate:
-            layers = [b"VK_LAYER_KHRONOS_validation"]
+        if checks:
+            layers = [_VALIDATION]
             extensions += [b"VK_EXT_debug_utils", b"VK_EXT_validation_features"]
-            enabled = vk.array([vk.VALIDATE_SYNCHRONIZATION], ctypes.c_uint32)
-            chain = vk.ValidationFeatures(enabledCount=1, pEnabled=enabled)
+            enabled = vk.array(list(checks), ctypes.c_uint32)
+            chain = vk.ValidationFeatures(enabledCount=len(checks), pEnabled=enabled)
         info = vk.InstanceCreateInfo(
             pNext=chain,
             flags=vk.ENUMERATE_PORTABILITY if _PORTABILITY in available else 0,
@@ -52,46 +53,34 @@ class Instance:
         )
         try:
             self.handle = handle_from(api.CreateInstance, info, None)
-            self._physical_devices = list_from(
-                api.EnumeratePhysicalDevices, ctypes.c_void_p, self.handle
-            )
+            self.devices = list_from(api.EnumeratePhysicalDevices, ctypes.c_void_p, self.handle)
         except DeviceError as error:
             raise DeviceError(
                 f"no Vulkan driver was found: {error.args[0]}", HOW_TO_INSTALL
             ) from None
-        if validate:
-            self._listen()
+        self._messenger = self._listen() if checks else None
+        #: An older validation layer reports a false error on them.
+        self.allows_matrices = not checks or any(
+            layer.layerName == _VALIDATION and layer.specVersion >= _FIRST_LAYER_WITH_MATRICES
+            for layer in list_from(api.EnumerateInstanceLayerProperties, vk.LayerProperties)
+        )
 
-    def _listen(self) -> None:
+    def _listen(self) -> int:
         def record(severity: int, kind: int, data: Any, user: Any) -> int:
             self.messages.append(ctypes.string_at(data.contents.pMessage).decode(errors="replace"))
             return 0
 
-        self._messenger = vk.MessengerCreateInfo(
+        self._listener = vk.MessengerCreateInfo(
             messageSeverity=vk.SEVERITY_WARNING | vk.SEVERITY_ERROR,
             messageType=vk.MESSAGE_VALIDATION | vk.MESSAGE_PERFORMANCE,
             pfnUserCallback=_Callback(record),
         )
-        type = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 4)
-        create = loader().extension_function(self.handle, b"vkCreateDebugUtilsMessengerEXT", type)
-        handle_from(create, self.handle, self._messenger, None)
+        create = loader().extension_function(self.handle, b"vkCreateDebugUtilsMessengerEXT", 4)
+        return handle_from(create, self.handle, self._listener, None)
 
-    def best_device(self) -> tuple[int, Any, int]:
-        """A physical device, its properties, and its queue family for compute."""
-        api, usable = loader(), []
-        for device in self._physical_devices:
-            properties = vk.Properties()
-            api.GetPhysicalDeviceProperties(device, byref(properties))
-            families = list_from(
-                api.GetPhysicalDeviceQueueFamilyProperties, vk.QueueFamilyProperties, device
-            )
-            compute = [
-                at for at, family in enumerate(families) if family.queueFlags & vk.QUEUE_COMPUTE
-            ]
-            if compute and properties.apiVersion >= vk.VERSION_1_1:
-                usable.append((device, properties, compute[0]))
-        if not usable:
-            raise DeviceError(
-                "no Vulkan driver was found with a device for Vulkan 1.1", HOW_TO_INSTALL
-            )
-        return min(usable, key=lambda entry: _PREFERENCE.index(entry[1].deviceType))
+    def close(self) -> None:
+        api = loader()
+        if self._messenger is not None:
+            destroy = api.extension_function(self.handle, b"vkDestroyDebugUtilsMessengerEXT", 3)
+            destroy(self.handle, self._messenger, None)
+        api.DestroyInstance(self.handle, None)

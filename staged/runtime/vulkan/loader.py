@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +16,20 @@ from staged.runtime.vulkan import structs
 HOW_TO_INSTALL = (
     "Install your GPU vendor's driver. On Debian or Ubuntu, "
     "`sudo apt-get install libvulkan1 mesa-vulkan-drivers` covers Intel and AMD,\n  "
-    "and adds lavapipe, which needs no GPU. Or use target='cpu'."
+    "and adds lavapipe, which needs no GPU. On macOS, `brew install molten-vk`. "
+    "Or use target='cpu'."
 )
 
-_LIBRARY_NAMES = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}
+#: On macOS the loader is not part of the system, and MoltenVK can stand in for it.
+_LIBRARIES = {
+    "win32": ["vulkan-1.dll"],
+    "darwin": [
+        folder + name
+        for name in ("libvulkan.1.dylib", "libMoltenVK.dylib")
+        for folder in ("", "/opt/homebrew/lib/", "/usr/local/lib/")
+    ],
+}
+_ELSEWHERE = ["libvulkan.so.1", "libvulkan.so"]
 _FAILURES = {
     -1: "the host is out of memory",
     -2: "the device is out of memory",
@@ -43,33 +55,47 @@ _SIGNATURES = {
     "CmdBindPipeline": "PIP", "CmdBindDescriptorSets": "PIPIIPIP", "CmdDispatch": "PIII",
     "CmdPipelineBarrier": "PIIIIPIPIP", "CmdCopyBuffer": "PPPIP", "QueueSubmit": "!PIPP",
     "WaitForFences": "!PIPIQ", "ResetFences": "!PIP", "QueueWaitIdle": "!P",
+    "FlushMappedMemoryRanges": "!PIP", "InvalidateMappedMemoryRanges": "!PIP",
+    "CmdResetQueryPool": "PPII", "CmdWriteTimestamp": "PIPI", "GetQueryPoolResults": "!PPIIQPQI",
+    "EnumerateInstanceLayerProperties": "!PP", "DestroyDevice": "PP", "DestroyInstance": "PP",
 }  # fmt: skip
 for _kind in (
     "Buffer", "ShaderModule", "DescriptorSetLayout", "PipelineLayout", "DescriptorPool",
-    "CommandPool", "Fence",
+    "CommandPool", "Fence", "QueryPool",
 ):  # fmt: skip
     _SIGNATURES.update({f"Create{_kind}": "!PPPP", f"Destroy{_kind}": "PPP"})
 _ARGUMENTS = {"P": ctypes.c_void_p, "I": ctypes.c_uint32, "Q": ctypes.c_uint64}
 
 
-def _check(result: int, function: Any, arguments: Any) -> int:
+class OutOfMemory(DeviceError):
+    pass
+
+
+class DeviceLost(DeviceError):
+    pass
+
+
+def check(result: int, function: Any, arguments: Any = ()) -> int:
     if result < 0:
-        cause = _FAILURES.get(result, f"error {result}")
-        raise DeviceError(f"{function.__name__} failed: {cause}")
+        kind = {-1: OutOfMemory, -2: OutOfMemory, -4: DeviceLost}.get(result, DeviceError)
+        raise kind(f"{function.__name__} failed: {_FAILURES.get(result, f'error {result}')}")
     return result
+
+
+def _open_library() -> ctypes.CDLL:
+    names = _LIBRARIES.get(sys.platform, _ELSEWHERE)
+    sdk = os.environ.get("VULKAN_SDK")
+    for name in [*names, *([os.path.join(sdk, "lib", names[0])] if sdk else [])]:
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(name)
+    raise DeviceError(f"no Vulkan driver was found: {names[0]} is missing", HOW_TO_INSTALL)
 
 
 class Loader:
     """`loader.CreateBuffer(...)` calls vkCreateBuffer."""
 
     def __init__(self) -> None:
-        name = _LIBRARY_NAMES.get(sys.platform, "libvulkan.so.1")
-        try:
-            self._library = ctypes.CDLL(name)
-        except OSError as error:
-            raise DeviceError(
-                f"no Vulkan driver was found: {name} is missing", HOW_TO_INSTALL
-            ) from error
+        self._library = _open_library()
 
     def __getattr__(self, name: str) -> Any:
         signature = _SIGNATURES[name]
@@ -77,14 +103,15 @@ class Loader:
         function.argtypes = [_ARGUMENTS[letter] for letter in signature.lstrip("!")]
         function.restype = None
         if signature.startswith("!"):
-            function.restype, function.errcheck = ctypes.c_int32, _check
+            function.restype, function.errcheck = ctypes.c_int32, check
         setattr(self, name, function)
         return function
 
-    def extension_function(self, instance: int, name: bytes, type: Any) -> Any:
+    def extension_function(self, instance: int, name: bytes, pointers: int) -> Any:
+        """One whose arguments are all pointers or handles."""
         find = self._library.vkGetInstanceProcAddr
         find.argtypes, find.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
-        return type(find(instance, name))
+        return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * pointers)(find(instance, name))
 
 
 loader = functools.cache(Loader)
@@ -103,7 +130,7 @@ def list_from(function: Callable[..., Any], type: Any, *arguments: Any) -> list[
     """Calls a function whose last arguments are a count and an array."""
     count = ctypes.c_uint32()
     function(*arguments, ctypes.byref(count), None)
-    items = (type * count.value)()
+    items = (type * count.value)(*(type() for _ in range(count.value)))
     function(*arguments, ctypes.byref(count), items)
     return list(items[: count.value])
 

@@ -7,6 +7,7 @@ A field is written `name:type` or `name:type*count`, with the types of Python's 
 from __future__ import annotations
 
 import ctypes
+import itertools
 from typing import Any
 
 _TYPES: dict[str, Any] = {
@@ -47,6 +48,14 @@ def _struct(name: str, structure_type: int | None, fields: str) -> Any:
     return _TYPES[name]
 
 
+def chained(first: Any, *others: Any) -> Any:
+    """Links structures through `pNext`. The first keeps the others alive."""
+    for before, after in itertools.pairwise((first, *others)):
+        before.pNext = ctypes.addressof(after)
+    first._referents += others
+    return first
+
+
 def array(items: list[Any], type: Any = None) -> Any:
     """A C array, which keeps alive whatever its items point to."""
     result = ((type or items[0].__class__) * len(items))(*items)
@@ -78,22 +87,57 @@ MessageData = _struct(
     "flags:I pMessageIdName:P messageIdNumber:i pMessage:P",
 )
 
-# Only the leading limits are named. The rest of the structure is room for the driver to write.
+LayerProperties = _struct("LayerProperties", None, "layerName:c*256 specVersion:I rest:I*65")
+
+# Fields that are not used are skipped in runs, and leave room for the driver to write.
+Limits = _struct(
+    "Limits", None,
+    "images:I*7 maxStorageBufferRange:I counts:I*3 sparse:Q*2 sets:I*3 "
+    "maxPerStageDescriptorStorageBuffers:I stages:I*3 maxPerStageResources:I graphics:I*30 "
+    "maxComputeSharedMemorySize:I maxComputeWorkGroupCount:I*3 maxComputeWorkGroupInvocations:I "
+    "maxComputeWorkGroupSize:I*3 viewports:I*13 alignments:Q*3 minStorageBufferOffsetAlignment:Q "
+    "framebuffers:I*21 timestampComputeAndGraphics:I timestampPeriod:f lines:I*12 copies:Q*2 "
+    "nonCoherentAtomSize:Q",
+)
 Properties = _struct(
     "Properties", None,
     "apiVersion:I driverVersion:I vendorID:I deviceID:I deviceType:I deviceName:c*256 "
-    "pipelineCacheUUID:B*16 padding:I imageLimits:I*6 maxUniformBufferRange:I "
-    "maxStorageBufferRange:I maxPushConstantsSize:I maxMemoryAllocationCount:I "
-    "maxSamplerAllocationCount:I bufferImageGranularity:Q sparseAddressSpaceSize:Q "
-    "maxBoundDescriptorSets:I maxPerStageDescriptorSamplers:I "
-    "maxPerStageDescriptorUniformBuffers:I maxPerStageDescriptorStorageBuffers:I rest:Q*56",
+    "pipelineCacheUUID:B*16 limits:Limits sparse:I*5",
 )
 Properties2 = _struct("Properties2", 1000059001, "properties:Properties")
+SubgroupProperties = _struct(
+    "SubgroupProperties", 1000094000,
+    "subgroupSize:I supportedStages:I supportedOperations:I quadOperationsInAllStages:I",
+)
+Maintenance3Properties = _struct(
+    "Maintenance3Properties", 1000168000,
+    "maxPerSetDescriptors:I maxMemoryAllocationSize:Q",
+)
+DriverProperties = _struct(
+    "DriverProperties", 1000196000,
+    "driverID:I driverName:c*256 driverInfo:c*256 conformanceVersion:B*4",
+)
 FloatControlsProperties = _struct(
     "FloatControlsProperties", 1000197000,
     "independence:I*2 shaderSignedZeroInfNanPreserveFloat16:I "
     "shaderSignedZeroInfNanPreserveFloat32:I shaderSignedZeroInfNanPreserveFloat64:I rest:I*12",
 )
+CooperativeMatrixProperties = _struct(
+    "CooperativeMatrixProperties", 1000506001,
+    "sizes:I*3 types:I*4 saturatingAccumulation:I scope:I",
+)
+QueueFamilyProperties = _struct(
+    "QueueFamilyProperties", None,
+    "queueFlags:I queueCount:I timestampValidBits:I rest:I*3",
+)
+MemoryType = _struct("MemoryType", None, "propertyFlags:I heapIndex:I")
+MemoryHeap = _struct("MemoryHeap", None, "size:Q flags:I")
+MemoryProperties = _struct(
+    "MemoryProperties", None,
+    "memoryTypeCount:I memoryTypes:MemoryType*32 memoryHeapCount:I memoryHeaps:MemoryHeap*16",
+)
+
+# In features, the arrays are what is never enabled.
 Features2 = _struct("Features2", 1000059000, "before:I*39 shaderFloat64:I shaderInt64:I after:I*14")
 Storage16BitFeatures = _struct(
     "Storage16BitFeatures", 1000083000,
@@ -103,11 +147,18 @@ Storage8BitFeatures = _struct(
     "Storage8BitFeatures", 1000177000,
     "storageBuffer8BitAccess:I rest:I*2",
 )
-QueueFamilyProperties = _struct("QueueFamilyProperties", None, "queueFlags:I queueCount:I rest:I*4")
-MemoryType = _struct("MemoryType", None, "propertyFlags:I heapIndex:I")
-MemoryProperties = _struct(
-    "MemoryProperties", None,
-    "memoryTypeCount:I memoryTypes:MemoryType*32 memoryHeapCount:I memoryHeaps:Q*32",
+Float16Features = _struct("Float16Features", 1000082000, "shaderFloat16:I rest:I*1")
+MemoryModelFeatures = _struct(
+    "MemoryModelFeatures", 1000211000,
+    "vulkanMemoryModel:I vulkanMemoryModelDeviceScope:I others:I*1",
+)
+SubgroupSizeFeatures = _struct(
+    "SubgroupSizeFeatures", 1000225002,
+    "before:I*1 computeFullSubgroups:I",
+)
+CooperativeMatrixFeatures = _struct(
+    "CooperativeMatrixFeatures", 1000506000,
+    "cooperativeMatrix:I rest:I*1",
 )
 
 DeviceQueueCreateInfo = _struct(
@@ -126,6 +177,11 @@ SubmitInfo = _struct(
 )
 MemoryAllocateInfo = _struct("MemoryAllocateInfo", 5, "allocationSize:Q memoryTypeIndex:I")
 MemoryRequirements = _struct("MemoryRequirements", None, "size:Q alignment:Q memoryTypeBits:I")
+MappedMemoryRange = _struct("MappedMemoryRange", 6, "memory:P offset:Q size:Q")
+QueryPoolCreateInfo = _struct(
+    "QueryPoolCreateInfo", 11,
+    "flags:I queryType:I queryCount:I pipelineStatistics:I",
+)
 FenceCreateInfo = _struct("FenceCreateInfo", 8, "flags:I")
 BufferCreateInfo = _struct(
     "BufferCreateInfo", 12,
@@ -178,28 +234,23 @@ MemoryBarrier = _struct("MemoryBarrier", 46, "srcAccessMask:I dstAccessMask:I")
 # fmt: on
 
 VERSION_1_1 = 1 << 22 | 1 << 12
-DEVICE_INTEGRATED, DEVICE_DISCRETE, DEVICE_VIRTUAL, DEVICE_CPU = 1, 2, 3, 4
+DEVICE_OTHER, DEVICE_INTEGRATED, DEVICE_DISCRETE, DEVICE_VIRTUAL, DEVICE_CPU = range(5)
 QUEUE_COMPUTE = 0x2
-MEMORY_DEVICE_LOCAL, MEMORY_HOST_VISIBLE, MEMORY_HOST_COHERENT, MEMORY_HOST_CACHED = (
-    0x1,
-    0x2,
-    0x4,
-    0x8,
-)
+MEMORY_DEVICE_LOCAL, MEMORY_HOST_VISIBLE = 0x1, 0x2
+MEMORY_HOST_COHERENT, MEMORY_HOST_CACHED = 0x4, 0x8
 USAGE_TRANSFER, USAGE_STORAGE = 0x1 | 0x2, 0x20
 DESCRIPTOR_STORAGE_BUFFER = 7
 SHADER_COMPUTE = 0x20
+REQUIRE_FULL_SUBGROUPS = 0x2
+SUBGROUP_BASIC, SUBGROUP_ARITHMETIC = 0x1, 0x4
+COMPONENT_FLOAT16, COMPONENT_FLOAT32, SCOPE_SUBGROUP = 0, 1, 3
 BIND_COMPUTE = 1
-STAGE_COMPUTE, STAGE_TRANSFER, STAGE_HOST = 0x800, 0x1000, 0x4000
-SHADER_READ, SHADER_WRITE, TRANSFER_READ, TRANSFER_WRITE, HOST_READ = (
-    0x20,
-    0x40,
-    0x800,
-    0x1000,
-    0x2000,
-)
+STAGE_COMPUTE, STAGE_TRANSFER, STAGE_BOTTOM, STAGE_HOST = 0x800, 0x1000, 0x2000, 0x4000
+SHADER_READ, SHADER_WRITE = 0x20, 0x40
+TRANSFER_READ, TRANSFER_WRITE, HOST_READ = 0x800, 0x1000, 0x2000
+QUERY_TIMESTAMP, QUERY_64_BIT, QUERY_WAIT = 2, 0x1, 0x2
 ENUMERATE_PORTABILITY = 0x1
-VALIDATE_SYNCHRONIZATION = 4
+VALIDATE_ON_GPU, VALIDATE_SYNCHRONIZATION = 0, 4
 SEVERITY_WARNING, SEVERITY_ERROR = 0x100, 0x1000
 MESSAGE_VALIDATION, MESSAGE_PERFORMANCE = 0x2, 0x4
 WHOLE = FOREVER = 2**64 - 1

@@ -1,0 +1,18 @@
+"""What differs between targets: the choice of schedules, the limits, and the emitter."""
+
+from __future__ import annotations
+
+from staged.lower.backends.base import Backend
+from staged.lower.backends.cpu import CpuBackend
+from staged.lower.backends.vulkan import Tuner, VulkanBackend
+from staged.target import CpuTarget, Target, VulkanTarget
+from staged.vulkan_profile import VulkanProfile
+
+__all__ = ["Backend", "backend_for"]
+
+
+def backend_for(target: Target, tuner: Tuner | None = None) -> Backend:
+    if isinstance(target, CpuTarget):
+        return CpuBackend(target)
+    assert isinstance(target, VulkanTarget)
+    return VulkanBackend(target.profile or VulkanProfile(), tuner)

@@ -1,0 +1,122 @@
+"""Vulkan devices, through SPIR-V. All that is generated keeps to the device's profile."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from staged.errors import TargetError
+from staged.ir import dtypes
+from staged.ir.dtypes import DType
+from staged.ir.graph import Node
+from staged.lower.fusion.attention import BlockRows
+from staged.lower.fusion.bindings import Bindings
+from staged.lower.kernel import Blocked, Kernel, Panel
+from staged.lower.legalising.pairs import in_pairs
+from staged.lower.legalising.words import in_words
+from staged.lower.loops import Loops, most_iterations
+from staged.lower.numerics.formats import HalfSupport
+from staged.lower.schedules.evaluation import Machine, Schedule
+from staged.lower.schedules.gpu import choice, quads, team
+from staged.lower.schedules.launch import write_loops
+from staged.lower.spirv.emit import ShaderWriter
+from staged.ops import contractions
+from staged.program import ALIGNMENT, Shader
+from staged.vulkan_profile import FEATURES, VulkanProfile
+
+#: Is given a way to build each candidate, by its name and the default first. Returns the best name.
+Tuner: TypeAlias = Callable[[Kernel, Mapping[str, Callable[[], Shader]]], str]
+
+_MACHINE = Machine(
+    lanes=quads.LANES,
+    index_dtype=dtypes.INT32,
+    half=HalfSupport.EXACT,
+    grain=1,
+    is_simd=False,
+    row_cache=0,
+)
+
+
+class VulkanBackend:
+    forms: tuple[str, ...] = ("spirv",)
+
+    def __init__(self, profile: VulkanProfile, tuner: Tuner | None = None) -> None:
+        self._profile, self._tuner = profile, tuner
+        self.direct_speeds: Mapping[DType, float] = {}
+        self.block_rows: BlockRows = functools.partial(choice.attention_rows, profile)
+        self.bindings = Bindings(profile.bindings, profile.binding_bytes // ALIGNMENT * ALIGNMENT)
+        self._writers: dict[str, ShaderWriter] = {}
+
+    def panel(self, node: Node, frozen: bool) -> Panel:
+        return Panel(quads.panel_width(contractions.extents(node)[2]))
+
+    def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
+        function = self._loops(kernel, name)
+        self._writers[name] = self._checked(function)
+        return function
+
+    def _loops(self, kernel: Kernel | Blocked, name: str, tile: Schedule | None = None) -> Loops:
+        profile, stages = self._profile, kernel.stages if isinstance(kernel, Blocked) else [kernel]
+        loads = [expr for stage in stages for expr in stage.exprs if expr.op == "load"]
+        # At other widths an odd length is left scalar, since neighbours then read neighbours.
+        machine = replace(_MACHINE, is_ragged=any(expr.dtype.itemsize == 2 for expr in loads))
+
+        def choose(stage: Kernel) -> Schedule:
+            if stage is not kernel:
+                return choice.attention_stage(stage, machine, profile)
+            if stage.panel:
+                return tile or self._best_tile(stage)
+            return choice.choose(stage, machine, profile)
+
+        function = write_loops(kernel, name, machine, choose, team.WORKGROUP)
+        storable = [1] * profile.storage_8bit + [2] * profile.storage_16bit
+        function = in_words(function, storable)
+        return function if profile.int64 else in_pairs(function)
+
+    def _best_tile(self, kernel: Kernel) -> Schedule:
+        tiles = {repr(tile): tile for tile in choice.tiles(kernel, self._profile)}
+        if self._tuner is None or len(tiles) == 1:
+            return next(iter(tiles.values()))
+
+        def build(tile: Schedule) -> Shader:
+            return self._checked(self._loops(kernel, "candidate", tile)).shader()
+
+        return tiles[
+            self._tuner(kernel, {k: functools.partial(build, v) for k, v in tiles.items()})
+        ]
+
+    def _checked(self, function: Loops) -> ShaderWriter:
+        profile = self._profile
+        self._within("elements in one tensor", max(m.size for m in function.buffers), 2**31 - 1)
+        self._within("bytes of shared memory", function.shared_bytes, profile.shared_bytes)
+        if profile.loop_iterations is not None:
+            iterations = most_iterations(function.body)
+            self._within("loop iterations in one invocation", iterations, profile.loop_iterations)
+        sizes = (memory.size * memory.dtype.itemsize for memory in function.buffers)
+        bindings = sum(map(self.bindings.parts, sizes))
+        what = f"bindings of up to {profile.binding_bytes:,} bytes in one kernel"
+        self._within(what, bindings, profile.bindings)
+        writer = ShaderWriter(function, profile)
+        self._within("workgroups along an axis", max(writer.groups), profile.workgroup_count)
+        if "Float64" in writer.module.capabilities and not profile.float64:
+            raise TargetError(
+                f"float64 needs the Vulkan feature {FEATURES['float64']}, "
+                f"which {profile.name} lacks",
+                "Use float32 arrays, or precision='float32', or target='cpu'.",
+            )
+        return writer
+
+    def _within(self, what: str, needed: int, limit: int) -> None:
+        if needed > limit:
+            raise TargetError(
+                f"this needs {needed:,} {what}, and {self._profile.name} allows {limit:,}",
+                "Use smaller arrays, or target='cpu'.",
+            )
+
+    def text(self, functions: Sequence[Loops], form: str) -> str:
+        return "\n\n".join(f"; {f.name}\n{self._writers[f.name].module.text()}" for f in functions)
+
+    def code(self, functions: Sequence[Loops]) -> tuple[Shader, ...]:
+        return tuple(self._writers[function.name].shader() for function in functions)

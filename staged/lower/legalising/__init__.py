@@ -1,0 +1,1 @@
+"""Rewrites loops so that they use only what a device has."""

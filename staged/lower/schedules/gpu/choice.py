@@ -1,0 +1,136 @@
+"""Picks each kernel's schedule from its sizes and the device's properties."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from staged.ir.dtypes import FLOAT16, FLOAT32
+from staged.ir.index import ceil_div, volume
+from staged.ir.scalar import Expr
+from staged.lower.kernel import Buffer, Kernel
+from staged.lower.schedules import general
+from staged.lower.schedules.evaluation import Machine, Schedule, Writer
+from staged.lower.schedules.gpu.quads import LANES
+from staged.lower.schedules.gpu.reductions import team_columns, team_rows
+from staged.lower.schedules.gpu.register_tile import RegisterTile, SplitTile
+from staged.lower.schedules.gpu.shared_tile import CooperativeTile, SharedTile
+from staged.lower.schedules.gpu.team import WORKGROUP, Team
+from staged.lower.schedules.gpu.windows import has_overlapping_windows, windows
+from staged.lower.schedules.sorting import sort_row
+from staged.vulkan_profile import Style, VulkanProfile
+
+#: Fewer invocations than this leave much of a GPU idle.
+_BUSY = 8192
+_WIDEST_WORKGROUP = 256
+_GUARANTEED_SHARED_BYTES = 16384
+#: What the teams of one kernel can need to add up their results.
+_SLOT_BYTES = 4096
+_FEW_ROWS = 4
+_ATTENTION_ROWS = range(8, 33)
+
+
+def _power_of_two_within(limit: int) -> int:
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def _has_teams(profile: VulkanProfile) -> bool:
+    """Every device does, unless it is masked."""
+    return profile.workgroup_size >= WORKGROUP and profile.shared_bytes >= _GUARANTEED_SHARED_BYTES
+
+
+def _likes_teams(profile: VulkanProfile) -> bool:
+    return _has_teams(profile) and profile.style is not Style.SOFTWARE
+
+
+def tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+    """The ways to run a product on this device. The first is the likeliest to be fastest."""
+    (batch, rows, columns), (total,) = (axis.size for axis in kernel.axes), kernel.reductions
+    results, quads = batch * rows * columns, ceil_div(volume(total.bound), LANES)
+    is_software = profile.style is Style.SOFTWARE
+    heights = (8, 4, 2) if is_software or results >= 64 * _BUSY else (4, 8, 2)
+    heights = (4, 2, 8) if profile.style is Style.MOBILE else heights
+    registers: list[Schedule] = [RegisterTile(min(height, rows)) for height in heights]
+    if not _has_teams(profile):
+        return list(dict.fromkeys(registers))
+
+    teams = (size for size in (64, 16, 4) if size <= quads // 2)
+    split: list[Schedule] = [
+        SplitTile(min(rows, _FEW_ROWS), size, profile.subgroup_operations) for size in teams
+    ]
+    shared: list[SharedTile | CooperativeTile] = []
+    order = 1 if results >= 32 * _BUSY and min(rows, columns) >= 64 else -1
+    if profile.cooperative_matrices and all(map(_is_float16, total.args[0].args)):
+        shape, size = profile.matrix_shape, profile.subgroup_size
+        shared += [CooperativeTile(shape, size, repeats) for repeats in (2, 1)[::order]]
+    shared += [SharedTile(8, 16, 8, 1), SharedTile(8, 8, 4, 1)][::order]
+    shared.append(SharedTile(16, 16, 8, 2))
+    fitting: list[Schedule] = [
+        tile
+        for tile in shared
+        if rows > _FEW_ROWS and tile.workgroup <= profile.workgroup_size
+        if tile.shared_bytes(total.dtype) <= profile.shared_bytes
+    ]
+
+    if not is_software and (rows <= _FEW_ROWS or results < _BUSY) and split:
+        ranked = split + registers + fitting
+    elif profile.style is Style.DESKTOP and min(rows, columns) >= 16:
+        ranked = fitting + registers + split[:1]
+    else:
+        ranked = registers + fitting + split[:1]
+    return list(dict.fromkeys(ranked))
+
+
+def _is_float16(operand: Expr) -> bool:
+    return operand.dtype == FLOAT32 and operand.op == "convert" and operand.args[0].dtype == FLOAT16
+
+
+def choose(kernel: Kernel, machine: Machine, profile: VulkanProfile, widest: int = 0) -> Schedule:
+    """For all but products. `widest` bounds the workgroup."""
+    widest = _power_of_two_within(min(widest or _WIDEST_WORKGROUP, profile.workgroup_size))
+    usual = general.choose(kernel, machine)
+    if kernel.is_sort and _has_teams(profile):
+        size = min(_power_of_two_within(kernel.axes[-1].size - 1), widest)
+        return partial(_sort_in_teams, size=size) if size > LANES else usual
+    if usual is general.pointwise and has_overlapping_windows(kernel):
+        return windows
+    if not kernel.reductions or not _likes_teams(profile):
+        return usual
+    terms, by_subgroups = (
+        max(volume(e.bound) for e in kernel.reductions),
+        profile.subgroup_operations,
+    )
+    if usual is general.rows:
+        size = _power_of_two_within(max(terms, volume(kernel.inner)) // (2 * LANES))
+        size = widest if size > _WIDEST_WORKGROUP else min(size, WORKGROUP)
+        return partial(team_rows, size=size, by_subgroups=by_subgroups) if size > 1 else usual
+    vectors = ceil_div(volume(kernel.axes), LANES)
+    size = _power_of_two_within(min(terms // 8, _BUSY // vectors, WORKGROUP // min(vectors, 8)))
+    return partial(team_columns, size=size, by_subgroups=by_subgroups) if size > 1 else usual
+
+
+def _sort_in_teams(writer: Writer, size: int) -> None:
+    team = Team(writer, volume(writer.kernel.axes[:-1]), size, size)
+    sort_row(writer, team.job, team.each)
+
+
+def attention_rows(
+    profile: VulkanProfile, batch: int, rows: int, row_scratch: Sequence[Buffer]
+) -> int | None:
+    """As many as shared memory holds. With few, each block would read all the keys for little."""
+    if not _likes_teams(profile):
+        return None
+    row_bytes = sum(buffer.size * max(buffer.dtype.itemsize, 4) for buffer in row_scratch)
+    fitting = min((profile.shared_bytes - _SLOT_BYTES) // row_bytes, _ATTENTION_ROWS[-1])
+    if fitting < min(rows, _ATTENTION_ROWS[0]):
+        return None
+    return ceil_div(rows, ceil_div(rows, fitting))
+
+
+def attention_stage(kernel: Kernel, machine: Machine, profile: VulkanProfile) -> Schedule:
+    """Within one workgroup, whose members should each have a tile."""
+    if not kernel.panel:
+        return choose(kernel, machine, profile, WORKGROUP)
+    _, rows, columns = kernel.axes
+    vectors = rows.size * ceil_div(columns.size, kernel.panel.width)
+    return RegisterTile(min(ceil_div(vectors, WORKGROUP), _FEW_ROWS))

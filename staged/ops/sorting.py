@@ -1,0 +1,39 @@
+"""The order of short rows. NaN is larger than everything, and equal elements keep their order."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from staged.ir import dtypes, scalar
+from staged.ir.dtypes import NDArray
+from staged.ir.graph import TensorType
+from staged.ir.primitive import Element, Kind, Operand, Primitive
+from staged.ir.tracing import bind
+
+#: A row of 64-bit keys and their places then fits in any Vulkan device's shared memory.
+LONGEST_ROW = 1024
+
+
+def _evaluate(x: NDArray, descending: bool) -> NDArray:
+    x = x.astype(dtypes.accumulator(x.dtype))
+    if not descending:
+        return np.argsort(x, kind="stable").astype(np.int32)
+    return np.flip(x.shape[-1] - 1 - _evaluate(np.flip(x, -1), descending=False), -1)
+
+
+def _index(element: Element, x: Operand, descending: bool) -> scalar.Expr:
+    (axis,), (*row, place) = element.reduction_axes(x.type.shape[-1:]), element.coords
+    key = x.at((*row, axis.index))
+    return scalar.make("order", dtypes.INT32, key, index=place, bound=(axis,), detail=descending)
+
+
+#: Along the last axis, which has from 2 to `LONGEST_ROW` numbers.
+argsort: Primitive = Primitive(
+    "argsort",
+    Kind.SORT,
+    lambda x, descending: TensorType(x.shape, dtypes.INT32),
+    _evaluate,
+    _index,
+    cost=32,
+    batching=lambda xp, batched, x, descending: bind(argsort, x, descending=descending),
+)

@@ -1,0 +1,200 @@
+"""Device memory, in blocks that buffers share: a driver may allow only 4,096 allocations."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import ctypes
+import gc
+import threading
+import weakref
+from collections import deque
+from ctypes import byref
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from staged.errors import DeviceError
+from staged.ir.dtypes import NDArray
+from staged.ir.graph import TensorType
+from staged.ir.index import ceil_div
+from staged.program import ALIGNMENT
+from staged.runtime.vulkan import structs as vk
+from staged.runtime.vulkan.device import Device, Owner
+from staged.runtime.vulkan.loader import OutOfMemory, handle_from
+
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 4 << 20, 64 << 20
+#: Every other flag asks for a feature that is not enabled, or is for images.
+_KNOWN_FLAGS = 0xF
+
+
+def padded(nbytes: int) -> int:
+    """`ALIGNMENT` is also the largest `nonCoherentAtomSize`, so no two buffers share an atom."""
+    return max(ceil_div(nbytes, ALIGNMENT), 1) * ALIGNMENT
+
+
+class Block(Owner):
+    """One allocation, under one Vulkan buffer."""
+
+    def __init__(self, device: Device, nbytes: int, mapped: bool) -> None:
+        super().__init__(device)
+        api, usage = device.api, vk.USAGE_STORAGE | vk.USAGE_TRANSFER
+        self.nbytes, self.is_mapped = nbytes, mapped
+        self.handle = self.create("Buffer", vk.BufferCreateInfo(size=nbytes, usage=usage))
+        needs = vk.MemoryRequirements()
+        api.GetBufferMemoryRequirements(device.handle, self.handle, byref(needs))
+        type = _memory_type(device, needs, mapped)
+        self.is_coherent = bool(device.physical.memory_types[type][0] & vk.MEMORY_HOST_COHERENT)
+        wanted = vk.MemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=type)
+        self.memory = self.own(
+            "FreeMemory", handle_from(api.AllocateMemory, device.handle, wanted, None)
+        )
+        api.BindBufferMemory(device.handle, self.handle, self.memory, 0)
+        if mapped:
+            address = handle_from(api.MapMemory, device.handle, self.memory, 0, vk.WHOLE, 0)
+            self.bytes: NDArray = np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
+        #: The start and the stop of each free stretch, in order.
+        self.gaps = [(0, nbytes)]
+
+    def take(self, nbytes: int) -> int | None:
+        for at, (start, stop) in enumerate(self.gaps):
+            if start + nbytes <= stop:
+                self.gaps[at : at + 1] = [(start + nbytes, stop)] * (start + nbytes < stop)
+                return start
+        return None
+
+    def give_back(self, start: int, stop: int) -> None:
+        gaps, at = self.gaps, bisect.bisect(self.gaps, (start, stop))
+        if at < len(gaps) and gaps[at][0] == stop:
+            stop = gaps.pop(at)[1]
+        if at and gaps[at - 1][1] == start:
+            at -= 1
+            start = gaps.pop(at)[0]
+        gaps.insert(at, (start, stop))
+
+
+def _memory_type(device: Device, needs: Any, mapped: bool) -> int:
+    """The host reads uncached memory very slowly, so being cached outranks being coherent."""
+    physical, required = device.physical, vk.MEMORY_HOST_VISIBLE if mapped else 0
+
+    def merit(type: int) -> tuple[bool, ...]:
+        flags, _ = physical.memory_types[type]
+        is_local = bool(flags & vk.MEMORY_DEVICE_LOCAL)
+        if not mapped:  # A discrete GPU may let the host see only a small part of its memory.
+            return is_local, not flags & vk.MEMORY_HOST_VISIBLE
+        is_cached, is_coherent = flags & vk.MEMORY_HOST_CACHED, flags & vk.MEMORY_HOST_COHERENT
+        return is_local == physical.shares_memory, bool(is_cached), bool(is_coherent)
+
+    usable = [
+        type
+        for type, (flags, heap) in enumerate(physical.memory_types)
+        if needs.memoryTypeBits >> type & 1 and flags & required == required
+        if flags <= _KNOWN_FLAGS and needs.size <= heap
+    ]
+    if not usable:
+        raise OutOfMemory("no heap is that large")
+    return max(usable, key=merit)
+
+
+class Span(NamedTuple):
+    block: Block
+    start: int
+    stop: int
+
+    def overlaps(self, other: Span) -> bool:
+        return self.block is other.block and self.start < other.stop and other.start < self.stop
+
+
+class Buffer:
+    """A stretch of a block, which is free again when this is dropped."""
+
+    def __init__(self, block: Block, start: int, nbytes: int) -> None:
+        self.block, self.start, self.nbytes = block, start, nbytes
+        self._range = vk.MappedMemoryRange(memory=block.memory, offset=start, size=nbytes)
+
+    def span(self, offset: int, count: int) -> Span:
+        return Span(self.block, self.start + offset, self.start + offset + count)
+
+    def view(self, offset: int, type: TensorType) -> NDArray:
+        """Part of a mapped buffer. It is valid only while the buffer lives."""
+        flat = self.block.bytes[self.start + offset :][: type.nbytes]
+        return flat.view(type.dtype).reshape(type.shape)
+
+    def flush(self) -> None:
+        """After the host has written."""
+        if not self.block.is_coherent:
+            device = self.block.device
+            device.api.FlushMappedMemoryRanges(device.handle, 1, byref(self._range))
+
+    def invalidate(self) -> None:
+        """Before the host reads."""
+        if not self.block.is_coherent:
+            device = self.block.device
+            device.api.InvalidateMappedMemoryRanges(device.handle, 1, byref(self._range))
+
+
+class Allocator:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.bytes_in_use = 0
+        self.blocks: list[Block] = []
+        self._lock = threading.Lock()
+        # The garbage collector may drop a buffer in a thread that holds the lock.
+        self._dropped: deque[Span] = deque()
+
+    def buffer(self, nbytes: int, mapped: bool) -> Buffer:
+        self.device.check_usable()
+        nbytes = padded(nbytes)
+        try:
+            return self._buffer(nbytes, mapped)
+        except OutOfMemory:
+            gc.collect()  # Functions that are no longer used may be holding weights.
+        try:
+            return self._buffer(nbytes, mapped)
+        except OutOfMemory as error:
+            raise DeviceError(
+                f"{self.device.name} is out of memory: {nbytes:,} bytes are needed, with "
+                f"{self.bytes_in_use:,} in use ({error.args[0]})",
+                "Use a smaller batch or precision='float16', or drop frozen weights and compiled "
+                "functions that are no longer needed. The device can still be used.",
+            ) from None
+
+    def _buffer(self, nbytes: int, mapped: bool) -> Buffer:
+        with self._lock:
+            self._reclaim()
+            for block in self.blocks:
+                if block.is_mapped == mapped and (start := block.take(nbytes)) is not None:
+                    break
+            else:
+                self.blocks.append(block := self._new_block(nbytes, mapped))
+                start = block.take(nbytes) or 0
+            self.bytes_in_use += nbytes
+        buffer = Buffer(block, start, nbytes)
+        weakref.finalize(buffer, self._drop, buffer.span(0, nbytes)).atexit = False
+        return buffer
+
+    def _new_block(self, nbytes: int, mapped: bool) -> Block:
+        """Blocks grow with what is in use, so that a small program takes little."""
+        if nbytes > (largest := self.device.physical.largest_allocation):
+            raise OutOfMemory(f"one allocation can hold {largest:,}")
+        usual = min(max(self.bytes_in_use, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+        if 4 * nbytes <= usual:
+            with contextlib.suppress(OutOfMemory):
+                return Block(self.device, usual, mapped)
+        return Block(self.device, nbytes, mapped)
+
+    def _drop(self, span: Span) -> None:
+        self._dropped.append(span)
+        if self._lock.acquire(blocking=False):
+            try:
+                self._reclaim()
+            finally:
+                self._lock.release()
+
+    def _reclaim(self) -> None:
+        while self._dropped:
+            block, start, stop = self._dropped.popleft()
+            block.give_back(start, stop)
+            self.bytes_in_use -= stop - start
+            if block.gaps == [(0, block.nbytes)]:
+                self.blocks.remove(block)

@@ -1,0 +1,140 @@
+"""Asks a physical device what it offers."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from ctypes import byref
+from typing import Any
+
+from staged.runtime.vulkan import structs as vk
+from staged.runtime.vulkan.instance import Instance
+from staged.runtime.vulkan.loader import extension_names, list_from, loader
+from staged.vulkan_profile import Style, VulkanProfile
+
+#: The best first.
+KINDS = {
+    vk.DEVICE_DISCRETE: "discrete",
+    vk.DEVICE_INTEGRATED: "integrated",
+    vk.DEVICE_VIRTUAL: "virtual",
+    vk.DEVICE_OTHER: "other",
+    vk.DEVICE_CPU: "software",
+}
+_MOBILE_VENDORS = {0x13B5: "Arm", 0x5143: "Qualcomm", 0x1010: "Imagination", 0x14E4: "Broadcom"}
+_LAVAPIPE_LOOP_LIMIT = 65535
+
+_MATRICES = b"VK_KHR_cooperative_matrix"
+#: The extensions that are used where they are offered, each with its features.
+_FEATURES = {
+    b"VK_KHR_8bit_storage": vk.Storage8BitFeatures,
+    b"VK_KHR_shader_float16_int8": vk.Float16Features,
+    b"VK_KHR_vulkan_memory_model": vk.MemoryModelFeatures,
+    b"VK_EXT_subgroup_size_control": vk.SubgroupSizeFeatures,
+    _MATRICES: vk.CooperativeMatrixFeatures,
+}
+_PROPERTIES = {
+    b"VK_KHR_shader_float_controls": vk.FloatControlsProperties,
+    b"VK_KHR_driver_properties": vk.DriverProperties,
+}
+_MATRICES_NEED = ("cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "computeFullSubgroups")
+
+
+def compute_family(handle: int) -> tuple[int, Any] | None:
+    """A queue family that computes, and its properties. None if the device cannot be used."""
+    api, properties = loader(), vk.Properties()
+    api.GetPhysicalDeviceProperties(handle, byref(properties))
+    if properties.apiVersion < vk.VERSION_1_1:
+        return None
+    listed = list_from(api.GetPhysicalDeviceQueueFamilyProperties, vk.QueueFamilyProperties, handle)
+    return next((pair for pair in enumerate(listed) if pair[1].queueFlags & vk.QUEUE_COMPUTE), None)
+
+
+class PhysicalDevice:
+    def __init__(self, instance: Instance, handle: int, family: tuple[int, Any]) -> None:
+        api, self.instance, self.handle = loader(), instance, handle
+        self.queue_family, self.timestamp_bits = family[0], family[1].timestampValidBits
+        offered = extension_names(api.EnumerateDeviceExtensionProperties, handle, None)
+        offered -= set() if instance.allows_matrices else {_MATRICES}
+        wanted = *_FEATURES, *_PROPERTIES, b"VK_KHR_portability_subset"
+        self.extensions = [name for name in wanted if name in offered]
+
+        features = [vk.Features2(), vk.Storage16BitFeatures()]
+        features += [kind() for name, kind in _FEATURES.items() if name in offered]
+        #: The chain that enables just what shaders can use.
+        self.features = vk.chained(*features)
+        api.GetPhysicalDeviceFeatures2(handle, byref(self.features))
+        for struct in features:
+            for name, type in struct._fields_:
+                if issubclass(type, ctypes.Array):
+                    ctypes.memset(getattr(struct, name), 0, ctypes.sizeof(type))
+            if isinstance(struct, vk.MemoryModelFeatures):  # Alone, it forbids the usual atomics.
+                struct.vulkanMemoryModel &= struct.vulkanMemoryModelDeviceScope
+        answers = [vk.Properties2(), vk.SubgroupProperties(), vk.Maintenance3Properties()]
+        answers += [kind() for name, kind in _PROPERTIES.items() if name in offered]
+        api.GetPhysicalDeviceProperties2(handle, byref(vk.chained(*answers)))
+        properties = answers[0].properties
+        self._answers = [*features, *answers]
+
+        self.kind = KINDS.get(properties.deviceType, "other")
+        self.largest_allocation = self._answer("maxMemoryAllocationSize")
+        self.seconds_per_tick = properties.limits.timestampPeriod * 1e-9
+        #: Whether the host can use the device's own memory at full speed.
+        self.shares_memory = self.kind in ("integrated", "software")
+        memory = vk.MemoryProperties()
+        api.GetPhysicalDeviceMemoryProperties(handle, byref(memory))
+        #: The flags of each type, and the size of its heap.
+        self.memory_types: list[tuple[int, int]] = [
+            (type.propertyFlags, memory.memoryHeaps[type.heapIndex].size)
+            for type in memory.memoryTypes[: memory.memoryTypeCount]
+        ]
+        self.profile = self._profile(properties)
+
+    def _answer(self, name: str) -> Any:
+        """A feature or a property. 0 where its extension is missing."""
+        return next((getattr(its, name) for its in self._answers if hasattr(its, name)), 0)
+
+    def _profile(self, properties: Any) -> VulkanProfile:
+        limits, name = properties.limits, properties.deviceName.decode(errors="replace")
+        driver = b" ".join(filter(None, map(self._answer, ("driverName", "driverInfo"))))
+        style = Style.MOBILE if properties.vendorID in _MOBILE_VENDORS else Style.DESKTOP
+        sums = vk.SUBGROUP_BASIC | vk.SUBGROUP_ARITHMETIC
+        shape = self._matrix_shape() if all(map(self._answer, _MATRICES_NEED)) else None
+        return VulkanProfile(
+            name,
+            driver.decode(errors="replace") or f"version {properties.driverVersion:#x}",
+            Style.SOFTWARE if self.kind == "software" else style,
+            storage_8bit=bool(self._answer("storageBuffer8BitAccess")),
+            storage_16bit=bool(self._answer("storageBuffer16BitAccess")),
+            float16_arithmetic=bool(self._answer("shaderFloat16")),
+            int64=bool(self._answer("shaderInt64")),
+            float64=bool(self._answer("shaderFloat64")),
+            float_controls=bool(self._answer("shaderSignedZeroInfNanPreserveFloat32")),
+            float64_controls=bool(self._answer("shaderSignedZeroInfNanPreserveFloat64")),
+            subgroup_operations=bool(self._answer("supportedStages") & vk.SHADER_COMPUTE)
+            and self._answer("supportedOperations") & sums == sums,
+            cooperative_matrices=shape is not None,
+            matrix_shape=shape or VulkanProfile.matrix_shape,
+            subgroup_size=self._answer("subgroupSize") or 1,
+            bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxPerStageResources),
+            binding_bytes=limits.maxStorageBufferRange,
+            offset_alignment=limits.minStorageBufferOffsetAlignment,
+            shared_bytes=limits.maxComputeSharedMemorySize,
+            workgroup_size=min(
+                limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
+            ),
+            workgroup_count=min(limits.maxComputeWorkGroupCount),
+            loop_iterations=_LAVAPIPE_LOOP_LIMIT if name.startswith("llvmpipe") else None,
+        )
+
+    def _matrix_shape(self) -> tuple[int, int, int] | None:
+        """The largest product of float16 that accumulates in float32."""
+        name = b"vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        query = loader().extension_function(self.instance.handle, name, 3)
+        types = [vk.COMPONENT_FLOAT16] * 2 + [vk.COMPONENT_FLOAT32] * 2
+        shapes = [
+            (its.sizes[0], its.sizes[1], its.sizes[2])
+            for its in list_from(query, vk.CooperativeMatrixProperties, self.handle)
+            if list(its.types) == types and its.scope == vk.SCOPE_SUBGROUP
+            if not its.saturatingAccumulation and all(n in (8, 16, 32) for n in its.sizes)
+        ]
+        return max(shapes, key=math.prod, default=None)

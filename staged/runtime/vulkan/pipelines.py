@@ -1,0 +1,103 @@
+"""Shaders as pipelines, and the descriptor sets that give them their buffers."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+from staged.program import Shader
+from staged.runtime.vulkan import structs as vk
+from staged.runtime.vulkan.commands import Commands
+from staged.runtime.vulkan.device import Device, Owner
+from staged.runtime.vulkan.loader import handle_from
+from staged.runtime.vulkan.memory import Span
+
+
+class Pipeline(Owner):
+    def __init__(self, device: Device, shader: Shader) -> None:
+        super().__init__(device)
+        self.shader = shader
+        bindings = [
+            vk.DescriptorSetLayoutBinding(
+                binding=at,
+                descriptorType=vk.DESCRIPTOR_STORAGE_BUFFER,
+                descriptorCount=1,
+                stageFlags=vk.SHADER_COMPUTE,
+            )
+            for at in range(len(shader.bindings))
+        ]
+        described = vk.DescriptorSetLayoutCreateInfo(
+            bindingCount=len(bindings), pBindings=vk.array(bindings)
+        )
+        self.set_layouts = vk.array(
+            [self.create("DescriptorSetLayout", described)], ctypes.c_void_p
+        )
+        self.layout = self.create(
+            "PipelineLayout",
+            vk.PipelineLayoutCreateInfo(setLayoutCount=1, pSetLayouts=self.set_layouts),
+        )
+        module = self.create(
+            "ShaderModule",
+            vk.ShaderModuleCreateInfo(codeSize=len(shader.binary), pCode=shader.binary),
+        )
+        stage = vk.ShaderStageCreateInfo(
+            flags=vk.REQUIRE_FULL_SUBGROUPS if shader.full_subgroups else 0,
+            stage=vk.SHADER_COMPUTE,
+            module=module,
+            pName=b"main",
+        )
+        info = vk.ComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        handle = handle_from(device.api.CreateComputePipelines, device.handle, None, 1, info, None)
+        self.handle = self.own("DestroyPipeline", handle)
+
+
+class Dispatches(Owner):
+    """Pipelines, each with the memory for its bindings, to be recorded any number of times."""
+
+    def __init__(self, device: Device, bound: dict[int, tuple[Pipeline, Sequence[Span]]]) -> None:
+        super().__init__(device)
+        self._bound = bound
+        sizes = vk.DescriptorPoolSize(
+            type=vk.DESCRIPTOR_STORAGE_BUFFER,
+            descriptorCount=sum(len(spans) for _, spans in bound.values()) or 1,
+        )
+        self._pool = self.create(
+            "DescriptorPool",
+            vk.DescriptorPoolCreateInfo(maxSets=len(bound) or 1, poolSizeCount=1, pPoolSizes=sizes),
+        )
+        self._sets = {key: self._descriptor_set(*pair) for key, pair in bound.items()}
+
+    def _descriptor_set(self, pipeline: Pipeline, spans: Sequence[Span]) -> int:
+        api, device = self.device.api, self.device.handle
+        wanted = vk.DescriptorSetAllocateInfo(
+            descriptorPool=self._pool, descriptorSetCount=1, pSetLayouts=pipeline.set_layouts
+        )
+        descriptor_set = handle_from(api.AllocateDescriptorSets, device, wanted)
+        writes = [
+            vk.WriteDescriptorSet(
+                dstSet=descriptor_set,
+                dstBinding=binding,
+                descriptorCount=1,
+                descriptorType=vk.DESCRIPTOR_STORAGE_BUFFER,
+                pBufferInfo=vk.DescriptorBufferInfo(
+                    buffer=block.handle, offset=start, range=stop - start
+                ),
+            )
+            for binding, (block, start, stop) in enumerate(spans)
+        ]
+        api.UpdateDescriptorSets(device, len(writes), vk.array(writes), 0, None)
+        return descriptor_set
+
+    def record(self, commands: Commands, key: int) -> None:
+        api, (pipeline, spans) = self.device.api, self._bound[key]
+        pairs = list(zip(pipeline.shader.bindings, spans, strict=True))
+        commands.will_access(
+            [span for binding, span in pairs if not binding.written],
+            [span for binding, span in pairs if binding.written],
+        )
+        sets = vk.array([self._sets[key]], ctypes.c_void_p)
+        api.CmdBindPipeline(commands.handle, vk.BIND_COMPUTE, pipeline.handle)
+        api.CmdBindDescriptorSets(
+            commands.handle, vk.BIND_COMPUTE, pipeline.layout, 0, 1, sets, 0, None
+        )
+        api.CmdDispatch(commands.handle, *pipeline.shader.groups)

@@ -1,0 +1,61 @@
+"""Cuts a program into stretches that a device can run without asking the host."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from staged.program import Jump, Launch
+
+_MOST_UNROLLED = 4096  # Launches.
+#: Stands for step 0 at the start of a call, since a loop may come back to that step.
+ENTRY = -1
+
+
+class Stretch(NamedTuple):
+    #: Positions among the program's steps.
+    launches: list[int]
+    #: The jump whose flag the host then reads, or else the number of steps.
+    stop: int
+
+
+def stretches(steps: Sequence[Launch | Jump]) -> dict[int, Stretch]:
+    """By the step that each starts at. Loops of a known length are written out."""
+    jumps = {at: s for at, s in enumerate(steps) if isinstance(s, Jump) and s.unless is not None}
+    counted = _counted_loops(steps, jumps)
+    asked = [(at + 1, jump.to) for at, jump in jumps.items() if at not in counted]
+    starts = sorted({ENTRY, *(start for pair in asked for start in pair)})
+    return {start: _follow(steps, max(start, 0), counted) for start in starts}
+
+
+def _counted_loops(steps: Sequence[Launch | Jump], jumps: dict[int, Jump]) -> dict[int, int]:
+    """By the jump out of it, the trips of each short loop that holds no other decision."""
+    trips: dict[int, int] = {}
+    lengths: dict[int, int] = {}
+    for at, jump in sorted(jumps.items(), key=lambda pair: pair[1].to):  # Inner loops end first.
+        if jump.trips is not None:
+            back = steps[jump.to - 1]
+            assert isinstance(back, Jump)
+            inside = [step for step in range(back.to, jump.to) if step != at]
+            length = (jump.trips + 1) * sum(lengths.get(step, 1) for step in inside)
+            if length <= _MOST_UNROLLED and all(s in trips for s in inside if s in jumps):
+                trips[at], lengths[at] = jump.trips, length
+    return trips
+
+
+def _follow(steps: Sequence[Launch | Jump], at: int, counted: dict[int, int]) -> Stretch:
+    launches, visits = [], Counter[int]()
+    while at < len(steps):
+        step = steps[at]
+        if isinstance(step, Launch):
+            launches.append(at)
+            at += 1
+        elif step.unless is None:
+            at = step.to
+        elif at in counted:
+            visits[at] += 1
+            at = at + 1 if visits[at] % (counted[at] + 1) else step.to
+        else:
+            break
+    return Stretch(launches, at)

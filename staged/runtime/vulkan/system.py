@@ -1,0 +1,84 @@
+"""The instance and the devices that all the Vulkan functions of a process share."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Sequence
+
+from staged.errors import DeviceError
+from staged.runtime.vulkan.device import FORKED, Device
+from staged.runtime.vulkan.instance import Instance
+from staged.runtime.vulkan.loader import HOW_TO_INSTALL
+from staged.runtime.vulkan.memory import Allocator
+from staged.runtime.vulkan.physical import KINDS, PhysicalDevice, compute_family
+
+
+class _System:
+    def __init__(self, checks: Sequence[int]) -> None:
+        self.instance, self.process = Instance(checks), os.getpid()
+        families = ((handle, compute_family(handle)) for handle in self.instance.devices)
+        self.physical = ranked(
+            [PhysicalDevice(self.instance, handle, family) for handle, family in families if family]
+        )
+        self.opened: dict[PhysicalDevice, Allocator] = {}
+        self.lost: list[Device] = []
+
+
+_system: _System | None = None
+_lock = threading.RLock()
+
+
+def start(checks: Sequence[int] = ()) -> _System:
+    """The first call alone decides on validation."""
+    global _system
+    with _lock:
+        _system = _system or _System(checks)
+        return _system
+
+
+def ranked(devices: Sequence[PhysicalDevice]) -> list[PhysicalDevice]:
+    return sorted(devices, key=lambda device: list(KINDS.values()).index(device.kind))
+
+
+def physical_devices() -> list[PhysicalDevice]:
+    return start().physical
+
+
+def find_device(choice: int | str) -> PhysicalDevice:
+    """By its index, or the best whose name holds `choice` in any case."""
+    devices = physical_devices()
+    if not devices:
+        raise DeviceError("no Vulkan driver was found with a device for Vulkan 1.1", HOW_TO_INSTALL)
+    for index, device in enumerate(devices):
+        is_named = isinstance(choice, str) and choice.lower() in device.profile.name.lower()
+        if is_named or choice == index:
+            return device
+    listed = "; ".join(f"{at}: {device.profile.name}" for at, device in enumerate(devices))
+    raise DeviceError(f"there is no Vulkan device {choice!r}", f"The devices are {listed}.")
+
+
+def open_device(choice: int | str = 0) -> Allocator:
+    """The device's allocator. A device that was lost is opened afresh."""
+    with _lock:
+        system, physical = start(), find_device(choice)
+        if system.process != os.getpid():
+            raise DeviceError(*FORKED)
+        if physical in system.opened and system.opened[physical].device.is_lost:
+            system.lost.append(system.opened.pop(physical).device)
+        if physical not in system.opened:
+            system.opened[physical] = Allocator(Device(physical))
+        return system.opened[physical]
+
+
+@atexit.register
+def shut_down() -> None:
+    """Releases everything, unless a daemon thread may still be using it."""
+    global _system
+    if _system is None or _system.process != os.getpid() or threading.active_count() > 1:
+        return
+    system, _system = _system, None
+    for device in (*system.lost, *(allocator.device for allocator in system.opened.values())):
+        device.close()
+    system.instance.close()

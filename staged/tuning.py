@@ -1,0 +1,126 @@
+"""Times a product's candidate schedules on the device, and remembers the winner."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+from staged.errors import DeviceError, InternalError, TargetError
+from staged.files import write_atomically
+from staged.ir import dtypes
+from staged.ir.dtypes import NDArray
+from staged.ir.graph import TensorType
+from staged.lower.backends.vulkan import Tuner
+from staged.lower.kernel import Kernel
+from staged.program import Launch, Place, Program, Shader, Space
+from staged.runtime import upload
+from staged.runtime.vulkan.executable import VulkanExecutable
+from staged.runtime.vulkan.system import find_device
+from staged.target import Target, VulkanTarget
+
+_FORMAT = 1
+_RUNS = 5
+#: The default keeps its place unless another is faster by more than noise.
+_CLEAR_WIN = 0.97
+_HOPELESS = 2
+
+
+def tuner_for(target: Target) -> Tuner | None:
+    if isinstance(target, VulkanTarget) and target.tune:
+        with contextlib.suppress(DeviceError):  # Only a call needs the device, and it will say so.
+            find_device(target.device)
+            return partial(_remembered, target)
+    return None
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("STAGED_CACHE_DIR") or platformdirs.user_cache_dir("staged"))
+
+
+def _remembered(
+    target: VulkanTarget, kernel: Kernel, candidates: Mapping[str, Callable[[], Shader]]
+) -> str:
+    """A file for each product, so that processes which tune at once lose nothing."""
+    key = _FORMAT, target.profile, kernel, kernel.buffers, list(candidates)
+    path = _folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if (winner := json.loads(path.read_text())["winner"]) in candidates:
+            return str(winner)
+    seconds = time_candidates(target, kernel, candidates)
+    default, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+    winner = fastest if seconds[fastest] < _CLEAR_WIN * seconds[default] else default
+    assert target.profile is not None
+    device = {"device": target.profile.name, "driver": target.profile.driver}
+    entry = {"version": _FORMAT, **device, "kernel": kernel.summary, "winner": winner}
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path, json.dumps({**entry, "seconds": seconds}, indent=1))
+    except OSError as error:
+        warnings.warn(f"tuning will be repeated, as it cannot be saved: {error}", stacklevel=2)
+    return winner
+
+
+def time_candidates(
+    target: VulkanTarget, kernel: Kernel, candidates: Mapping[str, Callable[[], Shader]]
+) -> dict[str, float]:
+    """Those that the device can run. Their inputs are small integers, so all must agree."""
+    trial = _Trial(target, kernel)
+    seconds: dict[str, float] = {}
+    expected: list[NDArray] = []
+    for name, build in candidates.items():
+        try:
+            shader = build()
+        except TargetError:
+            if not seconds:
+                raise
+            continue
+        results, taken = trial.run(shader, _HOPELESS * min(seconds.values(), default=math.inf))
+        expected = expected or results
+        if not all(map(_agree, results, expected)):
+            raise InternalError(f"{name} and {next(iter(seconds))} disagree on\n{kernel}")
+        seconds[name] = taken
+    return seconds
+
+
+def _agree(a: NDArray, b: NDArray) -> bool:
+    """A driver may fuse the epilogue's arithmetic differently in each shader."""
+    if not dtypes.is_float(a.dtype):
+        return bool(np.array_equal(a, b))
+    return bool(np.allclose(np.float64(a), np.float64(b), 1e-2, 1e-3, equal_nan=True))
+
+
+class _Trial:
+    """One launch by itself, on made-up inputs."""
+
+    def __init__(self, target: VulkanTarget, kernel: Kernel) -> None:
+        self._target, random = target, np.random.default_rng(0)
+        self._types = tuple(TensorType((buffer.size,), buffer.dtype) for buffer in kernel.buffers)
+        self._stored = [store.buffer for store in kernel.stores]
+        places = (Place(Space.WEIGHT, at, type.nbytes) for at, type in enumerate(self._types))
+        self._program = Program((), self._types, (), (), 0, (Launch(0, tuple(places)),))
+        self._inputs = [
+            random.integers(-2, 3, type.shape, np.int8).astype(type.dtype) for type in self._types
+        ]
+        for at in kernel.watched:  # As a call finds them.
+            self._inputs[at][:] = 0
+
+    def run(self, shader: Shader, hopeless: float) -> tuple[list[NDArray], float]:
+        executable = VulkanExecutable(self._program, [shader], self._target)
+        buffers = [upload(executable, array) for array in self._inputs]
+        runner, times = executable.bind(buffers), list[float]()
+        runner.run((), ())  # Some drivers compile at the first dispatch.
+        while not times or (len(times) < _RUNS and min(times) < hopeless):
+            runner.timed((), (), lambda _, seconds: times.append(seconds))
+        return [executable.download(buffers[at], self._types[at]) for at in self._stored], min(
+            times
+        )

@@ -1,0 +1,130 @@
+"""What a Vulkan device offers to generated code, and the masks that take some of it away."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from staged.errors import TargetError
+
+#: The optional features, with Vulkan's names for them.
+FEATURES = {
+    "storage_8bit": "storageBuffer8BitAccess",
+    "storage_16bit": "storageBuffer16BitAccess",
+    "float16_arithmetic": "shaderFloat16",
+    "int64": "shaderInt64",
+    "float64": "shaderFloat64",
+    "float_controls": "shaderSignedZeroInfNanPreserveFloat32",
+    "subgroup_operations": "VK_SUBGROUP_FEATURE_ARITHMETIC_BIT",
+    "cooperative_matrices": "cooperativeMatrix",
+}
+#: The limits, with the least value that a mask may give each.
+LIMITS = {
+    "subgroup_size": 1,
+    "bindings": 4,
+    "binding_bytes": 256,
+    "offset_alignment": 1,
+    "shared_bytes": 0,
+    "workgroup_size": 1,
+    "workgroup_count": 1,
+}
+_POWERS_OF_TWO = {"subgroup_size": 128, "offset_alignment": 256}
+
+
+class Style(enum.Enum):
+    """Which schedules suit a device."""
+
+    DESKTOP = "shared memory is fast, and neighbouring invocations should read neighbouring words"
+    MOBILE = "shared memory is no faster than the cache, and registers are few"
+    SOFTWARE = "invocations are the lanes of a processor's vectors, and barriers are slow"
+
+
+@dataclass(frozen=True)
+class VulkanProfile:
+    """The defaults, a desktop GPU's, stand in where there is no device."""
+
+    name: str = "no device"
+    driver: str = ""
+    style: Style = Style.DESKTOP
+
+    storage_8bit: bool = True
+    storage_16bit: bool = True
+    float16_arithmetic: bool = True
+    int64: bool = True
+    float64: bool = True
+    float_controls: bool = True
+    subgroup_operations: bool = True
+    cooperative_matrices: bool = True
+
+    subgroup_size: int = 32
+    bindings: int = 32
+    binding_bytes: int = 2**32 - 1
+    offset_alignment: int = 64
+    shared_bytes: int = 32768
+    workgroup_size: int = 1024
+    workgroup_count: int = 65535
+
+    float64_controls: bool = True
+    #: The rows, columns and depth of a cooperative product of float16 into float32.
+    matrix_shape: tuple[int, int, int] = (16, 16, 16)
+    #: Where the driver silently ends an invocation's loops, if it does.
+    loop_iterations: int | None = None
+
+    def masked(self, mask: Mapping[str, Any]) -> VulkanProfile:
+        """A mask never grants what the device lacks."""
+        changes = dict(mask)
+        for name in mask.keys() - {"style", "subgroup_size"}:
+            stricter = max if name == "offset_alignment" else min
+            changes[name] = stricter(getattr(self, name), mask[name])
+        result = replace(self, **changes)
+        # Only cooperative matrices rely on the size of a subgroup.
+        can_cooperate = result.float16_arithmetic and result.subgroup_size == self.subgroup_size
+        return result if can_cooperate else replace(result, cooperative_matrices=False)
+
+
+PROFILES: dict[str, dict[str, Any]] = {
+    "desktop": {"style": Style.DESKTOP},
+    "mobile": {
+        **dict.fromkeys(("storage_8bit", "int64", "float64", "cooperative_matrices"), False),
+        "style": Style.MOBILE,
+        "subgroup_size": 64,
+        "bindings": 16,
+        "binding_bytes": 2**27,
+        "offset_alignment": 256,
+        "shared_bytes": 16384,
+        "workgroup_size": 256,
+        "workgroup_count": 65535,
+    },
+    # What the specification guarantees.
+    "minimum": {
+        **dict.fromkeys(FEATURES, False),
+        "style": Style.DESKTOP,
+        "bindings": 4,
+        "binding_bytes": 2**27,
+        "offset_alignment": 256,
+        "shared_bytes": 16384,
+        "workgroup_size": 128,
+        "workgroup_count": 65535,
+    },
+}
+
+
+def checked_mask(profile: Any, limits: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """A named profile, with `limits` in place of its own."""
+    if profile is not None and profile not in tuple(PROFILES):
+        choices = ", ".join(map(repr, PROFILES))
+        raise TargetError(f"unknown Vulkan profile {profile!r}", f"The choices are {choices}.")
+    for name, value in limits.items():
+        if name in FEATURES:
+            if not isinstance(value, bool):
+                raise TargetError(f"{name}={value!r} is neither True nor False")
+        elif name not in LIMITS:
+            choices = ", ".join([*FEATURES, *LIMITS])
+            raise TargetError(f"unknown Vulkan limit {name!r}", f"The choices are {choices}.")
+        elif type(value) is not int or value < LIMITS[name]:
+            raise TargetError(f"{name}={value!r} is not an integer of at least {LIMITS[name]}")
+        elif (most := _POWERS_OF_TWO.get(name)) and most % value:
+            raise TargetError(f"{name}={value} is not a power of two up to {most}")
+    return tuple(sorted({**PROFILES.get(profile, {}), **limits}.items()))

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from dataclasses import replace
 from pathlib import Path
@@ -25,10 +26,12 @@ _HOST = Target.cpu(threads=2)
 #: Tile shapes and caches are data, so other machines' schedules run here, on our instructions.
 TARGETS = {
     "cpu": _HOST,
-    "vulkan": Target.vulkan(profile=os.environ.get("VULKAN_PROFILE")),
+    # With VULKAN_PROFILE set, the whole suite runs on that profile.
+    "vulkan": Target.vulkan(profile=os.environ.get("VULKAN_PROFILE"), float64=True),
     "desktop": Target.vulkan(profile="desktop", staging=True),
     "mobile": Target.vulkan(profile="mobile"),
     "minimum": Target.vulkan(profile="minimum"),
+    "minimum-with-float64": Target.vulkan(profile="minimum", float64=True),
     "avx512-tiles": replace(_HOST, vector_bytes=64, registers=32),
     "neon-tiles": replace(_HOST, vector_bytes=16, registers=32),
     "tiny-caches": replace(_HOST, l1_bytes=2048, l2_bytes=8192, threads=3),
@@ -48,14 +51,15 @@ def on(*names):
 
 
 on_both = on("cpu", "vulkan")
-on_each_instruction_set = on("cpu", "avx2", "baseline", "vulkan")
-on_all = on(*TARGETS)
+PROFILES = "desktop", "mobile", "minimum"
+on_each_instruction_set = on("cpu", "avx2", "baseline", "vulkan", "minimum-with-float64")
+on_all = on(*(name for name in TARGETS if name != "minimum-with-float64"))
+SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 
 
 def tool(name):
-    found = shutil.which(
-        name, path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    )
+    """The program itself: the script of its name starts Python first, at 50 times the cost."""
+    found = shutil.which(name, path=SPIRV_TOOLS / "bin")
     assert found, f"{name} is not installed"
     return found
 
@@ -104,6 +108,11 @@ def check(function, *args, target, precision=None, tolerance=0.0):
     actual = staged.compile(function, target=target, precision=precision)(*args)
     assert_same(actual, interpreted(function, *args, precision=precision), tolerance)
     return actual
+
+
+def shaders(compiled_function, *args):
+    lowered = compiled_function.lower(*args)
+    return lowered._backend.code(lowered._lowering.functions)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import staged
 from staged.ir import dtypes
 from tests.function_table import JAX, OURS, TABLE, TRACED_ONLY, differs_by_design, evaluate
-from tests.harness import assert_same
+from tests.harness import TARGETS, assert_same, on
 
 each_group = pytest.mark.parametrize("group", TABLE)
 # A failure names its expression, so shrinking would add little to its minutes of compiling.
@@ -110,8 +110,14 @@ def _value(framework, f, arrays):
 @example((0, 3), dtypes.FLOAT32, 0, False)
 def test_values(group, shape, dtype, seed, special):
     # A software driver compiles slowly, so it gets only the examples that have most to show.
-    targets = ["cpu", *["vulkan"] * special, *[None] * (group not in TRACED_ONLY)]
+    targets = ["cpu", *[TARGETS["vulkan"]] * special, *[None] * (group not in TRACED_ONLY)]
     compare(group, _value, draw_arrays(shape, dtype, seed, special), targets)
+
+
+@on("mobile", "minimum")
+@each_group
+def test_values_on_a_lesser_device(target, group):
+    compare(group, _value, draw_arrays((3, 17), np.float32, 0, special=True), [target])
 
 
 @pytest.mark.long
@@ -119,7 +125,7 @@ def test_values(group, shape, dtype, seed, special):
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
 def test_values_in_every_dtype(group, dtype):
     for shape in (3, 8), (2, 0):
-        compare(group, _value, draw_arrays(shape, dtype, 0), ["cpu", "vulkan"])
+        compare(group, _value, draw_arrays(shape, dtype, 0), ["cpu", TARGETS["vulkan"]])
 
 
 def _derivatives(framework, f, arrays):

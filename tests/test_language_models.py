@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import staged
-from tests.harness import ROOT, relative_error
+from tests.harness import ROOT, TARGETS, relative_error, shaders
 from tests.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
 
 REFERENCES = np.load(ROOT / "tests/data/text.npz")
@@ -21,6 +21,16 @@ def test_a_padded_batch(name, precision, bound, target):
     outputs = f(staged.freeze(model.params), *inputs[: len(model.example_inputs())])
     sample = outputs[..., SAMPLED_LOGITS if name == "gpt2" else slice(0, None, 4)]
     assert relative_error(sample, REFERENCES[name]) <= bound
+
+
+def test_gpt2_keeps_to_the_least_that_vulkan_guarantees():
+    """Its embedding is 154 MB, where a binding holds 128 MiB, and there is no int64."""
+    model, ids = staged.models.load("gpt2"), np.int64(padded_batch()[0])
+    f, params = staged.compile(model.apply, target=TARGETS["minimum"]), staged.freeze(model.params)
+    assert relative_error(f(params, ids)[..., SAMPLED_LOGITS], REFERENCES["gpt2"]) <= 5e-5
+    bindings = [shader.bindings for shader in shaders(f, params, ids)]
+    assert max(map(len, bindings)) == 4
+    assert max(len(binding.span) for its in bindings for binding in its) == 2**27
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])

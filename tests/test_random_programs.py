@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import staged
 import staged.numpy as snp
 from staged import nn
-from tests.harness import assert_same, check, interpreted, on, small_integers
+from tests.harness import PROFILES, assert_same, check, interpreted, on, small_integers
 
 SIZES = [1, 2, 3, 4, 5, 8, 9, 16]
 MOST_ELEMENTS = 6000
@@ -187,7 +187,7 @@ GROWS += ["update", "order", "branch", "loop", "scan", "attend"]
 STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", "conv"]
 
 
-@on("cpu", "vulkan", "neon-tiles", "desktop", "mobile", "minimum")
+@on("cpu", "vulkan", "neon-tiles", *PROFILES)
 @settings(max_examples=3 * settings.default.max_examples)
 @given(
     st.lists(st.sampled_from(SIZES[:-1]), min_size=1, max_size=4),

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import staged
 import staged.numpy as snp
 from staged import nn
+from staged.ir import dtypes
 from staged.lower import winograd
 from staged.lower.backends.cpu import CpuBackend
 from staged.lower.schedules import general
@@ -150,7 +151,7 @@ def test_reductions_over_any_axes(target, shape, axes, data):
     check(f, small_integers(*shape).astype(np.int32).astype(dtype), target=target)
 
 
-@on_both
+@on("cpu", "vulkan", "desktop", "minimum")
 @pytest.mark.parametrize("length", [16383, 16384, 16385, 20480, 1_000_003])
 def test_long_reductions_are_divided(target, length):
     x, y = small_integers(2, length), small_integers(length, 5)
@@ -233,7 +234,7 @@ ATTENTION = {
 }
 
 
-@on("cpu", "tiny-caches")
+@on("cpu", "tiny-caches", "desktop")
 @pytest.mark.parametrize("form", ATTENTION)
 @settings(max_examples=settings.default.max_examples // 5)
 @given(
@@ -297,8 +298,49 @@ def test_transposes_and_padded_rows(target, shape, order, dtype, before):
     check(f, x, small_integers(*x.transpose(order).shape, dtype=dtype), target=target)
 
 
-@on("cpu", "baseline")
+@on("cpu", "baseline", "desktop")
 @pytest.mark.parametrize("columns", [31, 64, 130, 300])
 def test_long_columns(target, columns):
     args = small_integers(2, 70), small_integers(70, columns)
     check(lambda v, w: (v @ w, w.max(0)), *args, target=target)
+
+
+def _keys(shape, dtype):
+    """With many ties, and for floats both zeros, both infinities and NaN."""
+    keys = small_integers(*shape).astype(np.int32).astype(dtype)
+    if dtypes.is_float(keys.dtype):
+        keys.flat[1::7], keys.flat[2::11], keys.flat[3::13] = np.nan, -0.0, np.inf
+        keys.flat[5::17] = -np.inf
+    return keys
+
+
+@on("cpu", "vulkan", "minimum")
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((70, 2), np.float32),
+        ((3, 5), bool),
+        ((2, 3, 9), np.float16),
+        ((33, 64), np.int8),
+        ((2, 257), dtypes.BFLOAT16),
+        ((1024,), np.uint64),
+        ((2, 1025), np.float32),
+    ],
+)
+def test_sorting(target, shape, dtype):
+    x = _keys(shape, dtype)
+    f = staged.compile(lambda x: (snp.argsort(x), snp.argsort(x, descending=True)), target=target)
+    ranks = np.unique(np.float64(x), return_inverse=True)[1].reshape(shape)
+    assert_same(f(x), tuple(np.int32(np.argsort(its, kind="stable")) for its in (ranks, -ranks)))
+    assert (len(f.lower(x).kernels) == 2) == (shape[-1] <= 1024)
+
+
+@on("cpu", "desktop")
+@pytest.mark.parametrize(("size", "count"), [(1025, 256), (5000, 1), (50257, 50), (1500, 257)])
+def test_the_top_of_a_long_row(target, size, count):
+    x = _keys((2, size), np.float32)
+    x[1] = -np.inf  # Which ties with the padding.
+    ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
+    order = np.int32(np.argsort(-ranks, kind="stable")[:, :count])
+    actual = staged.compile(lambda x: nn.top_k(x, count), target=target)(x)
+    assert_same(actual, (np.take_along_axis(x, order, 1), order))

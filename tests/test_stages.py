@@ -3,9 +3,7 @@
 import json
 import re
 import subprocess
-import sysconfig
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +17,7 @@ from staged.ir.verify import verify
 from staged.lower.kernel import verify_kernel
 from staged.lower.loops import verify_loops
 from staged.lower.spirv import grammar
-from tests.harness import assert_same, normal, on_both, run_python, tool
+from tests.harness import SPIRV_TOOLS, assert_same, normal, on_both, run_python, tool
 from tests.transformer import block, block_params
 
 
@@ -124,7 +122,7 @@ def test_printed_spirv_assembles():
 
 
 def test_spirv_numbers_match_the_khronos_grammar():
-    folder = Path(sysconfig.get_path("purelib"), "cmeel.prefix/include/spirv/unified1")
+    folder = SPIRV_TOOLS / "include/spirv/unified1"
     core = json.loads((folder / "spirv.core.grammar.json").read_text())
     glsl = json.loads((folder / "extinst.glsl.std.450.grammar.json").read_text())
     opcodes = {entry["opname"][2:]: entry["opcode"] for entry in core["instructions"]}

@@ -1,0 +1,193 @@
+"""Each of Vulkan's schedules is chosen where it should be, and is right. And tuning."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import staged
+import staged.numpy as snp
+from staged import Target, nn, tuning
+from staged.errors import InternalError
+from staged.ir import dtypes
+from staged.lower.schedules.gpu import choice
+from staged.vulkan_profile import VulkanProfile
+from tests.harness import TARGETS, assert_same, check, interpreted, normal, on, shaders
+from tests.harness import small_integers as integers
+
+
+def loops(function, *args, **options):
+    return staged.compile(function, **options).lower(*args).as_text("loops")
+
+
+def _with_infinity(x):
+    """It must meet no padding, which would make it NaN."""
+    x = np.abs(x) + 1
+    x.flat[-2] = np.inf
+    return x
+
+
+def _dense(w, x):
+    return nn.relu(x @ w + w[0])
+
+
+def _conv(w, x):
+    return nn.conv(x, w, stride=2, padding=1, groups=2) + 1
+
+
+PRODUCTS = {
+    "whole": (_dense, integers(64, 128), integers(128, 64), "float16"),
+    "ragged": (_dense, _with_infinity(integers(133, 67)), _with_infinity(integers(71, 133)), None),
+    "ragged halves": (_dense, integers(133, 35), integers(2, 37, 133), "float16"),
+    "one row": (_dense, integers(515, 13), integers(1, 515), "bfloat16"),
+    "shallow": (_dense, integers(3, 4), integers(19, 3), "float16"),
+    "convolution": (_conv, integers(18, 5, 3, 3), integers(2, 10, 9, 11), "float16"),
+    "integers": (_dense, integers(40, 9, dtype=np.int64), integers(7, 40, dtype=np.int64), None),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_every_candidate_tile(monkeypatch, name):
+    (function, w, x, precision), every, tried = PRODUCTS[name], choice.tiles, []
+
+    def next_untried(kernel, profile):
+        untried[:] = [tile for tile in every(kernel, profile) if tile not in tried]
+        tried.append(untried.pop(0))
+        return tried[-1:]
+
+    monkeypatch.setattr(choice, "tiles", next_untried)
+    untried = [None]
+    while untried:
+        check(function, staged.freeze(w), x, target=TARGETS["desktop"], precision=precision)
+    assert len(tried) >= 3
+
+
+@pytest.mark.parametrize("shape", [(16, 16, 16), (16, 8, 16), (8, 8, 32)])
+def test_cooperative_matrices_of_other_devices_are_valid(shape):
+    """Compiled and validated only. `test_every_candidate_tile` runs those that the driver has."""
+    target = replace(Target.vulkan(), profile=VulkanProfile(matrix_shape=shape))
+    for size in 100, 1024:
+        args = staged.freeze(normal(size, size)), normal(size, size)
+        found = shaders(staged.compile(_dense, target=target, precision="float16"), *args)
+        assert sum(shader.full_subgroups for shader in found) == 1
+        assert "matrix" not in loops(_dense, *args, target=target)
+
+
+@pytest.mark.parametrize(
+    ("profile", "rows", "expected"),
+    [
+        ("desktop", 256, "SharedTile"),
+        ("mobile", 256, "RegisterTile"),
+        ("desktop", 1, "SplitTile"),
+        ("mobile", 1, "SplitTile"),
+    ],
+)
+def test_the_tile_suits_the_device(profile, rows, expected):
+    f = staged.compile(snp.matmul, target=Target.vulkan(profile=profile))
+    lowered = f.lower(normal(rows, 256), staged.freeze(normal(256, 256)))
+    (launch,) = lowered._lowering.launches
+    assert type(choice.tiles(launch.kernel, lowered.target.profile)[0]).__name__ == expected
+
+
+@on("desktop", "minimum")
+@pytest.mark.parametrize("shape", [(3, 17), (9, 130), (2, 515), (1, 4099)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int64, np.uint8, bool])
+def test_teams_reduce_rows_and_columns(target, shape, dtype):
+    def f(x, columns):
+        rows = x.sum(1), x.max(1), x.min(1), snp.where(x == 4, -1, 1).prod(1)
+        return rows, x * x.max(1, keepdims=True), columns.sum(0), columns.min(0)
+
+    x = integers(*shape).astype(np.int32).astype(dtype)
+    if dtypes.is_float(x.dtype):
+        x[0] -= 9
+        x[1:2, -1] = np.nan
+    check(f, x, x.T.copy(), target=target)
+
+
+@pytest.mark.parametrize(("profile", "uses_subgroups"), [("desktop", True), ("minimum", False)])
+def test_a_long_row_is_reduced_by_subgroups(profile, uses_subgroups):
+    text = loops(nn.softmax, normal(4, 768), target=TARGETS[profile])
+    assert "barrier" in text and ("across_subgroup" in text) == uses_subgroups
+
+
+@on("vulkan", "minimum")
+@pytest.mark.parametrize(("channels", "width", "stride"), [(8, 13, 1), (6, 3, 1), (7, 18, 2)])
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_depthwise_convolution(target, channels, width, stride, precision):
+    def f(w, x):
+        return nn.relu(nn.conv(x, w, stride=stride, padding=1, groups=channels, layout="NHWC"))
+
+    args = staged.freeze(integers(3, 3, 1, channels)), integers(2, 5, width, channels)
+    check(f, *args, target=target, precision=precision)
+    if channels == 8 and precision is None:  # Four pixels take 3 by 6 inputs, and 9 weights.
+        assert loops(f, *args, target=target).count("float32x4 = b") == 27
+
+
+def test_attention_too_long_for_shared_memory_stays_apart():
+    for length, is_fused in (128, True), (2048, False):
+        x = np.zeros((1, length, 2, 64), np.float32)
+        f = staged.compile(nn.dot_product_attention, target=TARGETS["desktop"], precision="float16")
+        assert ("rows from start" in f.lower(x, x, x).as_text()) == is_fused
+
+
+# Tuning
+
+TUNED = Target.vulkan(tune=True)
+ARGS = staged.freeze(integers(24, 12)), integers(9, 24)
+
+
+@pytest.fixture
+def timings(monkeypatch, tmp_path):
+    """Really runs each candidate, and then declares the last one the fastest."""
+    real, found = tuning.time_candidates, []
+
+    def biased(*arguments):
+        found.append(real(*arguments))
+        return {**found[-1], list(found[-1])[-1]: 1e-12}
+
+    monkeypatch.setenv("STAGED_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "time_candidates", biased)
+    return found
+
+
+def test_tuning_remembers_its_winner_for_each_driver(device, timings, tmp_path):
+    def untuned_and_tuned(target):
+        return [loops(_dense, *ARGS, target=its) for its in (replace(target, tune=False), target)]
+
+    check(_dense, *ARGS, target=TUNED)
+    (path,) = (tmp_path / "tuning").iterdir()
+    entry = json.loads(path.read_text())
+    assert len(timings[0]) >= 4 and entry["winner"] == list(timings[0])[-1]
+    assert entry["driver"] == device.physical.profile.driver
+    untuned, tuned = untuned_and_tuned(TUNED)
+    assert untuned != tuned and len(timings) == 1
+    untuned_and_tuned(replace(TUNED, profile=replace(device.physical.profile, driver="newer")))
+    assert len(timings) == 2
+
+
+@pytest.mark.parametrize("contents", [b"", b"[]", b'{"winner": []}', b'{"winner": "?"}', b"\xff"])
+def test_a_damaged_entry_is_tuned_again(timings, tmp_path, contents):
+    loops(_dense, *ARGS, target=TUNED)
+    (path,) = (tmp_path / "tuning").iterdir()
+    path.write_bytes(contents)
+    for _ in range(2):
+        loops(_dense, *ARGS, target=TUNED)
+    assert len(timings) == 2
+
+
+def test_tuning_that_cannot_be_saved_only_warns(timings, tmp_path):
+    (tmp_path / "tuning").write_text("a file")
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        actual = staged.compile(_dense, target=TUNED, precision="float16")(*ARGS)
+    assert_same(actual, interpreted(_dense, *ARGS))
+
+
+def test_tuning_refuses_a_candidate_that_is_wrong(timings, monkeypatch):
+    def idle(writer):
+        writer.builder.tasks(1)
+
+    every = choice.tiles
+    monkeypatch.setattr(choice, "tiles", lambda *arguments: [every(*arguments)[0], idle])
+    with pytest.raises(InternalError, match="disagree"):
+        loops(_dense, *ARGS, target=TUNED)

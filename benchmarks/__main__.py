@@ -10,6 +10,7 @@ from pathlib import Path
 import staged
 from benchmarks import output
 from benchmarks.sections import SECTIONS, SHAPES
+from benchmarks.vulkan import driver
 
 _PACKAGES = ("llvmlite", "numpy", "onnxruntime", "openvino", "jax", "ncnn")
 
@@ -28,6 +29,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=list(SHAPES), default=list(SHAPES))
     parser.add_argument("--shapes", type=int, choices=[1, 2, 3], default=3, help="for each model")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--device", type=int, default=0, help="of `python -m staged devices`")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--out", type=Path, default=Path("docs/results"))
     parser.add_argument("--onnx", type=Path, default=Path("build/onnx"), help="the peers' models")
@@ -40,12 +42,14 @@ def main():
     for name in options.sections or SECTIONS:
         tables = SECTIONS[name](options)
         print(*map(output.markdown, tables), sep="\n\n", end="\n\n", flush=True)
-        results[name] = {
+        # Each Vulkan driver keeps its own results.
+        results[f"{name} on {driver(options)}" if name == "vulkan" else name] = {
             "command": f"python -m benchmarks {name} --rounds {options.rounds}",
             "machine": _machine(options.threads),
             "tables": tables,
         }
-        output.write(options.out, {its: results[its] for its in SECTIONS if its in results})
+        order = sorted(results, key=lambda title: (list(SECTIONS).index(title.split()[0]), title))
+        output.write(options.out, {title: results[title] for title in order})
 
 
 if __name__ == "__main__":

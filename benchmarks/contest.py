@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import optree
 
+TOLERANCES = {"float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2}
+#: The peers' narrow modes store every activation narrow, so they are held to less.
+PEER_TOLERANCE = 0.2
 _SECONDS_PER_ROUND = 0.15
 _PAUSE = 0.06  # Long enough for the last contender's threads to stop spinning.
 _SAMPLED = 200_000

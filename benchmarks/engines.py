@@ -1,8 +1,6 @@
 """Each engine's way to run a model. Every function here is a `Contender.build`."""
 
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
@@ -78,20 +76,6 @@ def with_openvino(name, shape, folder, threads, precision):
         settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
         request = core.compile_model(model, "CPU", settings).create_infer_request()
         return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
-
-    return start
-
-
-def with_ncnn(name, shape, threads, float16_storage):
-    from benchmarks.ncnn_resnet import ncnn_runner
-
-    params = staged.models.load(name).params
-    x = np.ascontiguousarray(*model_inputs(name, shape))  # ncnn ignores an array's strides.
-
-    def start():
-        with tempfile.TemporaryDirectory() as folder:
-            run, _ = ncnn_runner(params, Path(folder), threads, float16_storage)
-        return lambda: run(x)
 
     return start
 

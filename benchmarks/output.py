@@ -49,7 +49,9 @@ def write(folder, results):
     (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     parts = ["# Results\n\nWritten by the benchmark suite."]
     for name, section in results.items():
-        parts.append(f"## {name.capitalize()}\n\n`{section['command']}` on {section['machine']}.")
+        parts.append(
+            f"## {name[0].upper() + name[1:]}\n\n`{section['command']}` on {section['machine']}."
+        )
         parts += ["![The first table as a chart](models.svg)"] * (name == "models")
         parts += map(markdown, section["tables"])
     (folder / "README.md").write_text("\n\n".join(parts) + "\n")

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import staged
 from benchmarks import engines, output, pieces
-from benchmarks.contest import Contender, contest
+from benchmarks.contest import PEER_TOLERANCE, TOLERANCES, Contender, contest
+from benchmarks.vulkan import vulkan
 from staged import host
 from staged.program import Launch, Space
 
@@ -22,9 +23,6 @@ SHAPES = {
     "gpt2": [(1, 64), (3, 45), (8, 64)],
     "detr": [(1, 3, 480, 640), (3, 3, 200, 312), (8, 3, 224, 224)],
 }
-TOLERANCES = {"float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2}
-#: The peers' narrow modes store every activation narrow, so they are held to less.
-PEER_TOLERANCE = 0.2
 #: (rows, depth, columns), from the transformers.
 MATMULS = [
     (128, 768, 768), (128, 768, 3072), (128, 3072, 768), (45, 384, 1536), (64, 768, 50257),
@@ -278,33 +276,6 @@ def memory(options):
             ratios.append(lowering.program.arena_bytes / _largest_live_set(lowering))
         rows.append({**row, "Arena over the largest live set, at worst": max(ratios)})
     return [rows]
-
-
-def vulkan(options):
-    name, count = "resnet50", options.threads
-    shape = SHAPES[name][0]
-    contenders = {
-        "staged float32": _ours(name, shape, "float32", count, "vulkan"),
-        "staged float16": _ours(name, shape, "float16", count, "vulkan"),
-        "ncnn float32": Contender(engines.with_ncnn, (name, shape, count, False), count),
-        "ncnn float16": Contender(
-            engines.with_ncnn, (name, shape, count, True), count, PEER_TOLERANCE
-        ),
-    }
-    found = contest(contenders, options.rounds)
-    peer = min(result.seconds for engine, result in found.items() if engine.startswith("ncnn"))
-    device = staged.compile(lambda: 0, target="vulkan").lower().target
-    return [
-        [
-            {
-                f"ResNet-50 on {device}": engine,
-                "ms": result.seconds * 1e3,
-                "Over the faster ncnn": result.seconds / peer,
-                "Cold start, s": result.cold_start,
-            }
-            for engine, result in found.items()
-        ]
-    ]
 
 
 SECTIONS = {

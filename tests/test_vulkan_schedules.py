@@ -12,7 +12,7 @@ from staged import Target, nn, tuning
 from staged.errors import InternalError
 from staged.ir import dtypes
 from staged.lower.schedules.gpu import choice
-from staged.vulkan_profile import VulkanProfile
+from staged.vulkan_profile import Style, VulkanProfile
 from tests.harness import TARGETS, assert_same, check, interpreted, normal, on, shaders
 from tests.harness import small_integers as integers
 
@@ -52,7 +52,8 @@ def test_every_candidate_tile(monkeypatch, name):
     (function, w, x, precision), every, tried = PRODUCTS[name], choice.tiles, []
 
     def next_untried(kernel, profile):
-        untried[:] = [tile for tile in every(kernel, profile) if tile not in tried]
+        offered = [tile for style in Style for tile in every(kernel, replace(profile, style=style))]
+        untried[:] = [tile for tile in dict.fromkeys(offered) if tile not in tried]
         tried.append(untried.pop(0))
         return tried[-1:]
 

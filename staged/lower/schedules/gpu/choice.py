@@ -45,40 +45,58 @@ def _likes_teams(profile: VulkanProfile) -> bool:
 
 def tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     """The ways to run a product on this device. The first is the likeliest to be fastest."""
-    (batch, rows, columns), (total,) = (axis.size for axis in kernel.axes), kernel.reductions
-    results, quads = batch * rows * columns, ceil_div(volume(total.bound), LANES)
-    is_software = profile.style is Style.SOFTWARE
-    heights = (8, 4, 2) if is_software or results >= 64 * _BUSY else (4, 8, 2)
-    heights = (4, 2, 8) if profile.style is Style.MOBILE else heights
-    registers: list[Schedule] = [RegisterTile(min(height, rows)) for height in heights]
-    if not _has_teams(profile):
-        return list(dict.fromkeys(registers))
+    _, rows, columns = (axis.size for axis in kernel.axes)
+    registers, split, shared = (
+        kind(kernel, profile) for kind in (_register_tiles, _split_tiles, _shared_tiles)
+    )
+    if _likes_teams(profile) and split and (rows <= _FEW_ROWS or volume(kernel.axes) < _BUSY):
+        ranked = split + registers + shared
+    elif profile.style is Style.DESKTOP and min(rows, columns) >= 16:
+        ranked = shared + registers + split[:1]
+    else:
+        ranked = registers + shared + split[:1]
+    return list(dict.fromkeys(ranked))
 
-    teams = (size for size in (64, 16, 4) if size <= quads // 2)
-    split: list[Schedule] = [
-        SplitTile(min(rows, _FEW_ROWS), size, profile.subgroup_operations) for size in teams
+
+def _register_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+    assert kernel.panel is not None
+    rows, panels = kernel.axes[1].size, ceil_div(kernel.axes[2].size, kernel.panel.width)
+    is_large = profile.style is Style.DESKTOP and volume(kernel.axes) >= 64 * _BUSY
+    heights = (8, 4, 2) if is_large or profile.style is Style.SOFTWARE else (4, 8, 2)
+    alone: list[Schedule] = [RegisterTile(min(height, rows)) for height in heights]
+    abreast = profile.subgroup_size * (1 if panels % (2 * profile.subgroup_size) else 2)
+    if abreast > profile.workgroup_size or -panels % abreast > panels // 3:
+        return alone
+    if profile.style is not Style.SOFTWARE:
+        return [*alone, RegisterTile(min(8, rows), abreast)]
+    # Lavapipe loads the right operand lane by lane, so a tall tile wins even though it spills.
+    return [*(RegisterTile(min(height, rows), abreast) for height in (16, 32)), *alone[:2]]
+
+
+def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+    rows, quads = kernel.axes[1].size, ceil_div(volume(kernel.reductions[0].bound), LANES)
+    return [
+        SplitTile(min(rows, _FEW_ROWS), team, profile.subgroup_operations)
+        for team in (WORKGROUP, 16, 4)
+        if _has_teams(profile) and 2 * team <= quads
     ]
-    shared: list[SharedTile | CooperativeTile] = []
-    order = 1 if results >= 32 * _BUSY and min(rows, columns) >= 64 else -1
+
+
+def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+    (_, rows, columns), (total,) = (axis.size for axis in kernel.axes), kernel.reductions
+    # Each pair has the larger tile first, which needs a large product to fill the device.
+    order = 1 if volume(kernel.axes) >= 32 * _BUSY and min(rows, columns) >= 64 else -1
+    found: list[SharedTile | CooperativeTile] = []
     if profile.cooperative_matrices and all(map(_is_float16, total.args[0].args)):
         shape, size = profile.matrix_shape, profile.subgroup_size
-        shared += [CooperativeTile(shape, size, repeats) for repeats in (2, 1)[::order]]
-    shared += [SharedTile(8, 16, 8, 1), SharedTile(8, 8, 4, 1)][::order]
-    shared.append(SharedTile(16, 16, 8, 2))
-    fitting: list[Schedule] = [
+        found += [CooperativeTile(shape, size, repeats) for repeats in (2, 1)[::order]]
+    found += [SharedTile(8, 16, 8, 1), SharedTile(8, 8, 4, 1)][::order]
+    return [
         tile
-        for tile in shared
+        for tile in (*found, SharedTile(16, 16, 8, 2))
         if rows > _FEW_ROWS and tile.workgroup <= profile.workgroup_size
         if tile.shared_bytes(total.dtype) <= profile.shared_bytes
     ]
-
-    if not is_software and (rows <= _FEW_ROWS or results < _BUSY) and split:
-        ranked = split + registers + fitting
-    elif profile.style is Style.DESKTOP and min(rows, columns) >= 16:
-        ranked = fitting + registers + split[:1]
-    else:
-        ranked = registers + fitting + split[:1]
-    return list(dict.fromkeys(ranked))
 
 
 def _is_float16(operand: Expr) -> bool:

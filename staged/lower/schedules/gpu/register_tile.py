@@ -13,11 +13,12 @@ from staged.lower.schedules.gpu.team import WORKGROUP, Team
 
 
 class _Tiling:
-    """Tiles of one panel and at most `most_rows` rows."""
+    """Tiles of one panel and at most `most_rows` rows. The panels are made up to `multiple`."""
 
-    def __init__(self, writer: Writer, most_rows: int) -> None:
+    def __init__(self, writer: Writer, most_rows: int, multiple: int = 1) -> None:
         self._writer, self.product = writer, (product := Contraction(writer))
-        self._grid = product.batch.size, ceil_div(product.rows.size, most_rows), product.panels
+        panels = ceil_div(product.panels, multiple) * multiple
+        self._grid = product.batch.size, ceil_div(product.rows.size, most_rows), panels
         self._rows, self._vectors = (
             ceil_div(product.rows.size, self._grid[1]),
             product.panel // LANES,
@@ -49,10 +50,18 @@ class RegisterTile:
     """One invocation for each tile."""
 
     rows: int
+    #: If set, a workgroup is this many panels of the same rows. The driver can then see that the
+    #: left operand is uniform, and loads it once for a whole subgroup.
+    abreast: int = 0
 
     def __call__(self, writer: Writer) -> None:
-        builder, tiling = writer.builder, _Tiling(writer, self.rows)
-        product, tile = tiling.product, builder.tasks(tiling.count)
+        builder, tiling = writer.builder, _Tiling(writer, self.rows, self.abreast or 1)
+        product = tiling.product
+        if self.abreast:
+            group = builder.workgroups(tiling.count // self.abreast, self.abreast)
+            tile = group * self.abreast + builder.member
+        else:
+            tile = builder.tasks(tiling.count)
         whole, left_over = divmod(product.run.size, LANES)
 
         def segment(number: Index, sums: list[Value]) -> list[Value]:

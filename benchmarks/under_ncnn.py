@@ -1,6 +1,8 @@
-"""The bundled ResNet-50 in ncnn's format, with batch norm folded as its tools do."""
+"""ResNet-50, with batch norm folded as its tools do, and a matmul, on ncnn's Vulkan back end."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -10,7 +12,8 @@ def _folded(layer):
     return layer["filters"] * gain[:, None, None, None], layer["bias"] - layer["mean"] * gain
 
 
-def _build(params, graph):
+def resnet(params):
+    graph = _NcnnGraph()
     x = graph.max_pool(graph.conv("input", *_folded(params["stem"]), stride=2, relu=True))
     for depth, stage in enumerate(params["stages"]):
         for position, block in enumerate(stage):
@@ -21,7 +24,20 @@ def _build(params, graph):
             x = graph.conv(x, *_folded(block["reduce"]), 1, relu=True)
             x = graph.conv(x, *_folded(block["spatial"]), stride, relu=True)
             x = graph.add_relu(graph.conv(x, *_folded(block["expand"]), 1, relu=False), shortcut)
-    return graph.classify(x, params["classifier"]["weight"], params["classifier"]["bias"])
+    graph.classify(x, params["classifier"]["weight"], params["classifier"]["bias"])
+    return graph
+
+
+def matmul(weight, layer):
+    """By either of the two layers that can do it."""
+    graph, (depth, columns) = _NcnnGraph(), weight.shape
+    graph.weights += [bytes(4), weight.T.tobytes()]
+    settings = {
+        "Gemm": f"3=1 5=1 6=1 8={columns} 9={depth} 10=-1",
+        "InnerProduct": f"0={columns} 2={weight.size}",
+    }
+    graph.layer(layer, ["input"], settings[layer])
+    return graph
 
 
 class _NcnnGraph:
@@ -59,29 +75,31 @@ class _NcnnGraph:
         return self.weighted("InnerProduct", pooled, f"1=1 2={weight.size}", weight, bias)
 
 
-def ncnn_runner(params, folder, threads, float16_storage):
+def ncnn_runner(graph, device_name, threads, float16_storage):
     import ncnn
 
-    if not ncnn.get_gpu_count():
-        raise RuntimeError("ncnn found no Vulkan device, and would run on the CPU")
-    graph = _NcnnGraph()
-    output = _build(params, graph)
-    structure, weights = folder / "resnet50.param", folder / "resnet50.bin"
+    names = [ncnn.get_gpu_info(at).device_name() for at in range(ncnn.get_gpu_count())]
+    if device_name not in names:
+        raise RuntimeError(f"ncnn did not find {device_name}, and would run on the CPU")
+    folder = tempfile.TemporaryDirectory()
+    structure, weights = (Path(folder.name, name) for name in ("model.param", "model.bin"))
     structure.write_text(
         "\n".join(["7767517", f"{len(graph.lines)} {graph.blobs}", *graph.lines, ""])
     )
     weights.write_bytes(b"".join(graph.weights))
 
     net = ncnn.Net()
+    net.set_vulkan_device(names.index(device_name))
     net.opt.use_vulkan_compute, net.opt.num_threads = True, threads
     net.opt.use_fp16_storage = net.opt.use_fp16_packed = float16_storage
     net.opt.use_fp16_arithmetic = False
     if net.load_param(os.fspath(structure)) or net.load_model(os.fspath(weights)):
         raise RuntimeError("ncnn could not load the model")
+    folder.cleanup()
 
     def run(x):
         with net.create_extractor() as extractor:
-            extractor.input("input", ncnn.Mat(x[0]).clone())
-            return np.array(extractor.extract(output)[1])[None]
+            extractor.input("input", ncnn.Mat(x).clone())
+            return np.array(extractor.extract(f"t{graph.blobs - 1}")[1])
 
-    return run, ncnn.get_gpu_info(ncnn.get_default_gpu_index()).device_name()
+    return run

@@ -18,7 +18,8 @@ def _evaluate(x: NDArray, descending: bool) -> NDArray:
     x = x.astype(dtypes.accumulator(x.dtype))
     if not descending:
         return np.argsort(x, kind="stable").astype(np.int32)
-    return np.flip(x.shape[-1] - 1 - _evaluate(np.flip(x, -1), descending=False), -1)
+    backwards = _evaluate(x[..., ::-1], descending=False)[..., ::-1]
+    return np.asarray(x.shape[-1] - 1 - backwards)
 
 
 def _index(element: Element, x: Operand, descending: bool) -> scalar.Expr:

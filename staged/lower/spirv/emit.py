@@ -218,7 +218,11 @@ class ShaderWriter:
         if op.name in _DIRECT:
             return self._op(_DIRECT[op.name], type, *args)
         if op.name in _EXTENDED:
-            return self._op("ExtInst", type, self._glsl, named("GLSL", _EXTENDED[op.name]), *args)
+            result = self._op("ExtInst", type, self._glsl, named("GLSL", _EXTENDED[op.name]), *args)
+            if op.name == "fma" and any(arg.constant is not None for arg in op.args):
+                # Or a driver may regroup a series. A product's sums may be in any order.
+                self.module.decorate(result, "NoContraction")
+            return result
         match op.name:
             case "convert":
                 return self._convert(args[0], dtype, op.result.dtype, op.result.lanes)

@@ -11,6 +11,7 @@ from pathlib import Path
 import staged
 from benchmarks import engines, output, pieces
 from benchmarks.contest import PEER_TOLERANCE, TOLERANCES, Contender, contest
+from benchmarks.hexagon import hexagon
 from benchmarks.vulkan import vulkan
 from staged import host
 from staged.program import Launch, Space
@@ -290,5 +291,6 @@ SECTIONS = {
         guard,
         calibration,
         vulkan,
+        hexagon,
     )
 }

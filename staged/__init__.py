@@ -1,4 +1,4 @@
-"""staged: a tracing compiler for array programs, with mixed precision, for CPUs and Vulkan GPUs.
+"""staged: a tracing compiler for array programs, with mixed precision, for CPUs, GPUs and DSPs.
 
 The public interface is what `__all__` lists here and in the modules that it names. Every other
 module is internal.
@@ -6,6 +6,7 @@ module is internal.
 
 from staged import errors, models, nn, numpy, stages
 from staged.api import compile, mixed_precision
+from staged.exporting import export
 from staged.frozen import freeze
 from staged.inventory import devices
 from staged.precision.policy import Policy
@@ -29,6 +30,7 @@ __all__ = [
     "cond",
     "devices",
     "errors",
+    "export",
     "fori_loop",
     "freeze",
     "full_precision",

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], contents: str | bytes) -> None:
-    final = Path(os.path.realpath(path))
-    partial = final.with_name(f".{uuid.uuid4().hex}.partial")
+    write_together({Path(path): contents.encode() if isinstance(contents, str) else contents})
+
+
+def write_together(files: Mapping[Path, bytes | memoryview]) -> None:
+    """None is replaced until all are written. They are then renamed in their order."""
+    finals = {path: Path(os.path.realpath(path)) for path in files}
+    partials = {path: finals[path].with_name(f".{uuid.uuid4().hex}.partial") for path in files}
     try:
-        partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        partial.replace(final)
+        for path, contents in files.items():
+            if finals[path].is_dir():
+                raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+            partials[path].write_bytes(contents)
+        for path in files:
+            partials[path].replace(finals[path])
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        if partial.exists():
+        for partial in filter(Path.exists, partials.values()):
             partial.unlink()

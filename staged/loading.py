@@ -19,10 +19,11 @@ from staged.lower.pipeline import Lowering
 from staged.numpy._promotion import number_as
 from staged.program import NativeCode, Program, Shader
 from staged.resident import DeviceArray
-from staged.runtime import Executable, Runner, Stopwatch, upload
+from staged.runtime import Executable, Runner, Stopwatch, Storage, upload
 from staged.runtime.cpu.executable import CpuExecutable
+from staged.runtime.hexagon.executable import HexagonExecutable
 from staged.runtime.vulkan.executable import VulkanExecutable
-from staged.target import CpuTarget, Target, VulkanTarget
+from staged.target import CpuTarget, HexagonTarget, Target, VulkanTarget
 from staged.weights import OutOfRange, prepare_weights
 
 
@@ -35,8 +36,8 @@ class Loaded:
         backend: Backend,
         target: Target,
     ) -> None:
-        self._capture, self._lowering, self._donations = capture, lowering, donations
-        self._target = target
+        self._capture, self.lowering, self._donations = capture, lowering, donations
+        self.target = target
         self.code = backend.code(lowering.functions)
         self._feeds = [(capture.feeds[var].leaf, var.type.dtype) for var in lowering.arguments]
         self._frozen_leaves = capture.frozen_leaves
@@ -67,7 +68,7 @@ class Loaded:
         runner.timed(self._arrays(leaves), copies, stopwatch)
 
     def _checked(self, results: list[Any], overwritten: bool) -> list[Any]:
-        guarding = self._lowering.guarding
+        guarding = self.lowering.guarding
         if guarding.status is not None and np.count_nonzero(status := results.pop()):
             raise OutOfRange(guarding.alarms(status), in_weights=False, overwritten=overwritten)
         return results
@@ -84,25 +85,33 @@ class Loaded:
             slot = slot.following(leaves[position])
         if slot.runner is None:
             with self._lock:
-                slot.runner = slot.runner or self._bind([*leaves, self._capture.closed_over])
+                slot.runner = slot.runner or self._bind(leaves)
         return slot.runner
 
-    def _bind(self, leaves: list[Any]) -> Runner:
-        lowering = self._lowering
+    def _bind(self, leaves: Sequence[Any]) -> Runner:
+        lowering = self.lowering
         if self._executable is None:
-            self._executable = _executable(lowering.program, self.code, self._target)
-        arrays = [input_array(self._capture, leaves, var) for var in lowering.prepare.inputs]
-        feeds = [self._capture.feeds[var] for var in lowering.prepare.inputs]
-        names = [f"{leaves[position]._token}/{within}" for position, within in feeds]
-        return self._executable.bind(
-            prepare_weights(lowering.prepare, arrays, names, self._executable)
-        )
+            self._executable = _executable(lowering.program, self.code, self.target)
+        return self._executable.bind(weights_for(self._capture, lowering, leaves, self._executable))
+
+
+def weights_for(
+    capture: Capture, lowering: Lowering, leaves: Sequence[Any], storage: Storage
+) -> list[Any]:
+    """From the frozen trees among a call's leaves. Raises `OutOfRange` if one does not fit."""
+    leaves = [*leaves, capture.closed_over]
+    arrays = [input_array(capture, leaves, var) for var in lowering.prepare.inputs]
+    feeds = [capture.feeds[var] for var in lowering.prepare.inputs]
+    names = [f"{leaves[position]._token}/{within}" for position, within in feeds]
+    return prepare_weights(lowering.prepare, arrays, names, storage)
 
 
 def _executable(
     program: Program, code: NativeCode | Sequence[Shader], target: Target
 ) -> Executable:
     if isinstance(code, NativeCode):
+        if isinstance(target, HexagonTarget):
+            return HexagonExecutable(program, code, target)
         assert isinstance(target, CpuTarget)
         return CpuExecutable(program, code, target)
     assert isinstance(target, VulkanTarget)

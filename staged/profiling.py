@@ -87,7 +87,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     leaves = [np.asarray(x) if isinstance(x, DeviceArray) else x for x in arguments.leaves]
     compiled = function._compile_once(arguments)
     compiled._run(leaves)  # Packs the weights, and lets the guard settle.
-    lowered, loaded = compiled._current
+    _, loaded = compiled._current
 
     runs: list[dict[int, float]] = []
     counts: Counter[int] = Counter()
@@ -101,7 +101,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         runs.append(defaultdict(float))
         loaded.timed(leaves, record)
 
-    lowering = lowered._lowering
+    lowering = loaded.lowering
     kernels: dict[int, KernelProfile] = {}
     steps = [(at, s.kernel) for at, s in enumerate(lowering.program.steps) if isinstance(s, Launch)]
     for (at, number), fused in zip(steps, lowering.launches, strict=True):
@@ -115,4 +115,4 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
                 flops=so_far.flops + counts[at] * fused.kernel.flops,
                 nbytes=so_far.nbytes + counts[at] * fused.kernel.nbytes,
             )
-    return Profile(str(lowered.target), tuple(sorted(kernels.values(), key=lambda k: -k.seconds)))
+    return Profile(str(loaded.target), tuple(sorted(kernels.values(), key=lambda k: -k.seconds)))

@@ -21,8 +21,9 @@ from staged.passes.pipeline import PASSES
 from staged.precision.guard import Guard
 from staged.precision.narrowing import Narrowing
 from staged.precision.widening import Offence, Widening, offences, range_error
+from staged.runtime.hexagon.emulator import as_emulated
 from staged.runtime.vulkan.system import find_device
-from staged.target import Target, VulkanTarget
+from staged.target import HexagonTarget, Target, VulkanTarget
 from staged.tuning import tuner_for
 from staged.vulkan_profile import VulkanProfile
 from staged.weights import OutOfRange
@@ -123,8 +124,14 @@ class Lowered:
         return Compiled(self)
 
     def _load(self) -> Loaded:
-        capture = self._traced._capture
-        return Loaded(capture, self._lowering, self._donations, self._backend, self._target)
+        capture, lowering, backend = self._traced._capture, self._lowering, self._backend
+        target = (
+            as_emulated(self._target) if isinstance(self._target, HexagonTarget) else self._target
+        )
+        if target != self._target:
+            backend = backend_for(target)
+            lowering = lower(self._graph, capture.frozen, self._donations, backend)
+        return Loaded(capture, lowering, self._donations, backend, target)
 
     def __repr__(self) -> str:
         return self.as_text()

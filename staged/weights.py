@@ -14,7 +14,7 @@ from staged.ir.graph import Graph, Node, Var
 from staged.ir.interpreter import interpret
 from staged.ir.literal import Literal
 from staged.ops.guard import Alarm, check_watch, watch
-from staged.runtime import Executable
+from staged.runtime import Storage
 
 _resident: weakref.WeakValueDictionary[tuple[Hashable, bytes], Any] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -32,26 +32,26 @@ class OutOfRange(Exception):
 
 
 def prepare_weights(
-    prepare: Graph, inputs: Sequence[NDArray], names: Sequence[str], executable: Executable
+    prepare: Graph, inputs: Sequence[NDArray], names: Sequence[str], storage: Storage
 ) -> list[Any]:
     """The graph's results, resident on the device. `names` identify the inputs' values for good."""
-    keys = [(executable.memory, digest) for digest in _digests(prepare, names)]
+    keys = [(storage.memory, digest) for digest in _digests(prepare, names)]
     with _lock:
         found = {key: weight for key in keys if (weight := _resident.get(key)) is not None}
-    if executable.reads_arrays:  # A large table that needs no packing is read in its snapshot.
+    if storage.reads_arrays:  # A large table that needs no packing is read in its snapshot.
         tables = {v: x for v, x in zip(prepare.inputs, inputs, strict=True) if x.nbytes >= _TABLE}
         found.update(
             (k, tables[v]) for k, v in zip(keys, prepare.outputs, strict=True) if v in tables
         )
     missing = {key: var for key, var in zip(keys, prepare.outputs, strict=True) if key not in found}
-    buffers = executable.allocate([var.type for var in missing.values()])
+    buffers = storage.allocate([var.type for var in missing.values()])
     unwritten = dict(zip(missing.values(), buffers, strict=True))
     alarms: list[Alarm] = []
 
     def keep(variables: Sequence[Var], arrays: Sequence[NDArray]) -> None:
         for var, array in zip(variables, arrays, strict=True):
             if var in unwritten:
-                executable.write(unwritten.pop(var), array)
+                storage.write(unwritten.pop(var), array)
 
     def inspect(node: Node, results: list[NDArray]) -> None:
         """Each weight is written as soon as it exists, so that few are held twice."""

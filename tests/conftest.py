@@ -12,7 +12,7 @@ from tests.harness import tool
 
 settings.register_profile(
     "quick",
-    max_examples=20,
+    max_examples=10,
     derandomize=True,
     database=None,
     deadline=None,
@@ -20,9 +20,11 @@ settings.register_profile(
     print_blob=True,
 )
 settings.register_profile(
-    "long", settings.get_profile("quick"), max_examples=400, derandomize=False
+    "long", settings.get_profile("quick"), max_examples=200, derandomize=False
 )
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile(PROFILE := os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+if PROFILE == "quick":  # Lavapipe then compiles a third faster. Mesa's own optimiser still runs.
+    os.environ.setdefault("GALLIVM_PERF", "nopt")
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from staged.ir import dtypes
 from staged.ir.interpreter import interpret
 from staged.loading import input_array
 from staged.precision.narrowing import Narrowing
+from staged.target import HvxFloats
 
 ROOT = Path(__file__).parent.parent
 _HOST = Target.cpu(threads=2)
@@ -32,6 +33,9 @@ TARGETS = {
     "mobile": Target.vulkan(profile="mobile"),
     "minimum": Target.vulkan(profile="minimum"),
     "minimum-with-float64": Target.vulkan(profile="minimum", float64=True),
+    # IEEE, so that an emulator which has HVX float gives exact results too.
+    "hexagon": Target.hexagon(hvx="ieee"),
+    "hvx-scalarised": replace(Target.hexagon(hvx="ieee"), floats=HvxFloats.SCALARISED),
     "avx512-tiles": replace(_HOST, vector_bytes=64, registers=32),
     "neon-tiles": replace(_HOST, vector_bytes=16, registers=32),
     "tiny-caches": replace(_HOST, l1_bytes=2048, l2_bytes=8192, threads=3),
@@ -45,15 +49,19 @@ if host.processor()[0] == "x86_64":
         TARGETS["avx2"] = Target.cpu(features="avx2", threads=2)
 
 
-def on(*names):
-    chosen = [name for name in names if name in TARGETS]
-    return pytest.mark.parametrize("target", [TARGETS[name] for name in chosen], ids=chosen)
+def on(*names, long=()):
+    """CI has no time for those in `long`."""
+    marks = {name: [pytest.mark.long] * (name in long) for name in (*names, *long)}
+    chosen = [pytest.param(TARGETS[n], id=n, marks=marks[n]) for n in marks if n in TARGETS]
+    return pytest.mark.parametrize("target", chosen)
 
 
-on_both = on("cpu", "vulkan")
 PROFILES = "desktop", "mobile", "minimum"
-on_each_instruction_set = on("cpu", "avx2", "baseline", "vulkan", "minimum-with-float64")
-on_all = on(*(name for name in TARGETS if name != "minimum-with-float64"))
+on_each_target = on("cpu", "vulkan", "hexagon")
+on_each_instruction_set = on(
+    "cpu", "avx2", "baseline", "vulkan", "minimum-with-float64", "hexagon", "hvx-scalarised"
+)
+on_all = on(*(name for name in TARGETS if name != "minimum-with-float64"), long=PROFILES[:2])
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 
 

@@ -14,12 +14,12 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged import weights
-from tests.harness import assert_same, normal, on_both, small_integers
+from tests.harness import assert_same, normal, on_each_target, small_integers
 
 Pair = collections.namedtuple("Pair", "left right")
 
 
-@on_both
+@on_each_target
 def test_pytrees_go_in_and_come_out(target):
     @staged.compile(target=target)
     def f(tree, *rest, mode, scale=2):
@@ -41,7 +41,7 @@ class _DlpackOnly:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@on_both
+@on_each_target
 @pytest.mark.filterwarnings("ignore:the matrix subclass")
 def test_any_array_works_as_it_is(target):
     f, x = staged.compile(lambda x: x @ x + x, target=target), small_integers(6, 6)
@@ -54,7 +54,7 @@ def test_any_array_works_as_it_is(target):
     assert f.cache_info().misses == 1
 
 
-@on_both
+@on_each_target
 def test_results_are_fresh_arrays(target):
     x, constant = normal(4), normal(4, seed=1)
     f = staged.compile(lambda x: (x, x, y := x + 1, y, constant), target=target)
@@ -66,7 +66,7 @@ def test_results_are_fresh_arrays(target):
     assert not np.any(first)
 
 
-@on_both
+@on_each_target
 def test_empty_arrays_and_functions(target):
     empty = np.zeros((4, 0), np.float32)
     f = staged.compile(lambda a, b: (a @ b, b @ a, a + 1), target=target)
@@ -74,7 +74,7 @@ def test_empty_arrays_and_functions(target):
     assert staged.compile(lambda: None, target=target)() is None
 
 
-@on_both
+@on_each_target
 def test_python_numbers_are_traced_and_weak(target):
     f, x = staged.compile(lambda x, s: x * s, target=target), np.float16([1, 3])
     assert_same([f(x, 0.1), f(x, 0.2), f(x, np.float64(3))], [x * 0.1, x * 0.2, x * 3])
@@ -132,7 +132,7 @@ def test_instances_that_share_a_compiled_method_get_their_own_results():
     assert alive() is None
 
 
-@on_both
+@on_each_target
 def test_plain_arrays_are_read_at_each_call_and_closed_over_ones_once(target):
     x, w, closed = small_integers(8, 8), small_integers(8, 8, seed=1), small_integers(8, 8, seed=2)
     f, original = staged.compile(lambda x, w: x @ w @ closed, target=target), closed.copy()
@@ -161,7 +161,7 @@ def dense_params(seed):
     return {"w": small_integers(8, 20, seed=seed), "b": normal(20), "gain": seed + 1.0}
 
 
-@on_both
+@on_each_target
 def test_frozen_weights_are_a_snapshot_and_share_compiled_code(target):
     f, x = staged.compile(dense, target=target), small_integers(5, 8)
     trees = [dense_params(seed) for seed in range(2)]
@@ -191,7 +191,7 @@ def test_a_snapshot_reads_like_its_tree_and_cannot_be_changed():
         frozen["w"].flags.writeable = True
 
 
-@on_both
+@on_each_target
 def test_prepared_weights_are_shared_and_freed_with_the_snapshot(target):
     gc.collect()
     before = set(weights._resident)
@@ -204,7 +204,7 @@ def test_prepared_weights_are_shared_and_freed_with_the_snapshot(target):
     assert not set(weights._resident) - before
 
 
-@on_both
+@on_each_target
 def test_concurrent_calls_compile_once_and_get_their_own_results(target):
     f, w = staged.compile(lambda w, x: x @ w @ w, target=target), small_integers(96, 96)
     frozen, inputs = staged.freeze(w), [small_integers(64, 96, seed=seed) for seed in range(48)]

@@ -8,7 +8,7 @@ import staged
 from benchmarks.under_jax import models_under_jax
 from staged.errors import ArgumentError
 from staged.models import ssd
-from tests.harness import ROOT, assert_same, on_both, relative_error
+from tests.harness import ROOT, assert_same, on_each_target, relative_error
 from tests.resnet_inputs import INPUTS
 from tests.text_inputs import t5_batch
 
@@ -82,7 +82,7 @@ def test_ssd(target, precision):
     assert found[3].min() > 0
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("power", [20, 1000])
 def test_suppression_against_a_plain_loop(target, power):
     random = np.random.default_rng(0)

@@ -9,7 +9,7 @@ import staged
 import staged.numpy as snp
 from staged import nn
 from staged.ir.index import volume
-from tests.harness import TARGETS, assert_same, check, normal, on_both, small_integers
+from tests.harness import TARGETS, assert_same, check, normal, on_each_target, small_integers
 
 nan, inf = np.nan, np.inf
 
@@ -27,7 +27,7 @@ def reasons(function, *args, **options):
     return [list(fused.reasons.values()) for fused in lowering(function, *args, **options).launches]
 
 
-@pytest.mark.parametrize("order", [("cpu", "vulkan"), ("vulkan", "cpu")])
+@pytest.mark.parametrize("order", [("cpu", "vulkan", "hexagon"), ("hexagon", "vulkan", "cpu")])
 def test_float16_scalars_fold_alike_for_every_target(order):
     def f(x):
         return x * (snp.asarray(np.float16(2)) + np.float16(1))
@@ -42,7 +42,7 @@ def test_float16_scalars_fold_alike_for_every_target(order):
     assert "literal(value=3.0)" in graph and "add" not in graph
 
 
-@on_both
+@on_each_target
 def test_constants_fold_in_their_own_dtype(target):
     def f(integer, number):
         return (integer + 1) // 2, (number + 1) - number
@@ -53,7 +53,7 @@ def test_constants_fold_in_their_own_dtype(target):
     assert_same(run(lambda: f(*map(snp.asarray, values)), target=target), expected)
 
 
-@on_both
+@on_each_target
 def test_a_filled_array_is_never_a_constant(target):
     def f(x):
         return x + snp.full((4096, 4096), 0.5) * snp.exp(snp.zeros((4096, 4096)))
@@ -64,7 +64,7 @@ def test_a_filled_array_is_never_a_constant(target):
     assert_same(run(f, x, target=target), np.broadcast_to(x + np.float32(0.5), (4096, 4096)))
 
 
-@on_both
+@on_each_target
 def test_a_large_closed_over_array_is_not_folded(target, monkeypatch):
     zeros = np.zeros((200000, 10, 10), np.float32)
     f = staged.compile(lambda x: x + snp.sum(zeros), target=target)
@@ -75,7 +75,7 @@ def test_a_large_closed_over_array_is_not_folded(target, monkeypatch):
     assert_same(compiled(np.float32(2)), np.float32(2))
 
 
-@on_both
+@on_each_target
 def test_a_round_trip_through_float16_is_kept(target):
     def f(x):
         return snp.asarray(x).astype(snp.float16).astype(snp.float32)
@@ -85,13 +85,13 @@ def test_a_round_trip_through_float16_is_kept(target):
     assert_same(run(lambda: f(values), target=target), expected)
 
 
-@on_both
+@on_each_target
 def test_a_value_used_twice_has_one_rounding(target):
     x = np.float32([1.1, 2.2, 3.3])
     assert_same(run(lambda x: nn.softmax(x * 1e10), x, target=target), np.float32([0, 0, 1]))
 
 
-@on_both
+@on_each_target
 def test_nan_wins_comparisons(target):
     pair = np.float32([nan, 1]), np.float32([1, nan])
     assert_same(run(snp.maximum, *pair, target=target), np.float32([nan, nan]))
@@ -100,7 +100,7 @@ def test_nan_wins_comparisons(target):
     assert np.isnan(run(lambda x: [x.max(1), x.min(0)], rows, target=target)).all()
 
 
-@on_both
+@on_each_target
 def test_multiplying_by_zero_keeps_nan(target):
     x, expected = np.float32([inf, nan, 1]), np.float32([nan, nan, 0])
     assert_same(run(lambda x: x * 0, x, target=target), expected)
@@ -108,7 +108,7 @@ def test_multiplying_by_zero_keeps_nan(target):
     assert_same(run(lambda x: x * (x > inf), x, target=target), expected)
 
 
-@on_both
+@on_each_target
 def test_a_costly_value_is_not_recomputed_under_a_broadcast(target):
     def f(v, m):
         return snp.tanh(snp.exp(v))[:, None] * m
@@ -126,7 +126,7 @@ def smooth(x, rounds):
     return x
 
 
-@on_both
+@on_each_target
 def test_repeated_reuse_gives_code_linear_in_its_rounds(target):
     x = normal(100)
 
@@ -138,7 +138,7 @@ def test_repeated_reuse_gives_code_linear_in_its_rounds(target):
     check(lambda x: smooth(x, 64), x, target=target)
 
 
-@on_both
+@on_each_target
 def test_long_chains_and_wide_sums_stay_within_limits(target):
     def f(arrays):
         x = sum(arrays)
@@ -160,7 +160,7 @@ def test_a_graph_of_20000_nodes_compiles():
     check(f, x, target="cpu")
 
 
-@on_both
+@on_each_target
 def test_reshapes_between_transposes_do_not_blow_up(target):
     def f(x):
         for step in range(40):

@@ -20,7 +20,7 @@ each_group = pytest.mark.parametrize("group", TABLE)
 few = settings(
     max_examples=settings.default.max_examples // 10, phases=[Phase.explicit, Phase.generate]
 )
-fewer = settings(few, max_examples=few.max_examples // 2)
+fewer = settings(few, max_examples=(few.max_examples + 1) // 2)
 SEEDS = st.integers(0, 999)
 
 
@@ -114,7 +114,7 @@ def test_values(group, shape, dtype, seed, special):
     compare(group, _value, draw_arrays(shape, dtype, seed, special), targets)
 
 
-@on("mobile", "minimum")
+@on("minimum", "hexagon", long=["mobile", "hvx-scalarised"])
 @each_group
 def test_values_on_a_lesser_device(target, group):
     compare(group, _value, draw_arrays((3, 17), np.float32, 0, special=True), [target])
@@ -125,7 +125,12 @@ def test_values_on_a_lesser_device(target, group):
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
 def test_values_in_every_dtype(group, dtype):
     for shape in (3, 8), (2, 0):
-        compare(group, _value, draw_arrays(shape, dtype, 0), ["cpu", TARGETS["vulkan"]])
+        compare(
+            group,
+            _value,
+            draw_arrays(shape, dtype, 0),
+            [TARGETS[name] for name in ("cpu", "vulkan", "hexagon")],
+        )
 
 
 def _derivatives(framework, f, arrays):

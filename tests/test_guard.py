@@ -13,7 +13,7 @@ import staged
 import staged.numpy as snp
 from staged import nn
 from staged.errors import ArgumentError, PrecisionWarning, RangeError
-from tests.harness import assert_same, normal, on, on_both, relative_error, small_integers
+from tests.harness import assert_same, normal, on, on_each_target, relative_error, small_integers
 
 X, W = normal(9, 40), normal(40, 24)
 
@@ -40,7 +40,7 @@ def product(x, w):
     return x @ w
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("weights", [np.asarray, staged.freeze])
 @pytest.mark.parametrize(
     ("x", "w", "magnitude"),
@@ -67,7 +67,7 @@ def test_an_operand_out_of_range_gives_the_float32_result(target, weights, x, w,
     assert str(raised.value) == message
 
 
-@on_both
+@on_each_target
 def test_every_row_of_a_norm_is_right(target):
     def f(x, w):
         return nn.rms_norm(x @ w, epsilon=1e-30)
@@ -76,7 +76,7 @@ def test_every_row_of_a_norm_is_right(target):
     assert_same(with_one_warning(half(f, target), x, W)[0], f(x, W), 1e-5)
 
 
-@on_both
+@on_each_target
 def test_the_limits_are_exact(target):
     f = half(product, target, on_overflow="raise")
     for limit, outside in (np.nextafter(np.float32(65520), 0), np.inf), (np.float32(2**-14), 0):
@@ -87,7 +87,7 @@ def test_the_limits_are_exact(target):
         f(planted(X, 2, 1e-45), W)
 
 
-@on_both
+@on_each_target
 def test_what_is_no_alarm(target):
     f = half(lambda x, w: nn.relu(x) @ w, target, on_overflow="raise")
     for index, value in [((1, 1), -1e5), (2, 0), ((3, 3), 1e-9), ((4, 4), np.inf), (5, np.nan)]:
@@ -99,7 +99,7 @@ def test_what_is_no_alarm(target):
     assert np.isinf(cast(planted(X, (0, 0), 1e5), W)[0]).all()
 
 
-@on_both
+@on_each_target
 def test_ignoring_compiles_no_guard(target):
     f = half(product, target, on_overflow="ignore")
     assert np.isinf(f(planted(X, (0, 0), 1e5), W)[0]).all()
@@ -109,7 +109,7 @@ def test_ignoring_compiles_no_guard(target):
         half(product, on_overflow="warn")
 
 
-@on_both
+@on_each_target
 def test_only_the_offending_sites_are_widened(target):
     def f(x, w):
         hidden = nn.relu(x @ w) * 1e5
@@ -125,7 +125,7 @@ def test_only_the_offending_sites_are_widened(target):
     assert_same(pinned(X, W), results)
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("scale", [1e-6, 1e-20, 1e-36])
 def test_near_dead_frozen_filters_keep_float16(target, scale):
     def f(params, x):
@@ -162,7 +162,7 @@ CONSUMERS = {
 }
 
 
-@on("cpu", "vulkan", "baseline", "tiny-caches")
+@on("cpu", "vulkan", "baseline", "tiny-caches", "hvx-scalarised", long=["hexagon", "minimum"])
 @pytest.mark.parametrize("consumer", CONSUMERS)
 def test_an_alarm_is_raised_exactly_where_a_row_is_out_of_range(target, consumer):
     use, axes = CONSUMERS[consumer]
@@ -192,7 +192,7 @@ def test_an_alarm_is_raised_exactly_where_a_row_is_out_of_range(target, consumer
     check()
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("trip", [0, 1, 2])
 def test_each_trip_of_a_loop_is_checked(target, trip):
     def f(xs, w):
@@ -209,7 +209,7 @@ def test_each_trip_of_a_loop_is_checked(target, trip):
     assert relative_error(result[trip, 4], 3 * xs[trip, 4] @ W) < 1e-5
 
 
-@on_both
+@on_each_target
 def test_a_branch_not_taken_is_no_alarm(target):
     def f(x, w):
         x = staged.full_precision(product)(x, np.eye(40, dtype=np.float32))
@@ -221,7 +221,7 @@ def test_a_branch_not_taken_is_no_alarm(target):
     with_one_warning(f, -np.abs(x), W)
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("constant", [1e5, 1e-8])
 @pytest.mark.parametrize("make", [snp.full, lambda shape, c: snp.arange(1.0, 41)[:, None] * c])
 def test_constants_are_checked(target, make, constant):
@@ -231,7 +231,7 @@ def test_constants_are_checked(target, make, constant):
     assert_same(with_one_warning(half(f, target), X)[0], f(X), 1e-5)
 
 
-@on_both
+@on_each_target
 def test_weights_that_pass_through_a_loop_are_checked(target):
     def f(w, x, trips):
         return x @ staged.scan(lambda w, _: (w + x[0, 0] * 0, None), w, length=trips)[0]
@@ -243,7 +243,7 @@ def test_weights_that_pass_through_a_loop_are_checked(target):
             compiled(staged.freeze(planted(W, (..., 3), 1e-9)), X, trips)
 
 
-@on_both
+@on_each_target
 def test_attention_is_guarded_within_its_blocks(target):
     f, q = half(nn.dot_product_attention, target), normal(1, 30, 2, 8)
     scaled = half(lambda q: nn.softmax(q[0, :, 0] @ q[0, :, 1].T) * 1e-6 @ q[0, :, 0], target)
@@ -251,7 +251,7 @@ def test_attention_is_guarded_within_its_blocks(target):
     assert "matmul:1 overflows" in with_one_warning(f, q, q, q * 1e5)[1]
 
 
-@on_both
+@on_each_target
 def test_donation(target):
     f = half(lambda state, x: state + x @ W, target, donate_argnums=0)
     zeros, large = np.zeros((9, 24), np.float32), planted(X, (0, 0), 1e5)
@@ -264,7 +264,7 @@ def test_donation(target):
     assert_same(np.asarray(with_one_warning(f, zeros, large)[0]), large @ W, 1e-6)
 
 
-@on_both
+@on_each_target
 def test_a_tiny_gradient_needs_no_loss_scaling(target):
     def loss(w, x):
         return snp.sum(snp.tanh(x @ w) @ w.T) * 1e-9
@@ -279,7 +279,7 @@ def test_a_tiny_gradient_needs_no_loss_scaling(target):
     assert 1e-5 < relative_error(staged.grad(half(loss, target))(w, X), expected) < 2e-3
 
 
-@on_both
+@on_each_target
 def test_bfloat16_overflows_only_at_the_very_top(target):
     f = staged.compile(product, target=target, precision="bfloat16")
     x = planted(planted(X, 1, 1e-30), 2, 1e30)

@@ -23,6 +23,13 @@ def test_a_padded_batch(name, precision, bound, target):
     assert relative_error(sample, REFERENCES[name]) <= bound
 
 
+def test_minilm_on_hexagon():
+    model, inputs = staged.models.load("minilm"), [x[:1, :6] for x in padded_batch()]
+    f = staged.compile(model.apply, target="hexagon", precision="float16")
+    expected = staged.compile(model.apply)(model.params, *inputs)
+    assert relative_error(f(staged.freeze(model.params), *inputs), expected) <= 5e-3
+
+
 def test_gpt2_keeps_to_the_least_that_vulkan_guarantees():
     """Its embedding is 154 MB, where a binding holds 128 MiB, and there is no int64."""
     model, ids = staged.models.load("gpt2"), np.int64(padded_batch()[0])

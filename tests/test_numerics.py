@@ -10,7 +10,8 @@ import staged.numpy as snp
 from staged.ir import dtypes
 from staged.ir.tracing import bind
 from staged.ops import elementwise
-from tests.harness import TARGETS, assert_same, check, on_both, on_each_instruction_set
+from staged.target import VulkanTarget
+from tests.harness import TARGETS, assert_same, check, on_each_instruction_set, on_each_target
 
 each_dtype = pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
 
@@ -59,7 +60,7 @@ def test_conversions_match_the_interpreter_bit_for_bit(target, dtype):
     check(lambda x: [x.astype(to) for to in dtypes.ALL], edge_values(dtype), target=target)
 
 
-@on_both
+@on_each_target
 @each_dtype
 def test_a_cast_there_and_back_is_kept(target, dtype):
     check(
@@ -69,7 +70,7 @@ def test_a_cast_there_and_back_is_kept(target, dtype):
     )
 
 
-@on_both
+@on_each_target
 @each_dtype
 def test_literals_of_every_dtype_go_through_the_emitter(target, dtype):
     values = edge_values(dtype)
@@ -83,7 +84,7 @@ def test_literals_of_every_dtype_go_through_the_emitter(target, dtype):
     assert_same(staged.compile(pick, target=target)(np.arange(len(values), dtype=np.int32)), values)
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("constant", [0.0, -0.0, 1.0, np.inf, np.nan])
 def test_arithmetic_with_a_special_literal_is_not_folded_away(target, constant):
     def f(x):
@@ -176,7 +177,7 @@ def assert_within_4_ulp(actual, precise, target):
         np.testing.assert_array_equal(actual[special], rounded[special])
         assert_same_signs(actual[special], rounded[special])
         error = np.abs(actual - precise) / np.spacing(np.minimum(np.abs(rounded), info.max / 2))
-    if target is TARGETS["vulkan"]:  # It may flush a subnormal result.
+    if isinstance(target, VulkanTarget):  # It may flush a subnormal result.
         special |= (np.abs(precise) < info.tiny) & (actual == 0)
     assert error[~special].max() <= 4
 
@@ -221,7 +222,7 @@ def test_the_cpu_keeps_subnormals():
     assert exponential == np.float32(np.exp(-100.0))
 
 
-@on_both
+@on_each_target
 def test_float16_arithmetic_rounds_after_every_op(target):
     x = np.array([2048, 1, 60000], np.float16)
     actual = staged.compile(lambda x: ((x + 1) + 1, (x * 2) / 2), target=target)(x)

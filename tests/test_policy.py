@@ -10,7 +10,7 @@ import staged
 import staged.numpy as snp
 from staged import Policy, nn
 from staged.errors import ArgumentError, PolicyError, PrecisionWarning
-from tests.harness import ROOT, assert_same, normal, on_both, relative_error
+from tests.harness import ROOT, assert_same, normal, on_each_target, relative_error
 
 #: Rounds to 1 in float16 and in bfloat16, so a product with the identity shows its dtype.
 X, EYE = np.full((4, 4), 1 + 2.0**-12, np.float32), np.eye(4, dtype=np.float32)
@@ -46,7 +46,7 @@ def test_overrides(policy, expected):
     assert narrowed(f(X)) == expected and f.policy == policy
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize(
     ("mode", "expected"), [("never", [0, 0]), ("follow", [1, 0]), ("always", [1, 1])]
 )
@@ -58,7 +58,7 @@ def test_elementwise_modes(target, mode, expected):
     assert narrowed(f(np.ones_like(X), X - 1)) == expected
 
 
-@on_both
+@on_each_target
 def test_a_narrowed_elementwise_op_is_guarded(target):
     policy = Policy(ops={"elementwise": "follow"})
     f = staged.compile(lambda x: snp.exp(x @ EYE * 16) * 1e-6, target=target, precision=policy)
@@ -66,7 +66,7 @@ def test_a_narrowed_elementwise_op_is_guarded(target):
         assert_same(f(X), np.full_like(X, np.exp(16) * 1e-6), 1e-3)
 
 
-@on_both
+@on_each_target
 def test_sums_accumulate_in_float32_whatever_the_policy(target):
     policy = Policy(ops=dict.fromkeys(["elementwise", "reduction"], "always"))
     f = staged.compile(lambda x: (x * x).sum(1), target=target, precision=policy)

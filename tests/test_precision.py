@@ -17,7 +17,7 @@ from staged.ir.structure import structure_of
 from staged.passes.inline import inline
 from staged.precision.narrowing import Narrowing
 from staged.precision.rule import decide
-from tests.harness import assert_same, normal, on_both, relative_error
+from tests.harness import assert_same, normal, on_each_target, relative_error
 from tests.test_random_programs import STEPS, Program
 from tests.transformer import block, block_params
 
@@ -61,20 +61,20 @@ CASES = {
 }
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("name", CASES)
 def test_what_float16_would_spoil_stays_in_float32(target, name):
     function, args, expected = CASES[name]
     assert_same(in_float16(function, *args, target=target), np.float32(expected), tolerance=1e-6)
 
 
-@on_both
+@on_each_target
 def test_operands_are_really_narrowed(target):
     x = np.full((4, 8), 1 + 2.0**-12)
     assert_same(in_float16(snp.matmul, x, x.T, target=target), np.full((4, 4), 8, np.float32))
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("dtype", dtypes.NARROW_FLOATS, ids=dtypes.name)
 def test_narrow_arrays_accumulate_in_float32(target, dtype):
     f = staged.compile(lambda x: (x.sum(1), x @ x.T, x.mean()), target=target)
@@ -119,7 +119,7 @@ def test_the_rule_commutes_with_inlining_and_is_idempotent(steps, seed, policy):
         assert str(staged.compile(g).lower(x).graph) == str(option.graph)
 
 
-@on_both
+@on_each_target
 @settings(max_examples=settings.default.max_examples // 3)
 @given(POLICIES, st.integers(2, 800), st.sampled_from([0.01, 1, 500]))
 def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
@@ -138,7 +138,7 @@ def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
         assert statistics == ["float32"] * 3
 
 
-@on_both
+@on_each_target
 @settings(max_examples=settings.default.max_examples // 2)
 @given(
     st.sampled_from(dtypes.NARROW_FLOATS),
@@ -157,7 +157,7 @@ def test_the_error_is_within_a_bound_from_the_length(target, dtype, depth, seed,
     assert (np.abs(actual - x @ w) <= bound * (np.abs(x) @ np.abs(w))).all()
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 def test_float64_is_computed_as_float32_and_returned_as_float64(target, precision):
     f = staged.compile(lambda x: nn.softmax(x)[0] + x[1] * 0.1, target=target, precision=precision)
@@ -172,7 +172,7 @@ def test_a_compiled_function_keeps_its_precision_inside_another():
     assert (narrow == 8).all() and (wide > 8).all()
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize(
     ("precision", "bound"), [(None, 5e-5), ("float16", 5e-3), ("bfloat16", 3e-2)]
 )

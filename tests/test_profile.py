@@ -6,10 +6,10 @@ import numpy as np
 
 import staged
 from staged import nn
-from tests.harness import assert_same, normal, on_both
+from tests.harness import assert_same, normal, on_each_target
 
 
-@on_both
+@on_each_target
 def test_kernels_have_their_work_and_lines(target):
     def f(state, w):
         hidden = staged.fori_loop(0, 3, lambda i, x: x @ w, state)

@@ -187,7 +187,7 @@ GROWS += ["update", "order", "branch", "loop", "scan", "attend"]
 STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", "conv"]
 
 
-@on("cpu", "vulkan", "neon-tiles", *PROFILES)
+@on("cpu", "vulkan", "neon-tiles", "hexagon", "hvx-scalarised", *PROFILES, long=["desktop"])
 @settings(max_examples=3 * settings.default.max_examples)
 @given(
     st.lists(st.sampled_from(SIZES[:-1]), min_size=1, max_size=4),

@@ -58,6 +58,21 @@ def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
     assert relative_error(logits, REFERENCES["odd_batch"]) <= bound
 
 
+@each_precision
+@pytest.mark.parametrize("side", [32, pytest.param(224, marks=pytest.mark.long)])
+def test_on_hexagon(model, params, precision, bound, side):
+    x = INPUTS["photo"]().reshape(1, 3, side, 224 // side, side, -1).mean((3, 5))
+    f = staged.compile(model.apply, target="hexagon", precision=precision)
+    assert relative_error(f(params, x), staged.compile(model.apply)(params, x)) <= bound
+
+
+@pytest.mark.long
+@each_precision
+def test_its_hvx_code_compiles(model, params, precision, bound):
+    f = staged.compile(model.apply, target="hexagon", precision=precision)
+    assert ".qf32 = vmpy" in f.lower(params, INPUTS["photo"]()).as_text("assembly")
+
+
 def test_outside_a_trace(model):
     logits = model.apply(model.params, INPUTS["odd_batch"]())
     assert relative_error(logits, REFERENCES["odd_batch"]) <= 5e-5

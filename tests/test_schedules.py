@@ -10,7 +10,7 @@ import staged.numpy as snp
 from staged import nn
 from staged.ir import dtypes
 from staged.lower import winograd
-from staged.lower.backends.cpu import CpuBackend
+from staged.lower.backends.simd import SimdBackend
 from staged.lower.schedules import general
 from staged.lower.schedules.gpu import choice
 from tests.harness import (
@@ -20,7 +20,7 @@ from tests.harness import (
     normal,
     on,
     on_all,
-    on_both,
+    on_each_target,
     small_integers,
 )
 
@@ -61,7 +61,7 @@ def test_matmul_at_every_edge_of_the_register_tile(target):
     check(lambda pairs: [x @ w for x, w in pairs], pairs, target=target)
 
 
-@on_both
+@on_each_target
 @given(st.integers(1, 3), ROWS, around(2, 8, 33), COLUMNS, st.booleans(), st.booleans(), st.data())
 def test_batched_and_transposed_matmul(target, batch, rows, depth, columns, left, right, data):
     dtype = data.draw(st.sampled_from([np.float32, np.float16, np.float64, np.int32, np.int8]))
@@ -70,7 +70,7 @@ def test_batched_and_transposed_matmul(target, batch, rows, depth, columns, left
     check(lambda x, y: (x.mT if left else x) @ (y.mT if right else y), x, y, target=target)
 
 
-@on("cpu", "tiny-caches", "avx512-tiles", "avx2")
+@on("cpu", "tiny-caches", "avx512-tiles", "avx2", long=["hexagon", "hvx-scalarised"])
 @pytest.mark.parametrize("shape", [(301, 130, 70), (13, 1100, 530), (200, 600, 200)])
 @pytest.mark.parametrize("precision", [None, "float16"])
 def test_matmul_in_many_blocks_and_tasks(target, shape, precision):
@@ -151,7 +151,7 @@ def test_reductions_over_any_axes(target, shape, axes, data):
     check(f, small_integers(*shape).astype(np.int32).astype(dtype), target=target)
 
 
-@on("cpu", "vulkan", "desktop", "minimum")
+@on("cpu", "vulkan", "minimum", "hexagon", long=["desktop"])
 @pytest.mark.parametrize("length", [16383, 16384, 16385, 20480, 1_000_003])
 def test_long_reductions_are_divided(target, length):
     x, y = small_integers(2, length), small_integers(length, 5)
@@ -159,7 +159,7 @@ def test_long_reductions_are_divided(target, length):
     check(nn.softmax, normal(2, length), target=target, tolerance=1e-5)
 
 
-@on_both
+@on_each_target
 @given(around(4, 8, 16), st.integers(3, 9), st.integers(1, 3), st.integers(1, 2), st.booleans())
 def test_pooling(target, channels, side, window, stride, last):
     x = small_integers(2, side, side + 1, channels)
@@ -182,11 +182,11 @@ def test_lookups(target, count, width, dtype):
     check(f, small_integers(11, width), positions, target=target)
 
 
-@on_both
+@on_each_target
 @given(ROWS, around(2, 8), around(4, 16), PRECISIONS)
 def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, precision):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CpuBackend, "_choose", lambda *_: general.plain)
+        patch.setattr(SimdBackend, "_choose", lambda *_: general.plain)
         patch.setattr(choice, "choose", lambda *_: general.plain)
         patch.setattr(choice, "tiles", lambda *_: [general.plain])
         x, w = small_integers(rows, depth), staged.freeze(small_integers(depth, columns))
@@ -234,7 +234,7 @@ ATTENTION = {
 }
 
 
-@on("cpu", "tiny-caches", "desktop")
+@on("cpu", "tiny-caches", "desktop", "hexagon", long=["hvx-scalarised"])
 @pytest.mark.parametrize("form", ATTENTION)
 @settings(max_examples=settings.default.max_examples // 5)
 @given(
@@ -314,7 +314,7 @@ def _keys(shape, dtype):
     return keys
 
 
-@on("cpu", "vulkan", "minimum")
+@on("cpu", "vulkan", "minimum", "hexagon")
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
@@ -330,7 +330,8 @@ def _keys(shape, dtype):
 def test_sorting(target, shape, dtype):
     x = _keys(shape, dtype)
     f = staged.compile(lambda x: (snp.argsort(x), snp.argsort(x, descending=True)), target=target)
-    ranks = np.unique(np.float64(x), return_inverse=True)[1].reshape(shape)
+    comparable = np.float64(x) if dtypes.is_float(x.dtype) else x
+    ranks = np.unique(comparable, return_inverse=True)[1].reshape(shape)
     assert_same(f(x), tuple(np.int32(np.argsort(its, kind="stable")) for its in (ranks, -ranks)))
     assert (len(f.lower(x).kernels) == 2) == (shape[-1] <= 1024)
 

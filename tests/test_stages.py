@@ -17,7 +17,7 @@ from staged.ir.verify import verify
 from staged.lower.kernel import verify_kernel
 from staged.lower.loops import verify_loops
 from staged.lower.spirv import grammar
-from tests.harness import SPIRV_TOOLS, assert_same, normal, on_both, run_python, tool
+from tests.harness import SPIRV_TOOLS, assert_same, normal, on_each_target, run_python, tool
 from tests.transformer import block, block_params
 
 
@@ -28,7 +28,7 @@ def layer(w, x):
 ARGS = staged.freeze(normal(64, 128)), normal(48, 64)
 
 
-@on_both
+@on_each_target
 def test_every_stage_prints(target):
     f = staged.compile(layer, target=target, precision="float16")
     line = f"test_stages.py:{layer.__code__.co_firstlineno + 1}"

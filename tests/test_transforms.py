@@ -13,7 +13,7 @@ import staged
 import staged.numpy as snp
 from staged.errors import ArgumentError, TracerError
 from staged.program import Jump
-from tests.harness import assert_same, normal, on_both, small_integers
+from tests.harness import assert_same, normal, on_each_target, small_integers
 
 _NAMES = ["grad", "value_and_grad", "jvp", "vjp", "vmap"]
 _CONTROL = ["cond", "scan", "while_loop", "fori_loop", "stop_gradient"]
@@ -95,7 +95,7 @@ def expected(name):
     return optree.tree_map(np.asarray, CASES[name](JAX, *map(jax.numpy.asarray, (X, W))))
 
 
-@on_both
+@on_each_target
 @pytest.mark.parametrize("name", CASES)
 def test_compiled(target, name):
     f = staged.compile(lambda x, w: CASES[name](OURS, x, w), target=target)
@@ -107,7 +107,7 @@ def test_outside_a_trace(name):
     assert_same(CASES[name](OURS, X, W), expected(name), tolerance=1e-5)
 
 
-@on_both
+@on_each_target
 def test_a_transform_of_a_compiled_function_runs_on_its_target(target, monkeypatch):
     loss = staged.compile(lambda x: (x @ x).sum(), target=target)
     monkeypatch.setattr(staged.transforms.functions, "interpret", None)
@@ -127,7 +127,7 @@ def test_loops_are_real_and_their_weights_are_prepared():
     assert any(isinstance(step, Jump) for step in lowered._lowering.program.steps)
 
 
-@on_both
+@on_each_target
 def test_a_branch_not_taken_does_not_run(target):
     def f(n):
         forever = lambda: staged.while_loop(lambda i: i != n, lambda i: i + 2, 0)  # noqa: E731
@@ -142,7 +142,7 @@ def test_while_loop_refuses_reverse_mode():
         staged.grad(lambda x: doubling(OURS, x)[0].sum())(X)
 
 
-@on_both
+@on_each_target
 def test_a_donated_cache_is_updated_in_place_and_stays_on_the_device(target):
     @staged.compile(target=target, donate_argnums=0)
     def append(cache, row, at):
@@ -165,7 +165,7 @@ def test_a_donated_cache_is_updated_in_place_and_stays_on_the_device(target):
         append(stale, X[0], 0)
 
 
-@on_both
+@on_each_target
 def test_copies_of_handles_and_functions_are_safe(target):
     f = staged.compile(lambda x: x + 1, target=target, donate_argnums=0)
     compiled, handle = f.lower(X).compile(), f(X)
@@ -175,7 +175,7 @@ def test_copies_of_handles_and_functions_are_safe(target):
     assert copy.deepcopy([f, compiled]) == [f, compiled]
 
 
-@on_both
+@on_each_target
 def test_old_values_survive_an_update_in_place(target):
     def f(a, b):
         return b.at[0].set(a[1]), a.at[1].set(a[::-1][0]), a * 2, b
@@ -187,7 +187,7 @@ def test_old_values_survive_an_update_in_place(target):
     )
 
 
-@on_both
+@on_each_target
 def test_a_long_scatter(target):
     positions = np.random.default_rng(0).integers(0, 9, 100_000, np.int32)
     counts = staged.compile(lambda i: snp.zeros(9, int).at[i].add(1), target=target)(positions)

@@ -168,7 +168,9 @@ def test_tuning_remembers_its_winner_for_each_driver(device, timings, tmp_path):
 
 
 @pytest.mark.parametrize("contents", [b"", b"[]", b'{"winner": []}', b'{"winner": "?"}', b"\xff"])
-def test_a_damaged_entry_is_tuned_again(timings, tmp_path, contents):
+def test_a_damaged_entry_is_tuned_again(timings, tmp_path, monkeypatch, contents):
+    every = choice.tiles
+    monkeypatch.setattr(choice, "tiles", lambda *arguments: every(*arguments)[:2])
     loops(_dense, *ARGS, target=TUNED)
     (path,) = (tmp_path / "tuning").iterdir()
     path.write_bytes(contents)

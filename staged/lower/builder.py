@@ -5,6 +5,7 @@ Doing both here serves both emitters, and lets the CPU skip LLVM's IR optimiser.
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import operator
@@ -32,9 +33,26 @@ class _Block:
     keys: list[Any] = field(default_factory=list)
 
 
+class VectorFloats(enum.Enum):
+    """What the arithmetic of a target's float vectors can be trusted with."""
+
+    EXACT = "it is IEEE's"
+    APPROXIMATE = "it is an ulp or so off, even where the result could be exact"
+    NONE = "there is none"
+
+
+class NeedsScalars(Exception):
+    """The target's vectors cannot do this, so the kernel is to be written without them."""
+
+
 class Builder:
-    def __init__(self, index_dtype: DType) -> None:
-        self.index_dtype = index_dtype
+    def __init__(
+        self,
+        index_dtype: DType,
+        floats: VectorFloats = VectorFloats.EXACT,
+        keeps_subnormals: bool = False,
+    ) -> None:
+        self.index_dtype, self.floats, self.keeps_subnormals = index_dtype, floats, keeps_subnormals
         self._blocks = [_Block()]
         self._numbers = itertools.count()
         self._known: dict[Any, Value] = {}

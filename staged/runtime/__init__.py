@@ -24,17 +24,13 @@ class Runner(Protocol):
         """Runs the launches one at a time."""
 
 
-class Executable(Protocol):
-    """A program loaded on its device."""
+class Storage(Protocol):
+    """A device's memory."""
 
-    #: Executables with equal `memory` can use each other's buffers.
+    #: Those with equal `memory` can use each other's buffers.
     memory: Hashable
     #: Whether a NumPy array that never changes can serve as a buffer.
     reads_arrays: bool
-
-    @property
-    def is_lost(self) -> bool:
-        """Whether its device has failed, so that the program must be loaded again."""
 
     def allocate(self, types: Sequence[TensorType]) -> list[Any]:
         """Buffers on the device. They are freed when they are dropped, perhaps only together."""
@@ -42,6 +38,14 @@ class Executable(Protocol):
     def write(self, buffer: Any, array: NDArray) -> None: ...
 
     def download(self, buffer: Any, type: TensorType) -> NDArray: ...
+
+
+class Executable(Storage, Protocol):
+    """A program loaded on its device."""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its device has failed, so that the program must be loaded again."""
 
     def bind(self, weights: Sequence[Any]) -> Runner: ...
 

@@ -13,7 +13,6 @@ from staged.lower import loops
 from staged.lower.loops import Address, Loops, Memory, Value
 from staged.program import NativeKernel
 
-_SCRATCH_ALIGNMENT = 64
 _FLOAT_TYPES = {2: "half", 4: "float", 8: "double"}
 
 #: For floats, signed integers, and unsigned integers or booleans.
@@ -35,8 +34,7 @@ _BINARY = {
 _INTRINSICS = {"sqrt": "sqrt", "fma": "fmuladd"}
 
 
-def emit_module(functions: Sequence[Loops]) -> tuple[str, list[NativeKernel]]:
-    writers = [_FunctionWriter(function) for function in functions]
+def emit_module(writers: Sequence[FunctionWriter]) -> tuple[str, list[NativeKernel]]:
     declarations = sorted(set[str]().union(*(writer.declarations for writer in writers)))
     text = "\n".join([*(line for writer in writers for line in writer.lines), *declarations, ""])
     return text, [writer.kernel for writer in writers]
@@ -50,11 +48,11 @@ def _type(dtype: DType, lanes: int = 1) -> str:
     return name if lanes == 1 else f"<{lanes} x {name}>"
 
 
-def _type_of(value: Value) -> str:
+def type_of(value: Value) -> str:
     return _type(value.dtype, value.lanes)
 
 
-def _name(value: Value) -> str:
+def name_of(value: Value) -> str:
     if value.constant is None:
         return f"%v{value.number}"
     if dtypes.is_float(value.dtype):  # LLVM spells every float by the bits of a double.
@@ -64,8 +62,8 @@ def _name(value: Value) -> str:
     return text if value.lanes == 1 else f"splat ({_type(value.dtype)} {text})"
 
 
-def _typed(value: Value) -> str:
-    return f"{_type_of(value)} {_name(value)}"
+def typed(value: Value) -> str:
+    return f"{type_of(value)} {name_of(value)}"
 
 
 def _mask(lanes: Sequence[int]) -> str:
@@ -83,15 +81,20 @@ def _conversion(source: DType, dtype: DType) -> str:
     return ("sext" if source.kind == "i" else "zext") if widens else "trunc"
 
 
-class _FunctionWriter:
-    def __init__(self, function: Loops) -> None:
+class FunctionWriter:
+    """A private kernel can be called only from its own module."""
+
+    _scratch_alignment = 64
+
+    def __init__(self, function: Loops, is_private: bool) -> None:
+        self._linkage = "internal " * is_private
         self.declarations: set[str] = set()
         self._numbers = itertools.count()
         self._block = "entry"
         # The buffers are arguments of an inner function, where they can be marked as distinct.
         memories = function.buffers + function.scratch
         parameters = ", ".join(f"ptr noalias %{memory.name}" for memory in memories)
-        task = _typed(function.task)
+        task = typed(function.task)
         self.lines = [
             f"define internal void @{function.name}.body({parameters}, {task}) nounwind {{",
             "entry:",
@@ -103,7 +106,7 @@ class _FunctionWriter:
     def _entry_point(self, function: Loops) -> int:
         """Writes the function that `NativeKernel` describes, and returns its bytes of scratch."""
         self.lines.append(
-            f"define void @{function.name}"
+            f"define {self._linkage}void @{function.name}"
             "(ptr %bases, ptr %places, ptr %scratch, i64 %task) nounwind {"
         )
 
@@ -120,10 +123,12 @@ class _FunctionWriter:
         for memory in function.scratch:
             pointers.append(self._new(f"getelementptr i8, ptr %scratch, i64 {scratch_bytes}"))
             size = memory.size * memory.dtype.itemsize
-            scratch_bytes += ceil_div(size, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+            scratch_bytes += ceil_div(size, self._scratch_alignment) * self._scratch_alignment
         arguments = "".join(f"ptr {pointer}, " for pointer in pointers)
+        index = type_of(function.task)
+        task = "%task" if index == "i64" else self._new(f"trunc i64 %task to {index}")
         self.lines += [
-            f"  call void @{function.name}.body({arguments}i64 %task)",
+            f"  call void @{function.name}.body({arguments}{index} {task})",
             "  ret void",
             "}",
             "",
@@ -136,7 +141,7 @@ class _FunctionWriter:
         return name
 
     def _define(self, value: Value, instruction: str) -> None:
-        self.lines.append(f"  {_name(value)} = {instruction}")
+        self.lines.append(f"  {name_of(value)} = {instruction}")
 
     def _start(self, block: str) -> None:
         self.lines.append(f"{block}:")
@@ -152,11 +157,11 @@ class _FunctionWriter:
                 case loops.Store(address, value, "store"):
                     pointer = self._pointer(address)
                     self.lines.append(
-                        f"  store atomic {_typed(value)}, ptr {pointer} monotonic, align 4"
+                        f"  store atomic {typed(value)}, ptr {pointer} monotonic, align 4"
                     )
                 case loops.Store(address, value, "max"):
                     self._new(
-                        f"atomicrmw max ptr {self._pointer(address)}, {_typed(value)} monotonic"
+                        f"atomicrmw max ptr {self._pointer(address)}, {typed(value)} monotonic"
                     )
                 case loops.Store(address, value):
                     self._store(address, value)
@@ -171,7 +176,7 @@ class _FunctionWriter:
                 case loops.If(condition, nested):
                     label = f"if{next(self._numbers)}"
                     self.lines.append(
-                        f"  br {_typed(condition)}, label %{label}, label %{label}.end"
+                        f"  br {typed(condition)}, label %{label}, label %{label}.end"
                     )
                     self._start(label)
                     self._body(nested)
@@ -183,28 +188,30 @@ class _FunctionWriter:
         self.lines.append(f"  br label %{label}")
         self._start(label)
         phis = [(counter, "0", f"%{label}.count")]
-        phis += zip(loop.carried, map(_name, loop.initial), map(_name, loop.updated), strict=True)
+        phis += zip(
+            loop.carried, map(name_of, loop.initial), map(name_of, loop.updated), strict=True
+        )
         for value, first, later in phis:
             self._define(
-                value, f"phi {_type_of(value)} [{first}, %{before}], [{later}, %{label}.next]"
+                value, f"phi {type_of(value)} [{first}, %{before}], [{later}, %{label}.next]"
             )
-        more = self._new(f"icmp slt {_typed(counter)}, {_name(loop.stop)}")
+        more = self._new(f"icmp slt {typed(counter)}, {name_of(loop.stop)}")
         self.lines.append(f"  br i1 {more}, label %{label}.body, label %{label}.end")
         self._start(f"{label}.body")
         self._body(loop.body)
         self.lines.append(f"  br label %{label}.next")
         self._start(f"{label}.next")
         self.lines += [
-            f"  %{label}.count = add nuw nsw {_typed(counter)}, 1",
+            f"  %{label}.count = add nuw nsw {typed(counter)}, 1",
             f"  br label %{label}",
         ]
         self._start(f"{label}.end")
 
     def _instruction(self, op: loops.Op) -> str:
-        first, type, operands = op.args[0], _type_of(op.result), ", ".join(map(_typed, op.args))
+        first, type, operands = op.args[0], type_of(op.result), ", ".join(map(typed, op.args))
         if op.name in _BINARY:
             family = {"f": 0, "i": 1}.get(first.dtype.kind, 2)
-            return f"{_BINARY[op.name][family]} {_typed(first)}, {_name(op.args[1])}"
+            return f"{_BINARY[op.name][family]} {typed(first)}, {name_of(op.args[1])}"
         if op.name in _INTRINSICS:
             suffix = f"{f'v{first.lanes}' if first.lanes > 1 else ''}f{8 * first.dtype.itemsize}"
             callee = f"{type} @llvm.{_INTRINSICS[op.name]}.{suffix}"
@@ -228,23 +235,23 @@ class _FunctionWriter:
             case "lane":
                 return f"extractelement {operands}, i32 {op.detail}"
             case "shuffle":
-                return f"shufflevector {_typed(first)}, {_typed(op.args[-1])}, {_mask(op.detail)}"
+                return f"shufflevector {typed(first)}, {typed(op.args[-1])}, {_mask(op.detail)}"
             case "dot_pairs":
                 pairs = f"<{2 * first.lanes} x bfloat>"
                 callee = f"{type} @llvm.x86.avx512bf16.dpbf16ps.{32 * first.lanes}"
                 self.declarations.add(f"declare {callee}({type}, {pairs}, {pairs})")
-                a, b = (self._new(f"bitcast {_typed(x)} to {pairs}") for x in op.args[:2])
-                return f"call {callee}({_typed(op.args[2])}, {pairs} {a}, {pairs} {b})"
+                a, b = (self._new(f"bitcast {typed(x)} to {pairs}") for x in op.args[:2])
+                return f"call {callee}({typed(op.args[2])}, {pairs} {a}, {pairs} {b})"
         vector = "poison"
         for lane, element in enumerate(op.args):
-            vector = self._new(f"insertelement {type} {vector}, {_typed(element)}, i32 {lane}")
+            vector = self._new(f"insertelement {type} {vector}, {typed(element)}, i32 {lane}")
         lanes = [0] * op.result.lanes if op.name == "splat" else range(op.result.lanes)
         return f"shufflevector {type} {vector}, {type} poison, {_mask(lanes)}"
 
     def _pointer(self, address: Address) -> str:
         element = _type(address.memory.dtype)
         pointer = self._new(
-            f"getelementptr {element}, ptr %{address.memory.name}, {_typed(address.offset)}"
+            f"getelementptr {element}, ptr %{address.memory.name}, {typed(address.offset)}"
         )
         if address.displacement:
             pointer = self._new(
@@ -258,7 +265,7 @@ class _FunctionWriter:
     def _load(self, result: Value, address: Address) -> str:
         memory: Memory = address.memory
         if address.active > result.lanes:
-            return f"load {_type_of(result)}, {self._access(address)}"
+            return f"load {type_of(result)}, {self._access(address)}"
         part, whole = _type(memory.dtype, address.active), _type(memory.dtype, result.lanes)
         instruction = f"load {part}, {self._access(address)}"
         if address.active < result.lanes:
@@ -267,14 +274,14 @@ class _FunctionWriter:
             instruction = f"shufflevector {part} {loaded}, {part} zeroinitializer, {_mask(lanes)}"
         if memory.dtype != result.dtype:
             widen = _conversion(memory.dtype, result.dtype)
-            instruction = f"{widen} {whole} {self._new(instruction)} to {_type_of(result)}"
+            instruction = f"{widen} {whole} {self._new(instruction)} to {type_of(result)}"
         return instruction
 
     def _store(self, address: Address, value: Value) -> None:
-        dtype, stored = address.memory.dtype, _name(value)
+        dtype, stored = address.memory.dtype, name_of(value)
         part, whole = _type(dtype, address.active), _type(dtype, value.lanes)
         if dtype != value.dtype:
-            stored = self._new(f"{_conversion(value.dtype, dtype)} {_typed(value)} to {whole}")
+            stored = self._new(f"{_conversion(value.dtype, dtype)} {typed(value)} to {whole}")
         if address.active < value.lanes:
             stored = self._new(
                 f"shufflevector {whole} {stored}, {whole} poison, {_mask(range(address.active))}"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
+from staged.lower.builder import VectorFloats
 from staged.lower.loops import Value
 from staged.lower.numerics.bits import (
     bits,
@@ -67,15 +68,23 @@ def _exp_limits(x: Value) -> tuple[float, float]:
 
 def _reduce(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
     """n and exp(r) - 1, where x = n log(2) + r."""
-    form = format_of(x)
-    shift = 1.5 * 2.0**form.fraction_bits
-    shifted = x.mul_add(1 / math.log(2), shift)
-    n = shifted - shift
+    whole, n = _nearest_multiple(x, 1 / math.log(2))
     high, low = _in_two_parts(_LN2, x)
     r = n.mul_add(-low, n.mul_add(-high, x))
     r = r if correction is None else r + correction
     tail = polynomial(r, [1 / math.factorial(k + 2) for k in _terms(x, 6, 12)])
-    return (bits(shifted) - bits(x.like(shift))).bitcast(form.signed), (r * r).mul_add(tail, r)
+    return whole, (r * r).mul_add(tail, r)
+
+
+def _nearest_multiple(x: Value, factor: float) -> tuple[Value, Value]:
+    """The whole number nearest to `x * factor`, which is at most an exponent, in both types."""
+    form = format_of(x)
+    if x.lanes > 1 and x.builder.floats is VectorFloats.APPROXIMATE:
+        whole = x.mul_add(factor, 256.5).convert(form.signed) - 256
+        return whole, whole.convert(x.dtype)
+    shift = 1.5 * 2.0**form.fraction_bits
+    shifted = x.mul_add(factor, shift)
+    return (bits(shifted) - bits(x.like(shift))).bitcast(form.signed), shifted - shift
 
 
 def exp(x: Value, correction: Value | None = None) -> Value:

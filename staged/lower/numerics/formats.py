@@ -12,9 +12,11 @@ import math
 from staged.ir import dtypes
 from staged.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType
 from staged.lower.loops import Value, register_dtype
-from staged.lower.numerics.bits import bits, is_nan, magnitude, sign_bit, with_sign_of
+from staged.lower.numerics.bits import bits, is_nan, magnitude, sign_bit
 
-_SMALLEST_NORMAL_HALF = 2.0**-14
+# As the bits of a float32.
+_SMALLEST_NORMAL_HALF, _SMALLEST_HALF, _INFINITY = (127 - 14) << 23, (127 - 24) << 23, 255 << 23
+_ROUNDS_TO_INFINITY = 0x477FF000  # 65,520
 _HALF_REBIAS = (127 - 15) << 23
 
 
@@ -40,10 +42,14 @@ def decoded(loaded: Value, dtype: DType) -> Value:
         return loaded.ne(0)
     if dtype == BFLOAT16:
         return (loaded << 16).bitcast(FLOAT32)
+    if loaded.lanes == 1 and loaded.builder.keeps_subnormals:
+        moved = ((loaded << 16).bitcast(dtypes.INT32) >> 3).bitcast(UINT32) & 0x8FFFE000
+        scaled = bits(moved.bitcast(FLOAT32) * 2.0**112)
+        return (loaded & 0x7C00).eq(0x7C00).select(scaled | _INFINITY, scaled).bitcast(FLOAT32)
     size = loaded & 0x7FFF
     rebiased = (size << 13) + (size < 0x7C00).select(size.like(_HALF_REBIAS), 2 * _HALF_REBIAS)
-    subnormal = size.bitcast(dtypes.INT32).convert(FLOAT32) * 2.0**-24
-    positive = (size < 0x400).select(bits(subnormal), rebiased)
+    subnormal = bits(size.bitcast(dtypes.INT32).convert(FLOAT32)) - (24 << 23)
+    positive = (size < 0x400).select(size.eq(0).select(size, subnormal), rebiased)
     return (positive | ((loaded & 0x8000) << 16)).bitcast(FLOAT32)
 
 
@@ -55,18 +61,22 @@ def encoded(value: Value, dtype: DType, memory: DType) -> Value:
         return value.select(value.builder.constant(1, UINT32), 0)
     if dtype == BFLOAT16:
         return bits(value) >> 16
-    size = magnitude(value)
-    normal = (
-        bits(size) - (size < math.inf).select(bits(size).like(_HALF_REBIAS), 2 * _HALF_REBIAS)
-    ) >> 13
-    subnormal = bits(size + 0.5) & 0x3FF
+    size = bits(magnitude(value))
+    normal = (size - (size < _INFINITY).select(size.like(_HALF_REBIAS), 2 * _HALF_REBIAS)) >> 13
+    subnormal = size.eq(0).select(size, (size & 0x7FFFFF | 1 << 23) >> _spare_bits(size))
     return (size < _SMALLEST_NORMAL_HALF).select(subnormal, normal) | (sign_bit(value) >> 16)
 
 
-def _drop_bits(x: Value, count: int) -> Value:
-    """Rounds a float32 that is not NaN to nearest even, with `count` fewer bits of fraction."""
-    raised = bits(x) + ((bits(x) >> count) & 1) + ((1 << (count - 1)) - 1)
-    return (raised & (2**32 - (1 << count))).bitcast(FLOAT32)
+def _spare_bits(size: Value) -> Value:
+    """How many of the low bits of a float32 lie below the last place of a float16."""
+    count = 126 - (size >> 23)
+    return (size >= _SMALLEST_NORMAL_HALF).select(13, (count > 23).select(23, count))
+
+
+def _drop_bits(word: Value, count: Value | int) -> Value:
+    """Rounds the bits of a float32 that is not NaN to nearest even, with `count` fewer."""
+    unit = 1 << count if isinstance(count, int) else word.like(1) << count
+    return (word + ((word >> count) & 1) + ((unit >> 1) - 1)) >> count << count
 
 
 def rounded(value: Value, dtype: DType, half: HalfSupport) -> Value:
@@ -77,15 +87,15 @@ def rounded(value: Value, dtype: DType, half: HalfSupport) -> Value:
         spare = 32 - 8 * dtype.itemsize
         return (value << spare) >> spare
     if dtype == BFLOAT16:
-        return is_nan(value).select(math.nan, _drop_bits(value, 16))
+        return is_nan(value).select(math.nan, _drop_bits(bits(value), 16).bitcast(FLOAT32))
     if half is HalfSupport.ROUNDING:
         return value.builder.apply("round_half", value)
-    # By hand, since Vulkan leaves the rounding mode open, and drivers delete a round trip.
-    # The last place of 0.5 in float32 is that of a float16 subnormal.
-    size = magnitude(value)
-    nearest = (size < _SMALLEST_NORMAL_HALF).select((size + 0.5) - 0.5, _drop_bits(size, 13))
-    nearest = (size < 65520.0).select(nearest, math.inf)
-    return is_nan(value).select(math.nan, with_sign_of(nearest, value))
+    # In integers: Vulkan leaves the rounding mode open, and HVX's additions are not exact.
+    size = bits(magnitude(value))
+    tiny = (size > _SMALLEST_HALF - (1 << 23)).select(size.like(_SMALLEST_HALF), 0)
+    nearest = (size < _SMALLEST_HALF).select(tiny, _drop_bits(size, _spare_bits(size)))
+    nearest = (size < _ROUNDS_TO_INFINITY).select(nearest, _INFINITY) | sign_bit(value)
+    return (size > _INFINITY).select(math.nan, nearest.bitcast(FLOAT32))
 
 
 def converted(value: Value, source: DType, dtype: DType, half: HalfSupport) -> Value:

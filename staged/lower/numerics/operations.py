@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
+from staged.lower.builder import NeedsScalars, VectorFloats
 from staged.lower.loops import Value
 from staged.lower.numerics import bits, exponentials, trigonometry
 from staged.lower.numerics.division import floor_divmod
@@ -104,11 +105,22 @@ _ON_BOOLEANS: dict[str, Callable[..., Value]] = {
     "le": lambda a, b: ~a | b,
 }
 
+_ON_BITS = ("max", "min", "select", "neg", "abs", "nextafter")
+#: The others count on exact cancellation, or on rounding to a whole number.
+_TOLERANT = ("add", "sub", "mul", "div", "sqrt", "exp", "logistic", "tanh", "erf")
+
 
 def apply(name: str, args: Sequence[Value], dtype: DType, half: HalfSupport) -> Value:
     """The elementwise op `name`, whose result has `dtype`."""
     if args[-1].dtype == dtypes.BOOL and name in _ON_BOOLEANS:
         return _ON_BOOLEANS[name](*args)
+    floats, x = args[0].builder.floats, args[0]
+    is_float_vector = dtypes.is_float(dtype) and any(arg.lanes > 1 for arg in args)
+    if is_float_vector and floats is not VectorFloats.EXACT and name not in _ON_BITS:
+        if floats is VectorFloats.NONE or name not in _TOLERANT:
+            raise NeedsScalars(name)
+        if len(args) == 1:  # A multiply-add in a series does not keep NaN.
+            return rounded(bits.is_nan(x).select(x, _ROUNDED[name](x)), dtype, half)
     if name == "nextafter":
         return _next_after(args[0], args[1], dtype)
     if name in _EXACT:

@@ -13,7 +13,7 @@ from staged.ir import dtypes, scalar
 from staged.ir.dtypes import DType
 from staged.ir.index import ZERO, Axis, Index, ceil_div, unravel, volume
 from staged.ir.scalar import Expr
-from staged.lower.builder import Builder
+from staged.lower.builder import Builder, VectorFloats
 from staged.lower.kernel import Kernel
 from staged.lower.loops import Memory, Operand, Value, register_dtype
 from staged.lower.numerics import formats, operations
@@ -22,6 +22,7 @@ from staged.lower.schedules.watching import check_range
 from staged.ops.guard import RANGES
 
 _INDEPENDENT_SUMS = 4  # Enough to hide the latency of an addition.
+_SCALAR_SUMS = 16  # As many as the narrowest vectors give, so that a long sum rounds no worse.
 _LIGHT_BODY = 8
 _SMALL_WINDOW = 9
 
@@ -41,6 +42,9 @@ class Machine:
     row_cache: int
     #: Whether a length that is no multiple of `lanes` is worth vectors even so.
     is_ragged: bool = True
+    floats: VectorFloats = VectorFloats.EXACT
+    #: Whether scalar arithmetic on them is quick, and no mode can flush them.
+    keeps_subnormals: bool = False
 
     def lanes_for(self, length: int) -> int:
         return self.lanes if length > 1 and (self.is_ragged or not length % self.lanes) else 1
@@ -260,6 +264,8 @@ class Point:
         light = len(scalar.walk([body])) <= _LIGHT_BODY * len(self.provided) + _LIGHT_BODY
         is_wide = across and self.lanes.width > self.writer.machine.lanes
         count = _INDEPENDENT_SUMS if light and whole >= 4 * _INDEPENDENT_SUMS and not is_wide else 1
+        if self.writer.machine.lanes == 1 and count > 1 and whole >= 4 * _SCALAR_SUMS:
+            count = _SCALAR_SUMS
         neutral, combine = self.writer.reducer(expr)
         is_window = across and volume(expr.bound) <= _SMALL_WINDOW and self._is_contiguous(body)
         if is_window and self.writer.machine.is_simd:

@@ -19,7 +19,7 @@ def write_loops(
     workgroup: int = 0,
 ) -> Loops:
     """With a `workgroup`, that many invocations take each block, and share its scratch."""
-    builder = Builder(machine.index_dtype)
+    builder = Builder(machine.index_dtype, machine.floats, machine.keeps_subnormals)
     if isinstance(kernel, Kernel):
         choose(kernel)(Writer(kernel, machine, builder, buffers := memories([kernel], machine)))
         return builder.finish(name, buffers)

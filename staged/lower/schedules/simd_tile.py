@@ -18,16 +18,16 @@ from staged.ir.index import ZERO, Index, ceil_div, unravel
 from staged.lower.builder import Builder
 from staged.lower.loops import Value
 from staged.lower.numerics import formats
-from staged.lower.schedules.blocking import CACHE_LINE, choose_blocking, lanes_of
+from staged.lower.schedules.blocking import CACHE_LINE, choose_blocking
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import SCALAR, Lanes, Writer
-from staged.target import CpuTarget
+from staged.target import SimdTarget
 
 UNROLL = 4
 _AHEAD = 48  # In cache lines.
 
 
-def contraction(writer: Writer, target: CpuTarget) -> None:
+def contraction(writer: Writer, target: SimdTarget) -> None:
     _Task(writer, target).write()
 
 
@@ -39,8 +39,9 @@ def register_tile(
     right: Callable[[Index], list[Value]],
     prefetch: Callable[[Index], None],
     is_even: bool = False,
+    unroll: int = UNROLL,
 ) -> list[Value]:
-    """Adds `left(row, step) * right(step)` to the sums. If `is_even`, UNROLL divides `steps`."""
+    """Adds `left(row, step) * right(step)` to the sums. If `is_even`, `unroll` divides `steps`."""
 
     def multiply_add(scalar: Value, vector: Value, total: Value) -> Value:
         if vector.dtype == total.dtype:
@@ -58,12 +59,12 @@ def register_tile(
 
     def unrolled(trip: Index, sums: list[Value]) -> list[Value]:
         prefetch(trip)
-        for k in range(UNROLL):
-            sums = step(trip * UNROLL + k, sums)
+        for k in range(unroll):
+            sums = step(trip * unroll + k, sums)
         return sums
 
-    sums, done = builder.fold(steps // UNROLL, sums, unrolled), steps // UNROLL * UNROLL
-    return sums if is_even else builder.fold(steps % UNROLL, sums, lambda k, s: step(done + k, s))
+    sums, done = builder.fold(steps // unroll, sums, unrolled), steps // unroll * unroll
+    return sums if is_even else builder.fold(steps % unroll, sums, lambda k, s: step(done + k, s))
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,15 @@ class _DepthBlock:
 
 
 class _Task:
-    def __init__(self, writer: Writer, target: CpuTarget) -> None:
+    def __init__(self, writer: Writer, target: SimdTarget) -> None:
         self._writer = writer
         self._builder = builder = writer.builder
         self._product = product = Contraction(writer)
         self._plan = plan = choose_blocking(product, target, builder.is_parallel)
-        self._lanes = lanes_of(target, product.dtype)
+        self._lanes = target.lanes(product.dtype)
+        #: For gathering rows and for the epilogue.
+        self._edge_lanes = min(self._lanes, writer.machine.lanes)
+        self._prefetches, self._unroll = target.prefetches, target.tile(product.dtype).unroll
         #: Weights of fewer bytes are likely to be in a cache already.
         self._cached = target.l2_bytes // 4
         #: How much of the depth one instruction takes.
@@ -107,7 +111,7 @@ class _Task:
         self._sums = builder.scratch(product.dtype, kept_tiles * plan.rows * self._sums_pitch)
         # An odd number of cache lines, so that the rows fall into different sets of the cache.
         gathered = UINT16 if product.pairs else product.dtype
-        line = CACHE_LINE // gathered.itemsize
+        line = max(CACHE_LINE // gathered.itemsize, self._lanes)
         self._rows_pitch = (ceil_div(plan.depth, line) | 1) * line
         self._rows = self._widened = None
         if not product.has_contiguous_rows:
@@ -187,7 +191,7 @@ class _Task:
                 self._writer.at({}, lanes).write(rows, start + at, value)
 
             span = ceil_div(plan.run, self._lanes) * self._lanes
-            self._writer.sweep(product.run.size, block.start_in_run, span, self._lanes, copy)
+            self._writer.sweep(product.run.size, block.start_in_run, span, self._edge_lanes, copy)
 
         builder.loop(plan.rows, lambda r: builder.loop(block.segments, lambda s: one_segment(r, s)))
 
@@ -220,12 +224,16 @@ class _Task:
             lambda row, step: left(row, step * self._stride),
             lambda step: right(step * self._stride),
             lambda trip: self._prefetch(block, tile, panel, trip),
-            is_even=not any(n % (UNROLL * self._stride) for n in (plan.run, product.run.size)),
+            is_even=not any(
+                n % (self._unroll * self._stride) for n in (plan.run, product.run.size)
+            ),
+            unroll=self._unroll,
         )
 
     def _prefetch(self, block: _DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
         product, packed = self._product, self._product.packed
-        if not self._builder.is_parallel:  # A stage of attention finds its operands in cache.
+        # A stage of attention finds its operands in cache.
+        if not (self._prefetches and self._builder.is_parallel):
             return
         if self._rows is not None:
             # The next tile's rows, since gathering them has no other work to hide a miss behind.
@@ -274,4 +282,4 @@ class _Task:
             total = self._writer.at({}, lanes).read(self._sums, sums_at + column - first)
             product.finish(self._batch, row, column, lanes, total)
 
-        self._writer.sweep(product.columns.size, first, self._sums_pitch, self._lanes, finish)
+        self._writer.sweep(product.columns.size, first, self._sums_pitch, self._edge_lanes, finish)

@@ -13,12 +13,12 @@ from collections.abc import Callable
 from staged.ir.dtypes import FLOAT32
 from staged.ir.index import ZERO, Index, ceil_div, ravel, unravel
 from staged.lower.loops import Value
-from staged.lower.schedules.blocking import CACHE_LINE, lanes_of, winograd_blocking
+from staged.lower.schedules.blocking import CACHE_LINE, winograd_blocking
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Lanes, Writer
 from staged.lower.schedules.simd_tile import UNROLL, register_tile
 from staged.lower.winograd import FAR, IN, NEAR, OUT
-from staged.target import CpuTarget
+from staged.target import SimdTarget
 
 _POINTS = IN * IN
 
@@ -56,15 +56,15 @@ def _both_ways(
     return [value for row in zip(*columns, strict=True) for value in transform(list(row))]
 
 
-def convolution(writer: Writer, target: CpuTarget, image: tuple[int, int]) -> None:
+def convolution(writer: Writer, target: SimdTarget, image: tuple[int, int]) -> None:
     _Task(writer, target, image).write()
 
 
 class _Task:
-    def __init__(self, writer: Writer, target: CpuTarget, image: tuple[int, int]) -> None:
+    def __init__(self, writer: Writer, target: SimdTarget, image: tuple[int, int]) -> None:
         self._writer, self._builder = writer, writer.builder
         self._product = product = Contraction(writer)
-        self._lanes, self._channels = lanes_of(target, FLOAT32), product.depth // 9
+        self._lanes, self._channels = target.lanes(FLOAT32), product.depth // 9
         self._image = (product.rows.size // (image[0] * image[1]), *image)
         self._grid = (self._image[0], *(ceil_div(side, OUT) for side in image))
         tiles = self._grid[0] * self._grid[1] * self._grid[2]

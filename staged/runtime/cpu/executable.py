@@ -5,31 +5,29 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from staged import host
+from staged import host, machine_code
 from staged.errors import TargetError
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
 from staged.ir.index import ceil_div
+from staged.linking import packing
 from staged.program import ALIGNMENT, Jump, Launch, NativeCode, Place, Program, Space
 from staged.runtime import Runner, Stopwatch
 from staged.runtime.cpu import pool
 from staged.runtime.cpu.jit import Library
-from staged.runtime.cpu.memory import LargeResults, aligned_bytes
+from staged.runtime.host_memory import HostMemory, LargeResults, aligned_bytes
 from staged.target import CpuTarget
 
 
-class CpuExecutable:
-    memory: Hashable = "host"
-    reads_arrays = True
+class CpuExecutable(HostMemory):
     is_lost = False
 
     def __init__(self, program: Program, code: NativeCode, target: CpuTarget) -> None:
         _check_runs_here(target)
-        self.program = program
+        self.program, self.target = program, target
         self.threads = target.threads if any(kernel.tasks > 1 for kernel in code.kernels) else 1
         scratch = max((kernel.scratch_bytes for kernel in code.kernels), default=0)
         self.scratch_stride = ceil_div(scratch, ALIGNMENT) * ALIGNMENT
@@ -65,30 +63,20 @@ class CpuExecutable:
         ]
         self.idle: list[_Workspace] = []
 
-    def allocate(self, types: Sequence[TensorType]) -> list[NDArray]:
-        sizes = (ceil_div(type.nbytes, ALIGNMENT) * ALIGNMENT for type in types)
-        *starts, total = itertools.accumulate(sizes, initial=0)
-        block = aligned_bytes(total)
-        return [
-            block[start : start + type.nbytes].view(type.dtype).reshape(type.shape)
-            for start, type in zip(starts, types, strict=True)
-        ]
-
-    def write(self, buffer: NDArray, array: NDArray) -> None:
-        buffer[...] = array
-
-    def download(self, buffer: NDArray, type: TensorType) -> NDArray:
-        return buffer.copy()
-
     def bind(self, weights: Sequence[NDArray]) -> Runner:
         return _Runner(self, weights)
 
 
 class _Runner:
     def __init__(self, executable: CpuExecutable, weights: Sequence[NDArray]) -> None:
-        self._executable, self._weights, self._threads = executable, weights, executable.threads
+        self._executable, self._threads = executable, executable.threads
+        #: Whatever owns their memory.
+        self._weights: Sequence[NDArray] | Library = weights
         self._results = executable.result_makers
-        self._addresses = np.array([weight.ctypes.data for weight in weights], np.uint64)
+        addresses = [weight.ctypes.data for weight in weights]
+        if executable.target.link_params:
+            self._weights, addresses = _linked(executable, weights)
+        self._addresses = np.array(addresses, np.uint64)
 
     def _workspace(self) -> _Workspace:
         try:
@@ -96,7 +84,7 @@ class _Runner:
         except IndexError:
             workspace = _Workspace(self._executable)
         if workspace.weights is not self._addresses:
-            workspace.bases[-1 - len(self._weights) : -1] = workspace.weights = self._addresses
+            workspace.bases[-1 - len(self._addresses) : -1] = workspace.weights = self._addresses
         return workspace
 
     def run(self, arguments: Sequence[NDArray], donated: Sequence[NDArray]) -> list[NDArray]:
@@ -129,6 +117,15 @@ class _Runner:
                 position = step.to - 1
             position += 1
         self._executable.idle.append(workspace)
+
+
+def _linked(executable: CpuExecutable, weights: Sequence[NDArray]) -> tuple[Library, list[int]]:
+    """A library with the weights as its read-only data, and their addresses."""
+    block = packing.weights_block(executable.program.weights)
+    text = packing.reserved_weights(block.nbytes, is_private=False)
+    reserved = machine_code.object_file(text, executable.target)
+    library = Library(packing.with_weights(reserved, block.filled(weights)), [packing.WEIGHTS])
+    return library, [library.address(packing.WEIGHTS) + offset for offset in block.offsets]
 
 
 class _Workspace:

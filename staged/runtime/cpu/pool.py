@@ -16,7 +16,7 @@ import numpy as np
 from staged import machine_code
 from staged.ir.dtypes import NDArray
 from staged.runtime.cpu.jit import Library
-from staged.runtime.cpu.memory import aligned_bytes
+from staged.runtime.host_memory import aligned_bytes
 from staged.target import CpuTarget, Target
 
 _PAUSE = {

@@ -6,11 +6,13 @@ import contextlib
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import TensorType
+from staged.linking.packing import Block
 from staged.program import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
@@ -33,6 +35,23 @@ def aligned_bytes(count: int) -> NDArray:
         block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
     start = -block.ctypes.data % alignment
     return block[start : start + count]
+
+
+class HostMemory:
+    """Buffers that are NumPy arrays."""
+
+    memory: Hashable = "host"
+    reads_arrays = True
+
+    def allocate(self, types: Sequence[TensorType]) -> list[NDArray]:
+        block = Block.of(types)
+        return block.views(aligned_bytes(block.nbytes))
+
+    def write(self, buffer: NDArray, array: NDArray) -> None:
+        buffer[...] = array
+
+    def download(self, buffer: NDArray, type: TensorType) -> NDArray:
+        return buffer.copy()
 
 
 class LargeResults:

@@ -1,0 +1,1 @@
+"""What turns kernels into a program that runs without Python: its steps, its data and a linker."""

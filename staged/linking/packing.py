@@ -1,0 +1,78 @@
+"""Tensors side by side in one block of bytes, and such a block as a symbol in an object file."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from staged.errors import InternalError, TargetError
+from staged.ir.dtypes import NDArray
+from staged.ir.graph import TensorType
+from staged.ir.index import ceil_div
+from staged.program import ALIGNMENT
+
+#: The weights' symbol, and their first bytes: a name, and the version of their format.
+WEIGHTS, MAGIC = "staged_weights", b"STAGEDW\0" + struct.pack("<Q", 1)
+_MOST_LINKED = 2**31 - 2**27  # Code reaches its data by 32-bit offsets.
+
+
+def aligned(nbytes: int) -> int:
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Block:
+    types: tuple[TensorType, ...]
+    offsets: tuple[int, ...]
+    nbytes: int
+
+    @staticmethod
+    def of(types: Sequence[TensorType], start: int = 0) -> Block:
+        sizes = (aligned(type.nbytes) for type in types)
+        *offsets, nbytes = itertools.accumulate(sizes, initial=start)
+        return Block(tuple(types), tuple(offsets), nbytes)
+
+    def views(self, data: NDArray) -> list[NDArray]:
+        return [
+            data[start : start + type.nbytes].view(type.dtype).reshape(type.shape)
+            for start, type in zip(self.offsets, self.types, strict=True)
+        ]
+
+    def filled(self, arrays: Sequence[NDArray], header: bytes = b"") -> NDArray:
+        data = np.zeros(self.nbytes, np.uint8)
+        data[: len(header)] = list(header)
+        for view, array in zip(self.views(data), arrays, strict=True):
+            view[...] = array
+        return data
+
+
+def weights_block(types: Sequence[TensorType]) -> Block:
+    """It starts with room for a header."""
+    return Block.of(types, ALIGNMENT)
+
+
+def reserved_weights(nbytes: int, is_private: bool = True) -> str:
+    """LLVM IR for `with_weights` to fill in. As text, a model's weights would take seconds."""
+    if nbytes > _MOST_LINKED:
+        raise TargetError(
+            f"{nbytes:,} bytes of weights cannot be linked: the limit is {_MOST_LINKED:,}",
+            "Use link_params=False, or precision='float16'.",
+        )
+    head, rest = f"[{len(MAGIC)} x i8]", f"[{nbytes - len(MAGIC)} x i8]"
+    magic = "".join(f"\\{byte:02X}" for byte in MAGIC)
+    return (
+        f"@{WEIGHTS} = {'internal ' * is_private}constant <{{ {head}, {rest} }}> "
+        f'<{{ {head} c"{magic}", {rest} zeroinitializer }}>, align {ALIGNMENT}\n'
+    )
+
+
+def with_weights(object_file: bytes, weights: NDArray) -> bytes:
+    start = object_file.find(MAGIC.ljust(ALIGNMENT, b"\0"))
+    if start < 0:
+        raise InternalError("the object file has no room for the weights")
+    whole = memoryview(object_file)
+    return b"".join([whole[:start], weights.data, whole[start + weights.nbytes :]])

@@ -1,0 +1,48 @@
+"""The linker, and the routines that LLVM's Hexagon code expects of a C library."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+
+from staged.errors import DeviceError
+
+HOW_TO_INSTALL = "On Debian or Ubuntu, `sudo apt-get install qemu-user lld-19` installs it."
+_SECONDS = 120
+
+
+def with_hexagon_helpers(text: str) -> str:
+    helpers = resources.files(__package__).joinpath("hexagon_helpers.ll").read_text()
+    return re.sub(r"^declare .* @__hexagon_.*$", "", text, flags=re.MULTILINE) + helpers
+
+
+def linker() -> str:
+    """The newest that is named with its version, since a plain `ld.lld` may be old."""
+    folders = filter(os.path.isdir, os.get_exec_path())
+    names = {path.name for folder in folders for path in Path(folder).glob("ld.lld-[0-9][0-9]")}
+    for name in (*sorted(names, reverse=True), "ld.lld"):
+        if found := shutil.which(name):
+            return os.path.abspath(found)
+    raise DeviceError("the linker ld.lld is not on the PATH", HOW_TO_INSTALL)
+
+
+def link(objects: Sequence[bytes], options: Sequence[str], output: Path) -> None:
+    program = linker()
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{at}.o") for at in range(len(objects))]
+        for path, contents in zip(paths, objects, strict=True):
+            path.write_bytes(contents)
+        command = [program, *options, "-o", str(output), *map(str, paths)]
+        try:
+            done = subprocess.run(command, capture_output=True, timeout=_SECONDS, check=False)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise DeviceError(f"{program} could not be run: {error}", HOW_TO_INSTALL) from None
+    if done.returncode or not output.exists():
+        said = done.stderr.decode(errors="replace").strip()
+        raise DeviceError(f"{program} failed with status {done.returncode}: {said}")

@@ -1,0 +1,125 @@
+"""Processors with vector registers, through LLVM."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from staged import machine_code
+from staged.errors import TargetError
+from staged.ir import dtypes
+from staged.ir.dtypes import DType
+from staged.ir.graph import Node
+from staged.lower.builder import NeedsScalars, VectorFloats
+from staged.lower.fusion.attention import BlockRows
+from staged.lower.fusion.bindings import Bindings
+from staged.lower.kernel import Blocked, Kernel, Panel
+from staged.lower.legalising import hvx
+from staged.lower.llvm.emit import FunctionWriter, emit_module
+from staged.lower.llvm.hexagon import HexagonWriter, vector_routines
+from staged.lower.loops import Loops
+from staged.lower.numerics.formats import HalfSupport
+from staged.lower.schedules import blocking, general, simd_tile, winograd_tile
+from staged.lower.schedules.evaluation import Machine, Schedule
+from staged.lower.schedules.launch import write_loops
+from staged.program import NativeCode, NativeKernel
+from staged.target import CpuTarget, HexagonTarget, HvxFloats, SimdTarget
+
+_GRAIN = 16384
+
+
+class SimdBackend:
+    forms: tuple[str, ...] = ("llvm", "assembly")
+    bindings = Bindings()
+
+    def __init__(self, target: SimdTarget) -> None:
+        self._target = target
+        self.direct_speeds: Mapping[DType, float] = {}
+        self.block_rows: BlockRows = functools.partial(blocking.attention_rows, target)
+
+    def panel(self, node: Node, frozen: bool) -> Panel:
+        return blocking.choose_panel(self._target, node, frozen)
+
+    def _choose(self, machine: Machine, kernel: Kernel) -> Schedule:
+        if kernel.panel is None:
+            return general.choose(kernel, machine)
+        if size := kernel.panel.winograd:
+            return lambda writer: winograd_tile.convolution(writer, self._target, size)
+        return lambda writer: simd_tile.contraction(writer, self._target)
+
+    def _write(self, kernel: Kernel | Blocked, name: str, machine: Machine) -> Loops:
+        function = write_loops(kernel, name, machine, functools.partial(self._choose, machine))
+        if function.tasks >= 2**31:
+            raise TargetError(f"a kernel has {function.tasks:,} tasks, and the limit is 2^31 - 1")
+        return function
+
+    def module(
+        self, functions: Sequence[Loops], is_private: bool = False
+    ) -> tuple[str, list[NativeKernel]]:
+        return emit_module([FunctionWriter(function, is_private) for function in functions])
+
+    def text(self, functions: Sequence[Loops], form: str) -> str:
+        text, _ = self.module(functions)
+        return text if form == "llvm" else machine_code.assembly(text, self._target)
+
+    def code(self, functions: Sequence[Loops]) -> NativeCode:
+        text, kernels = self.module(functions)
+        return NativeCode(machine_code.object_file(text, self._target), tuple(kernels))
+
+
+class CpuBackend(SimdBackend):
+    def __init__(self, target: CpuTarget) -> None:
+        super().__init__(target)
+        self._machine = Machine(
+            lanes=target.lanes(dtypes.FLOAT32),
+            index_dtype=dtypes.INT64,
+            half=HalfSupport.ROUNDING if target.converts_float16 else HalfSupport.NONE,
+            grain=_GRAIN,
+            is_simd=True,
+            row_cache=target.l2_bytes // 32,
+        )
+        self.direct_speeds = {
+            dtypes.FLOAT32: 1,
+            dtypes.FLOAT16: 1,
+            dtypes.BFLOAT16: 1.8 if target.multiplies_bfloat16 else 1,
+        }
+
+    def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
+        return self._write(kernel, name, self._machine)
+
+
+class HexagonBackend(SimdBackend):
+    def __init__(self, target: HexagonTarget) -> None:
+        super().__init__(target)
+        self._has_hvx, self._is_scalarised = bool(target.hvx), target.floats is HvxFloats.SCALARISED
+        floats = VectorFloats.APPROXIMATE if target.hvx == "qfloat" else VectorFloats.EXACT
+        self._machine = Machine(
+            lanes=1,
+            index_dtype=dtypes.INT32,
+            half=HalfSupport.NONE,
+            grain=_GRAIN,
+            is_simd=False,
+            row_cache=target.l2_bytes // 32,
+            floats=VectorFloats.NONE if target.floats is HvxFloats.SCALAR else floats,
+            keeps_subnormals=True,
+        )
+
+    def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
+        """With vectors if HVX can do all of it. Otherwise only a product's tile has them."""
+        buffers = (kernel if isinstance(kernel, Kernel) else kernel.stages[0]).buffers
+        if (largest := max(b.size * b.dtype.itemsize for b in buffers)) >= 2**31:
+            raise TargetError(f"a tensor has {largest:,} bytes, and Hexagon's limit is 2^31 - 1")
+        if not self._has_hvx:
+            return self._write(kernel, name, self._machine)
+        with contextlib.suppress(NeedsScalars):
+            function = self._write(kernel, name, replace(self._machine, lanes=hvx.LANES))
+            return hvx.in_hvx(function, self._machine.floats)
+        return hvx.in_hvx(self._write(kernel, name, self._machine), self._machine.floats)
+
+    def module(
+        self, functions: Sequence[Loops], is_private: bool = False
+    ) -> tuple[str, list[NativeKernel]]:
+        text, kernels = emit_module([HexagonWriter(function, is_private) for function in functions])
+        return text + (vector_routines(self._is_scalarised) if "@hvx_" in text else ""), kernels

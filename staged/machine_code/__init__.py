@@ -1,0 +1,54 @@
+"""Compiles LLVM IR. The compiler uses this for kernels, and the runtimes for their own loops."""
+
+from __future__ import annotations
+
+from staged import host
+from staged.errors import InternalError
+from staged.machine_code.compiler import compile_module, llvm
+from staged.machine_code.isolation import compile_apart
+from staged.target import HexagonTarget, SimdTarget
+
+__all__ = ["assembly", "llvm", "object_file", "triple"]
+
+_HEXAGON_PASSES = ("always_inliner", "global_dead_code_eliminate", "simplify_cfg")
+
+
+def _is_native(target: SimdTarget) -> bool:
+    return target.architecture == host.processor()[0]
+
+
+def triple(target: SimdTarget) -> str:
+    if isinstance(target, HexagonTarget):
+        return "hexagon-unknown-linux-musl"
+    is_native = _is_native(target)
+    return llvm().get_process_triple() if is_native else f"{target.architecture}-unknown-linux-gnu"
+
+
+def _features(target: SimdTarget) -> str:
+    flags = dict.fromkeys(target.features, True)
+    if isinstance(target, HexagonTarget):
+        flags.setdefault("hvx-qfloat", False)  # HVX would bring it along.
+        # A shared library can have no small data, which lies at one register's offsets.
+        flags["small-data"] = False
+    elif _is_native(target) and target.model == host.processor()[1] != "generic":
+        # A virtual machine may hide features that its model implies.
+        flags = {**dict.fromkeys(llvm().get_host_cpu_features(), False), **flags}
+        flags = dict(sorted(flags.items(), key=lambda pair: pair[1]))
+    return ",".join(f"{'+' if is_on else '-'}{name}" for name, is_on in flags.items())
+
+
+def _compile(text: str, target: SimdTarget, as_text: bool) -> bytes:
+    passes = _HEXAGON_PASSES if isinstance(target, HexagonTarget) else ()
+    run = compile_module if _is_native(target) else compile_apart
+    try:
+        return run(text, triple(target), target.model, _features(target), passes, as_text)
+    except RuntimeError as error:
+        raise InternalError(f"LLVM refused the generated code: {error}") from error
+
+
+def object_file(text: str, target: SimdTarget) -> bytes:
+    return _compile(text, target, as_text=False)
+
+
+def assembly(text: str, target: SimdTarget) -> str:
+    return _compile(text, target, as_text=True).decode()

@@ -1,0 +1,61 @@
+"""Runs LLVM: in this process, or as a script that serves requests on its standard streams.
+
+It imports nothing of staged, so that it starts quickly.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+from typing import Any
+
+
+@functools.cache
+def llvm() -> Any:
+    """llvmlite's binding, initialised. Loading LLVM is slow, so importing staged does not."""
+    import llvmlite.binding as binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+def compile_module(
+    text: str, triple: str, model: str, features: str, passes: tuple[str, ...], as_text: bool
+) -> bytes:
+    """An object file, or assembly. Raises a `RuntimeError` for a module that is not valid."""
+    machine = (
+        llvm()
+        .Target.from_triple(triple)
+        .create_target_machine(cpu=model, features=features, opt=2, reloc="pic", codemodel="small")
+    )
+    module = llvm().parse_assembly(text, llvm().create_context())
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()  # LLVM aborts the process on an invalid module.
+    if passes:
+        manager = llvm().create_new_module_pass_manager()
+        for name in passes:
+            getattr(manager, f"add_{name}_pass")()
+        options = llvm().create_pipeline_tuning_options(speed_level=2)
+        manager.run(module, llvm().create_pass_builder(machine, options))
+    return machine.emit_assembly(module).encode() if as_text else bytes(machine.emit_object(module))
+
+
+def _serve() -> None:
+    # That pass, which regroups unaligned loads, aborts on some masked stores.
+    llvm().set_option("staged", "-hexagon-vector-combine=false")
+    while True:
+        answer: bytes | str
+        try:
+            answer = compile_module(*pickle.load(sys.stdin.buffer))
+        except EOFError:
+            return
+        except RuntimeError as error:
+            answer = str(error)
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _serve()

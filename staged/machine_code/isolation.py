@@ -1,0 +1,54 @@
+"""Keeps LLVM in a child process, for back ends that abort on what they cannot select."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import sys
+import threading
+from typing import Any
+
+from staged.errors import InternalError
+from staged.machine_code import compiler
+from staged.processes import Child
+
+_child: Child | None = None
+_lock = threading.Lock()
+
+
+def compile_apart(*request: Any) -> bytes:
+    """Takes the arguments of `compile_module`."""
+    global _child
+    with _lock:
+        if _child is None or not _child.is_running:
+            path = os.pathsep.join(map(str, sys.path))
+            _child = Child([sys.executable, "-P", compiler.__file__], PYTHONPATH=path)
+        child, _child = _child, None  # Whatever interrupts the exchange leaves it out of step.
+        try:
+            child.send(pickle.dumps(request))
+            answer = pickle.load(child.output)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            raise InternalError(f"LLVM {child.stop(patience=5)}") from None
+        except BaseException:
+            child.stop()
+            raise
+        _child = child
+    if isinstance(answer, str):
+        raise RuntimeError(answer)
+    return bytes(answer)
+
+
+@atexit.register
+def _stop() -> None:
+    if _child is not None:
+        _child.stop()
+
+
+def _forget() -> None:
+    global _child, _lock
+    _child, _lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,1 @@
+"""Runs Hexagon machine code under QEMU."""

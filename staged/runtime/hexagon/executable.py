@@ -1,0 +1,175 @@
+"""A program for Hexagon. Each set of weights has a worker, which stays loaded between calls."""
+
+from __future__ import annotations
+
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from staged import machine_code
+from staged.errors import TargetError
+from staged.ir.dtypes import NDArray
+from staged.linking import packing
+from staged.linking.steps import bases_table, steps_function
+from staged.program import ALIGNMENT, Jump, Launch, NativeCode, Program
+from staged.runtime import Runner, Stopwatch
+from staged.runtime.hexagon.emulator import Emulator
+from staged.runtime.host_memory import HostMemory
+from staged.target import HexagonTarget
+
+_RECORD, _END = struct.Struct("<iI"), -1
+_MOST_BYTES = 2**31 - 2**27
+#: Beyond this many, the worker that has been idle longest is stopped until it is needed again.
+_MOST_WORKERS = 16
+_runners: weakref.WeakSet[HexagonRunner] = weakref.WeakSet()
+_runners_lock = threading.Lock()
+
+
+class HexagonExecutable(HostMemory):
+    is_lost = False
+
+    def __init__(self, program: Program, code: NativeCode, target: HexagonTarget) -> None:
+        self.program, self.code, self.target = program, code, target
+        self.weights = packing.weights_block(program.weights)
+        # The host sends a header and the first two, and is sent the last two.
+        self.sent = packing.Block.of([*program.arguments, *program.donated], ALIGNMENT)
+        self.returned = packing.Block.of([*program.donated, *program.results])
+        #: The steps that a `while_loop` may repeat for ever.
+        self.unbounded = {
+            position
+            for at, step in enumerate(program.steps)
+            if isinstance(step, Jump) and step.to <= at and not _is_counted(program, at)
+            for position in range(step.to, at)
+        }
+        self.main = machine_code.object_file(self._main(), target)
+
+    def _main(self) -> str:
+        program, kernels = self.program, self.code.kernels
+        whole = packing.Block.of([*self.sent.types, *program.results], ALIGNMENT)
+        scratch = whole.nbytes + program.arena_bytes
+        size = scratch + max((kernel.scratch_bytes for kernel in kernels), default=0)
+        if (needed := size + self.weights.nbytes) > _MOST_BYTES:
+            raise TargetError(
+                f"this needs {needed:,} bytes, and Hexagon's addresses allow {_MOST_BYTES:,}",
+                "Use a smaller batch, or precision='float16'.",
+            )
+
+        def at(offset: int) -> str:
+            return f"getelementptr (i8, ptr @memory, i32 {offset})"
+
+        weights, count = f"@{packing.WEIGHTS}", self.weights.nbytes
+        linked = self.target.link_params
+        zeros = "internal global [{} x i8] zeroinitializer, align " + str(ALIGNMENT)
+        return f"""
+{packing.reserved_weights(count) if linked else f"{weights} = {zeros.format(count)}"}
+@memory = {zeros.format(size)}
+declare void @receive(ptr, i32)
+declare void @send(ptr, i32)
+declare void @report(i32, i32)
+declare void @launch(ptr, i32, ptr, i32, ptr, ptr)
+{" ".join(f"declare void @{kernel.symbol}(ptr, ptr, ptr, i64)" for kernel in kernels)}
+{steps_function(program, kernels)}
+define void @_start() nounwind {{
+{bases_table([*map(at, whole.offsets), weights, at(whole.nbytes)])}
+  call void @receive(ptr {weights}, i32 {0 if linked else count})
+  br label %serve
+serve:
+  call void @receive(ptr @memory, i32 {self.sent.nbytes})
+  call void @steps(ptr %bases, ptr {at(scratch)})
+  call void @report(i32 {_END}, i32 0)
+  call void @send(ptr {at(whole.nbytes - self.returned.nbytes)}, i32 {self.returned.nbytes})
+  br label %serve
+}}
+"""
+
+    def bind(self, weights: Sequence[NDArray]) -> Runner:
+        return HexagonRunner(self, weights)
+
+
+def _is_counted(program: Program, back: int) -> bool:
+    """Whether the loop that ends with this jump has a known number of trips."""
+    exits = (step for step in program.steps[:back] if isinstance(step, Jump))
+    return any(step.to == back + 1 and step.trips is not None for step in exits)
+
+
+class HexagonRunner:
+    """Calls take turns. The worker holds nothing but weights, so it can always be started again."""
+
+    def __init__(self, executable: HexagonExecutable, weights: Sequence[NDArray]) -> None:
+        self._executable, self._weights, self._turn = executable, weights, threading.Lock()
+        self.emulator: Emulator | None = None
+        self._last_call = 0.0
+        with _runners_lock:
+            _runners.add(self)
+
+    def _start(self) -> Emulator:
+        _make_room()
+        executable = self._executable
+        weights, main = executable.weights.filled(self._weights), executable.main
+        linked = executable.target.link_params
+        objects = (
+            executable.code.object_file,
+            packing.with_weights(main, weights) if linked else main,
+        )
+        emulator = Emulator(objects, executable.target.arch)
+        if not linked:
+            emulator.send(weights)
+        return emulator
+
+    def call(
+        self, arguments: Sequence[NDArray], donated: Sequence[NDArray]
+    ) -> tuple[list[NDArray], dict[int, list[int]]]:
+        """The results, and for each step the packets of each task that it ran."""
+        executable, packets = self._executable, dict[int, list[int]]()
+        with self._turn:
+            # Whatever interrupts a call leaves the worker out of step, and it is then dropped.
+            emulator, self.emulator = self.emulator, None
+            if emulator is None or not emulator.child.is_running:
+                emulator = self._start()
+            try:
+                emulator.note_progress()
+                emulator.send(executable.sent.filled([*arguments, *donated]))
+                while (record := _RECORD.unpack(emulator.receive(_RECORD.size)))[0] != _END:
+                    packets.setdefault(record[0], []).append(record[1])
+                    if record[0] not in executable.unbounded:
+                        emulator.note_progress()
+                emulator.note_progress()
+                data = np.frombuffer(emulator.receive(executable.returned.nbytes), np.uint8)
+            except BaseException:
+                emulator.stop()
+                raise
+            self.emulator, self._last_call = emulator, time.monotonic()
+        views = executable.returned.views(data)
+        for buffer, view in zip(donated, views, strict=False):
+            buffer[...] = view
+        return [view.copy() for view in views[len(donated) :]], packets
+
+    def run(self, arguments: Sequence[NDArray], donated: Sequence[NDArray]) -> list[NDArray]:
+        return self.call(arguments, donated)[0]
+
+    def timed(
+        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], stopwatch: Stopwatch
+    ) -> None:
+        """The call's time under the emulator, shared out by packets."""
+        start = time.perf_counter()
+        _, packets = self.call(arguments, donated)
+        each = (time.perf_counter() - start) / (1 + sum(map(sum, packets.values())))
+        for position, counts in packets.items():
+            step = self._executable.program.steps[position]
+            assert isinstance(step, Launch)
+            tasks = self._executable.code.kernels[step.kernel].tasks
+            for first in range(0, len(counts), tasks):
+                stopwatch(position, each * max(sum(counts[first : first + tasks]), 1))
+
+
+def _make_room() -> None:
+    with _runners_lock:
+        idle = sorted((r for r in _runners if r.emulator), key=lambda runner: -runner._last_call)
+    for runner in idle[_MOST_WORKERS - 1 :]:
+        if runner._turn.acquire(blocking=False):
+            runner.emulator = None
+            runner._turn.release()

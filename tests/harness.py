@@ -58,10 +58,14 @@ def on(*names, long=()):
 
 PROFILES = "desktop", "mobile", "minimum"
 on_each_target = on("cpu", "vulkan", "hexagon")
+on_the_quicker_targets = on("cpu", "vulkan", long=["hexagon"])
 on_each_instruction_set = on(
     "cpu", "avx2", "baseline", "vulkan", "minimum-with-float64", "hexagon", "hvx-scalarised"
 )
-on_all = on(*(name for name in TARGETS if name != "minimum-with-float64"), long=PROFILES[:2])
+on_all = on(
+    *(name for name in TARGETS if name != "minimum-with-float64"),
+    long=["desktop", "mobile", "neon-tiles"],
+)
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 
 

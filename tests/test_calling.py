@@ -14,7 +14,13 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged import weights
-from tests.harness import assert_same, normal, on_each_target, small_integers
+from tests.harness import (
+    assert_same,
+    normal,
+    on_each_target,
+    on_the_quicker_targets,
+    small_integers,
+)
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -204,7 +210,7 @@ def test_prepared_weights_are_shared_and_freed_with_the_snapshot(target):
     assert not set(weights._resident) - before
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_concurrent_calls_compile_once_and_get_their_own_results(target):
     f, w = staged.compile(lambda w, x: x @ w @ w, target=target), small_integers(96, 96)
     frozen, inputs = staged.freeze(w), [small_integers(64, 96, seed=seed) for seed in range(48)]

@@ -123,7 +123,7 @@ def test_the_c_caller_in_the_docs_runs_resnet_on_its_own_threads(tmp_path):
     model, x = staged.models.load("resnet50"), np.ascontiguousarray(INPUTS["photo"]())
     f = staged.compile(model.apply, target=Target.cpu(link_params=True), precision="float16")
     params = staged.freeze(model.params)
-    exported = staged.export(f, params, x, path=tmp_path / "model.o")
+    exported = staged.export(f, params, x, path=tmp_path)
     neighbour = staged.export(layer, staged.freeze(W), X, path=tmp_path / "neighbour.o")
     assert command("nm", "--undefined-only", exported.library) == b""
     (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)

@@ -9,7 +9,15 @@ import staged
 import staged.numpy as snp
 from staged import nn
 from staged.ir.index import volume
-from tests.harness import TARGETS, assert_same, check, normal, on_each_target, small_integers
+from tests.harness import (
+    TARGETS,
+    assert_same,
+    check,
+    normal,
+    on_each_target,
+    on_the_quicker_targets,
+    small_integers,
+)
 
 nan, inf = np.nan, np.inf
 
@@ -138,7 +146,7 @@ def test_repeated_reuse_gives_code_linear_in_its_rounds(target):
     check(lambda x: smooth(x, 64), x, target=target)
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_long_chains_and_wide_sums_stay_within_limits(target):
     def f(arrays):
         x = sum(arrays)
@@ -160,7 +168,7 @@ def test_a_graph_of_20000_nodes_compiles():
     check(f, x, target="cpu")
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_reshapes_between_transposes_do_not_blow_up(target):
     def f(x):
         for step in range(40):

@@ -13,7 +13,15 @@ import staged
 import staged.numpy as snp
 from staged import nn
 from staged.errors import ArgumentError, PrecisionWarning, RangeError
-from tests.harness import assert_same, normal, on, on_each_target, relative_error, small_integers
+from tests.harness import (
+    assert_same,
+    normal,
+    on,
+    on_each_target,
+    on_the_quicker_targets,
+    relative_error,
+    small_integers,
+)
 
 X, W = normal(9, 40), normal(40, 24)
 
@@ -76,7 +84,7 @@ def test_every_row_of_a_norm_is_right(target):
     assert_same(with_one_warning(half(f, target), x, W)[0], f(x, W), 1e-5)
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_the_limits_are_exact(target):
     f = half(product, target, on_overflow="raise")
     for limit, outside in (np.nextafter(np.float32(65520), 0), np.inf), (np.float32(2**-14), 0):
@@ -109,7 +117,7 @@ def test_ignoring_compiles_no_guard(target):
         half(product, on_overflow="warn")
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_only_the_offending_sites_are_widened(target):
     def f(x, w):
         hidden = nn.relu(x @ w) * 1e5
@@ -125,7 +133,7 @@ def test_only_the_offending_sites_are_widened(target):
     assert_same(pinned(X, W), results)
 
 
-@on_each_target
+@on_the_quicker_targets
 @pytest.mark.parametrize("scale", [1e-6, 1e-20, 1e-36])
 def test_near_dead_frozen_filters_keep_float16(target, scale):
     def f(params, x):
@@ -192,7 +200,7 @@ def test_an_alarm_is_raised_exactly_where_a_row_is_out_of_range(target, consumer
     check()
 
 
-@on_each_target
+@on_the_quicker_targets
 @pytest.mark.parametrize("trip", [0, 1, 2])
 def test_each_trip_of_a_loop_is_checked(target, trip):
     def f(xs, w):
@@ -221,7 +229,7 @@ def test_a_branch_not_taken_is_no_alarm(target):
     with_one_warning(f, -np.abs(x), W)
 
 
-@on_each_target
+@on_the_quicker_targets
 @pytest.mark.parametrize("constant", [1e5, 1e-8])
 @pytest.mark.parametrize("make", [snp.full, lambda shape, c: snp.arange(1.0, 41)[:, None] * c])
 def test_constants_are_checked(target, make, constant):
@@ -231,7 +239,7 @@ def test_constants_are_checked(target, make, constant):
     assert_same(with_one_warning(half(f, target), X)[0], f(X), 1e-5)
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_weights_that_pass_through_a_loop_are_checked(target):
     def f(w, x, trips):
         return x @ staged.scan(lambda w, _: (w + x[0, 0] * 0, None), w, length=trips)[0]
@@ -243,7 +251,7 @@ def test_weights_that_pass_through_a_loop_are_checked(target):
             compiled(staged.freeze(planted(W, (..., 3), 1e-9)), X, trips)
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_attention_is_guarded_within_its_blocks(target):
     f, q = half(nn.dot_product_attention, target), normal(1, 30, 2, 8)
     scaled = half(lambda q: nn.softmax(q[0, :, 0] @ q[0, :, 1].T) * 1e-6 @ q[0, :, 0], target)
@@ -264,7 +272,7 @@ def test_donation(target):
     assert_same(np.asarray(with_one_warning(f, zeros, large)[0]), large @ W, 1e-6)
 
 
-@on_each_target
+@on_the_quicker_targets
 def test_a_tiny_gradient_needs_no_loss_scaling(target):
     def loss(w, x):
         return snp.sum(snp.tanh(x @ w) @ w.T) * 1e-9

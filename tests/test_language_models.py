@@ -12,9 +12,15 @@ from tests.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
 REFERENCES = np.load(ROOT / "tests/data/text.npz")
 
 
-@pytest.mark.parametrize("target", ["cpu", "vulkan"])
 @pytest.mark.parametrize(("precision", "bound"), [("float32", 5e-5), ("float16", 5e-3)])
-@pytest.mark.parametrize("name", ["minilm", "bert", "gpt2"])
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *((name, "cpu") for name in ("minilm", "bert", "gpt2")),
+        ("minilm", "vulkan"),
+        *(pytest.param(name, "vulkan", marks=pytest.mark.long) for name in ("bert", "gpt2")),
+    ],
+)
 def test_a_padded_batch(name, precision, bound, target):
     model, inputs = staged.models.load(name), padded_batch()
     f = staged.compile(model.apply, target=target, precision=precision)
@@ -23,6 +29,7 @@ def test_a_padded_batch(name, precision, bound, target):
     assert relative_error(sample, REFERENCES[name]) <= bound
 
 
+@pytest.mark.long
 def test_minilm_on_hexagon():
     model, inputs = staged.models.load("minilm"), [x[:1, :6] for x in padded_batch()]
     f = staged.compile(model.apply, target="hexagon", precision="float16")

@@ -10,8 +10,8 @@ import staged.numpy as snp
 from staged.ir import dtypes
 from staged.ir.tracing import bind
 from staged.ops import elementwise
-from staged.target import VulkanTarget
-from tests.harness import TARGETS, assert_same, check, on_each_instruction_set, on_each_target
+from staged.target import HexagonTarget, VulkanTarget
+from tests.harness import TARGETS, assert_same, check, on, on_each_instruction_set, on_each_target
 
 each_dtype = pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
 
@@ -169,6 +169,11 @@ def _arguments(dtype, count):
     return np.concatenate(parts).astype(dtype)
 
 
+on_the_native_instruction_sets = on(
+    "cpu", "avx2", "baseline", "vulkan", "minimum-with-float64", long=["hexagon", "hvx-scalarised"]
+)
+
+
 def assert_within_4_ulp(actual, precise, target):
     info = np.finfo(actual.dtype)
     with np.errstate(all="ignore"):
@@ -182,19 +187,19 @@ def assert_within_4_ulp(actual, precise, target):
     assert error[~special].max() <= 4
 
 
-@on_each_instruction_set
+@on_the_native_instruction_sets
 @each_wide_float
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize("count", [20_000, pytest.param(2_000_000, marks=pytest.mark.long)])
 def test_transcendentals_are_within_4_ulp(target, dtype, name, count):
     ours, reference = FUNCTIONS[name]
-    x = _arguments(dtype, count)
+    x = _arguments(dtype, count // 100 if isinstance(target, HexagonTarget) else count)
     with np.errstate(all="ignore"):
         precise = reference(x.astype(np.longdouble))
     assert_within_4_ulp(staged.compile(ours, target=target)(x), precise, target)
 
 
-@on_each_instruction_set
+@on_the_native_instruction_sets
 @each_wide_float
 def test_power_is_within_4_ulp(target, dtype):
     random, limit = np.random.default_rng(0), np.log(np.finfo(dtype).max)

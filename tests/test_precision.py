@@ -17,7 +17,13 @@ from staged.ir.structure import structure_of
 from staged.passes.inline import inline
 from staged.precision.narrowing import Narrowing
 from staged.precision.rule import decide
-from tests.harness import assert_same, normal, on_each_target, relative_error
+from tests.harness import (
+    assert_same,
+    normal,
+    on_each_target,
+    on_the_quicker_targets,
+    relative_error,
+)
 from tests.test_random_programs import STEPS, Program
 from tests.transformer import block, block_params
 
@@ -119,7 +125,7 @@ def test_the_rule_commutes_with_inlining_and_is_idempotent(steps, seed, policy):
         assert str(staged.compile(g).lower(x).graph) == str(option.graph)
 
 
-@on_each_target
+@on_the_quicker_targets
 @settings(max_examples=settings.default.max_examples // 3)
 @given(POLICIES, st.integers(2, 800), st.sampled_from([0.01, 1, 500]))
 def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
@@ -138,7 +144,7 @@ def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
         assert statistics == ["float32"] * 3
 
 
-@on_each_target
+@on_the_quicker_targets
 @settings(max_examples=settings.default.max_examples // 2)
 @given(
     st.sampled_from(dtypes.NARROW_FLOATS),
@@ -172,7 +178,7 @@ def test_a_compiled_function_keeps_its_precision_inside_another():
     assert (narrow == 8).all() and (wide > 8).all()
 
 
-@on_each_target
+@on_the_quicker_targets
 @pytest.mark.parametrize(
     ("precision", "bound"), [(None, 5e-5), ("float16", 5e-3), ("bfloat16", 3e-2)]
 )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import staged
 import staged.numpy as snp
 from staged import nn
-from tests.harness import PROFILES, assert_same, check, interpreted, on, small_integers
+from tests.harness import PROFILES, TARGETS, assert_same, check, interpreted, on, small_integers
 
 SIZES = [1, 2, 3, 4, 5, 8, 9, 16]
 MOST_ELEMENTS = 6000
@@ -205,6 +205,9 @@ def test_random_programs(target, shape, steps, seed, precision, frozen, donated)
     y = staged.freeze(y) if frozen else y
     note(str(staged.compile(f).trace(x, y)))
     check(f, x, y, target=target, precision=precision)
+    if target is TARGETS["hexagon"]:  # What cannot run here must at least compile.
+        native = staged.compile(f, target="hexagon", precision=precision).lower(x, y)
+        assert "kernel0:" in native.as_text("assembly")
     if donated:
         results = staged.compile(f, target=target, precision=precision, donate_argnums=0)(x, y)
         assert_same(tuple(map(np.asarray, results)), interpreted(f, x, y, precision=precision))

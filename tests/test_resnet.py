@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 import staged
 from staged.errors import ModelError, PrecisionWarning
 from staged.lower.winograd import winograd
-from tests.harness import on, relative_error
+from tests.harness import TARGETS, on, relative_error
 from tests.resnet_inputs import INPUTS
 
 REFERENCES = np.load(Path(__file__).parent / "data/resnet50.npz")
@@ -30,7 +30,8 @@ def params(model):
     return staged.freeze(model.params)
 
 
-@on("cpu", "vulkan", "avx512-tiles", "avx2", "baseline")
+# The demo's test runs it on Vulkan too.
+@on("cpu", "avx512-tiles", "avx2", "baseline", long=["vulkan", "desktop", "minimum"])
 @each_precision
 def test_a_photo(model, params, target, precision, bound):
     x = INPUTS["photo"]()
@@ -38,7 +39,7 @@ def test_a_photo(model, params, target, precision, bound):
     logits = lowered.compile()(params, x)
     assert relative_error(logits, REFERENCES["photo"]) <= bound
     assert model.labels[logits.argmax()] == "Egyptian cat"
-    assert len(lowered.kernels) <= 65
+    assert len(lowered.kernels) <= 65 or target is TARGETS["minimum"]  # Which has 4 bindings.
     # Winograd's filters are in float32, with 36 points for each 9 taps.
     main, size = lowered._lowering.main, np.dtype(precision).itemsize
     points = sum(node.inputs[1].type.size for node in main.nodes if node.primitive is winograd)

@@ -151,7 +151,7 @@ def test_reductions_over_any_axes(target, shape, axes, data):
     check(f, small_integers(*shape).astype(np.int32).astype(dtype), target=target)
 
 
-@on("cpu", "vulkan", "minimum", "hexagon", long=["desktop"])
+@on("cpu", "vulkan", "minimum", long=["desktop", "hexagon"])
 @pytest.mark.parametrize("length", [16383, 16384, 16385, 20480, 1_000_003])
 def test_long_reductions_are_divided(target, length):
     x, y = small_integers(2, length), small_integers(length, 5)

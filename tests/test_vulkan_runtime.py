@@ -47,7 +47,8 @@ def test_validation_is_really_listening(device, messages):
 
 
 def test_devices_are_listed_and_chosen():
-    *vulkan, cpu = staged.devices()
+    *vulkan, cpu, hexagon = staged.devices()
+    assert (hexagon.platform, hexagon.target) == ("hexagon", Target.hexagon())
     assert (cpu.platform, cpu.target) == ("cpu", Target.cpu())
     for index, device in enumerate(vulkan):
         assert device.target == Target.vulkan(index)
@@ -113,14 +114,14 @@ def test_without_a_driver_lowering_works_and_a_call_says_how_to_install_one():
         import numpy as np, staged
         target, x = staged.Target.vulkan(tune=True), np.ones((8, 8), np.float32)
         f = staged.compile(lambda x: x @ x + 1, target=target)
-        print("OpFAdd" in f.lower(x).compile().as_text(), len(staged.devices()))
+        print("OpFAdd" in f.lower(x).compile().as_text(), staged.devices()[0].platform)
         try:
             f(x)
         except staged.errors.DeviceError as error:
             print(error)
     """
     done = run_python(program, VK_ICD_FILENAMES="/none", VK_DRIVER_FILES="/none")
-    assert done.stdout.startswith("True 1\nno Vulkan driver was found"), done.stderr
+    assert done.stdout.startswith("True cpu\nno Vulkan driver was found"), done.stderr
     assert "apt-get install libvulkan1 mesa-vulkan-drivers" in done.stdout
 
 

@@ -49,12 +49,12 @@ def export(
 ) -> Exported:
     """Compiles `fn` for its target and for arguments like these. A plain one is for the CPU.
 
-    `path` ends in ".o" for an object, or in ".so" for a shared library, which needs `ld.lld`. The
-    header, the manifest and any weights are written beside it. Frozen and closed-over arrays are
-    the weights, and every other array is a parameter of the entry point.
+    `path` ends in ".o" for an object, or in ".so" for a shared library, which needs `ld.lld`, or
+    is a folder for "model.o". The header, the manifest and any weights are written beside it.
+    Frozen and closed-over arrays are the weights, and every other array is a parameter.
     """
     function = fn if isinstance(fn, CompiledFunction) else compile(fn)
-    target, library = as_target(function._target), _checked(path)
+    target, library = as_target(function._target), _library_at(path)
     if not isinstance(target, CpuTarget | HexagonTarget):
         raise TargetError(f"{target} cannot be exported", "Export for 'cpu' or 'hexagon'.")
     lowered, arrays = _with_weights(function, Arguments(function._parameters, args, kwargs))
@@ -89,13 +89,16 @@ def export(
     return exported
 
 
-def _checked(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or Path(path).suffix not in (".o", ".so"):
-        raise ArgumentError(
-            f"path={path!r} does not name an object or a shared library",
-            "End it in '.o' or '.so', as in path='build/model.o'.",
-        )
-    return Path(path)
+def _library_at(path: Any) -> Path:
+    if isinstance(path, str | os.PathLike):
+        if Path(path).is_dir() or not Path(path).suffix:
+            return Path(path, "model.o")
+        if Path(path).suffix in (".o", ".so"):
+            return Path(path)
+    raise ArgumentError(
+        f"path={path!r} names neither an object, a shared library nor a folder",
+        "End it in '.o' or '.so', as in path='build/model.o'.",
+    )
 
 
 def _c_name(library: Path) -> str:

@@ -157,14 +157,20 @@ def _executes_floats(qemu: str, target: HexagonTarget) -> bool:
         emulator.stop()
 
 
+def installed_emulator() -> str | None:
+    """Its path, if the linker is there too."""
+    try:
+        linker()
+        return _qemu()
+    except DeviceError:  # Only a call needs them, and it will say so.
+        return None
+
+
 def as_emulated(target: HexagonTarget) -> HexagonTarget:
     """The target whose code a call runs: with scalar floats, unless the emulator has HVX's."""
     if not target.hvx or target.floats is not HvxFloats.HVX:
         return target
-    try:
-        qemu, _ = _qemu(), linker()
-    except DeviceError:  # Only a call needs them, and it will say so.
-        return replace(target, floats=HvxFloats.SCALAR)
-    if _executes_floats(qemu, replace(target, link_params=False)):
+    qemu = installed_emulator()
+    if qemu and _executes_floats(qemu, replace(target, link_params=False)):
         return target
     return replace(target, floats=HvxFloats.SCALAR)

@@ -21,18 +21,22 @@ def rows(output):
     return re.findall(r"^(cpu|vulkan) +(float\d+) +\d+ .* ms +(\S+)  (.*)$", output, re.MULTILINE)
 
 
-def test_the_demo_runs_from_a_wheel(tmp_path):
+@pytest.mark.parametrize(
+    "targets", [["cpu"], pytest.param(["cpu", "vulkan"], marks=pytest.mark.long)], ids="+".join
+)
+def test_the_demo_runs_from_a_wheel(tmp_path, targets):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
     assert str(tmp_path) in run_python("import staged; print(staged)", cwd=tmp_path).stdout
-    done = run_python("-m", "staged", "demo", cwd=tmp_path)
+    assert len(list(tmp_path.rglob("*.ll"))) == len(list((ROOT / "staged").rglob("*.ll")))
+    done = run_python("-m", "staged", "demo", cwd=tmp_path, **({} if targets[1:] else NO_DRIVER))
     found = rows(done.stdout)
     assert [row[:2] for row in found] == [
-        (target, precision) for target in ("cpu", "vulkan") for precision in ("float32", "float16")
+        (target, precision) for target in targets for precision in ("float32", "float16")
     ], done.stdout + done.stderr
     assert all(float(error) < 5e-3 and label == "Egyptian cat" for _, _, error, label in found)
-    assert "Compiling for vulkan" in done.stderr and "SEEDED" not in done.stdout
+    assert f"Compiling for {targets[-1]}" in done.stderr and "SEEDED" not in done.stdout
 
 
 def test_without_network_or_driver_it_says_so_and_runs(tmp_path):
@@ -55,6 +59,7 @@ def test_an_unreadable_photo(tmp_path, capsys, content):
     assert capsys.readouterr().err.startswith(f"error: cannot read the image {path}")
 
 
+@pytest.mark.long
 def test_without_the_models_extra_it_says_so_and_runs():
     program = """
         import sys

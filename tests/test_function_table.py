@@ -105,18 +105,19 @@ def _value(framework, f, arrays):
 @each_group
 @few
 @given(shapes(0), st.sampled_from(dtypes.ALL), SEEDS, st.booleans())
-@example((3, 17), dtypes.FLOAT32, 0, False)
-@example((4, 3), dtypes.FLOAT32, 0, True)
+@example((4, 3), dtypes.FLOAT32, 0, False)
+@example((3, 17), dtypes.FLOAT32, 0, True)
 @example((0, 3), dtypes.FLOAT32, 0, False)
 def test_values(group, shape, dtype, seed, special):
-    # A software driver compiles slowly, so it gets only the examples that have most to show.
-    targets = ["cpu", *[TARGETS["vulkan"]] * special, *[None] * (group not in TRACED_ONLY)]
+    # A software driver and an emulator are slow, so they get only the examples with most to show.
+    slow = ["vulkan", "hexagon", *["minimum"] * (dtype != np.float64)] * special
+    targets = ["cpu", *(TARGETS[name] for name in slow), *[None] * (group not in TRACED_ONLY)]
     compare(group, _value, draw_arrays(shape, dtype, seed, special), targets)
 
 
-@on("minimum", "hexagon", long=["mobile", "hvx-scalarised"])
+@on(long=["desktop", "mobile", "hvx-scalarised"])
 @each_group
-def test_values_on_a_lesser_device(target, group):
+def test_values_on_the_other_targets(target, group):
     compare(group, _value, draw_arrays((3, 17), np.float32, 0, special=True), [target])
 
 

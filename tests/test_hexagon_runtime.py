@@ -109,6 +109,7 @@ def test_ctrl_c_and_fork_leave_a_usable_process_and_no_worker():
     program = """
         import os, signal, threading
         from tests.test_hexagon_runtime import endless, worker
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
         f = endless()
         f(7)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -93,6 +93,11 @@ def test_arithmetic_with_a_special_literal_is_not_folded_away(target, constant):
     check(f, np.array([np.nan, np.inf, -np.inf, 0, 2, -2], np.float32), target=target)
 
 
+on_the_native_instruction_sets = on(
+    "cpu", "avx2", "baseline", "vulkan", "minimum-with-float64", long=["hexagon", "hvx-scalarised"]
+)
+
+
 def _halfway_cases(narrow, wide):
     """Every value of a 16-bit format, each midpoint between neighbours, and those beside it."""
     with np.errstate(all="ignore"):
@@ -103,7 +108,7 @@ def _halfway_cases(narrow, wide):
         return values[~((np.abs(values) < 1e-37) & (values != 0))]
 
 
-@on_each_instruction_set
+@on_the_native_instruction_sets
 @pytest.mark.parametrize("narrow", dtypes.NARROW_FLOATS, ids=dtypes.name)
 @pytest.mark.parametrize("wide", [dtypes.FLOAT32, dtypes.FLOAT64], ids=dtypes.name)
 @pytest.mark.parametrize("whole_vectors", [True, False])
@@ -167,11 +172,6 @@ def _arguments(dtype, count):
         [0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan, info.max, -info.max, info.tiny],
     ]
     return np.concatenate(parts).astype(dtype)
-
-
-on_the_native_instruction_sets = on(
-    "cpu", "avx2", "baseline", "vulkan", "minimum-with-float64", long=["hexagon", "hvx-scalarised"]
-)
 
 
 def assert_within_4_ulp(actual, precise, target):

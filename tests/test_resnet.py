@@ -30,8 +30,7 @@ def params(model):
     return staged.freeze(model.params)
 
 
-# The demo's test runs it on Vulkan too.
-@on("cpu", "avx512-tiles", "avx2", "baseline", long=["vulkan", "desktop", "minimum"])
+@on("cpu", "vulkan", "baseline", long=["avx512-tiles", "avx2", "desktop", "minimum"])
 @each_precision
 def test_a_photo(model, params, target, precision, bound):
     x = INPUTS["photo"]()
@@ -64,7 +63,9 @@ def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
 def test_on_hexagon(model, params, precision, bound, side):
     x = INPUTS["photo"]().reshape(1, 3, side, 224 // side, side, -1).mean((3, 5))
     f = staged.compile(model.apply, target="hexagon", precision=precision)
-    assert relative_error(f(params, x), staged.compile(model.apply)(params, x)) <= bound
+    error = relative_error(f(params, x), staged.compile(model.apply)(params, x))
+    print(f"{side} x {side} in {precision}: {error:.1e}")
+    assert error <= bound
 
 
 @pytest.mark.long

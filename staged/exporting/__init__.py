@@ -68,8 +68,10 @@ def export(
     # It ties weights to their code, and still lets retrained ones replace them.
     header = packing.MAGIC + hashlib.sha256(text.encode()).digest()[:16]
     text += entry.entry_point(interface, program, alarm_bytes, header)
-    text = tools.with_hexagon_helpers(text) if isinstance(target, HexagonTarget) else text
     weights = packing.weights_block(program.weights).filled(arrays, header)
+    if isinstance(target, HexagonTarget):
+        packing.check_fits_hexagon(weights.nbytes + interface.workspace_bytes)
+        text = tools.with_hexagon_helpers(text)
     if target.link_params and arrays:
         code = machine_code.object_file(text + packing.reserved_weights(weights.nbytes), target)
         code = packing.with_weights(code, weights)

@@ -122,11 +122,8 @@ def entry_point(interface: Interface, program: Program, alarm_bytes: int, header
         for name, tensor in zip(tensors, interface.tensors, strict=True)
         if tensor.type.size
     ]
-    for name, alignment in (
-        *wanted,
-        *((p, interface.weights_alignment) for p in passed),
-        ("%workspace", 1),
-    ):
+    wanted += [("%workspace", 1), *((name, interface.weights_alignment) for name in passed)]
+    for name, alignment in wanted:
         require(
             f"{name}.fits", f"call i1 @is_usable(ptr {name}, i32 {alignment})", Status.MISALIGNED
         )

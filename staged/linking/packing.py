@@ -17,7 +17,8 @@ from staged.program import ALIGNMENT
 
 #: The weights' symbol, and their first bytes: a name, and the version of their format.
 WEIGHTS, MAGIC = "staged_weights", b"STAGEDW\0" + struct.pack("<Q", 1)
-_MOST_LINKED = 2**31 - 2**27  # Code reaches its data by 32-bit offsets.
+#: Code reaches its data by signed 32-bit offsets, and Hexagon has no longer addresses.
+MOST_BYTES = 2**31 - 2**27
 
 
 def aligned(nbytes: int) -> int:
@@ -50,6 +51,14 @@ class Block:
         return data
 
 
+def check_fits_hexagon(nbytes: int) -> None:
+    if nbytes > MOST_BYTES:
+        raise TargetError(
+            f"this needs {nbytes:,} bytes, and Hexagon's addresses allow {MOST_BYTES:,}",
+            "Use a smaller batch, or precision='float16'.",
+        )
+
+
 def weights_block(types: Sequence[TensorType]) -> Block:
     """It starts with room for a header."""
     return Block.of(types, ALIGNMENT)
@@ -57,9 +66,9 @@ def weights_block(types: Sequence[TensorType]) -> Block:
 
 def reserved_weights(nbytes: int, is_private: bool = True) -> str:
     """LLVM IR for `with_weights` to fill in. As text, a model's weights would take seconds."""
-    if nbytes > _MOST_LINKED:
+    if nbytes > MOST_BYTES:
         raise TargetError(
-            f"{nbytes:,} bytes of weights cannot be linked: the limit is {_MOST_LINKED:,}",
+            f"{nbytes:,} bytes of weights cannot be linked: the limit is {MOST_BYTES:,}",
             "Use link_params=False, or precision='float16'.",
         )
     head, rest = f"[{len(MAGIC)} x i8]", f"[{nbytes - len(MAGIC)} x i8]"

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from staged import machine_code
-from staged.errors import TargetError
 from staged.ir.dtypes import NDArray
 from staged.linking import packing
 from staged.linking.steps import bases_table, steps_function
@@ -22,7 +21,6 @@ from staged.runtime.host_memory import HostMemory
 from staged.target import HexagonTarget
 
 _RECORD, _END = struct.Struct("<iI"), -1
-_MOST_BYTES = 2**31 - 2**27
 #: Beyond this many, the worker that has been idle longest is stopped until it is needed again.
 _MOST_WORKERS = 16
 _runners: weakref.WeakSet[HexagonRunner] = weakref.WeakSet()
@@ -52,11 +50,7 @@ class HexagonExecutable(HostMemory):
         whole = packing.Block.of([*self.sent.types, *program.results], ALIGNMENT)
         scratch = whole.nbytes + program.arena_bytes
         size = scratch + max((kernel.scratch_bytes for kernel in kernels), default=0)
-        if (needed := size + self.weights.nbytes) > _MOST_BYTES:
-            raise TargetError(
-                f"this needs {needed:,} bytes, and Hexagon's addresses allow {_MOST_BYTES:,}",
-                "Use a smaller batch, or precision='float16'.",
-            )
+        packing.check_fits_hexagon(size + self.weights.nbytes)
 
         def at(offset: int) -> str:
             return f"getelementptr (i8, ptr @memory, i32 {offset})"

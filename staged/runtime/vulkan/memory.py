@@ -17,7 +17,7 @@ import numpy as np
 from staged.errors import DeviceError
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import TensorType
-from staged.ir.index import ceil_div
+from staged.linking.packing import aligned
 from staged.program import ALIGNMENT
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.device import Device, Owner
@@ -30,7 +30,7 @@ _KNOWN_FLAGS = 0xF
 
 def padded(nbytes: int) -> int:
     """`ALIGNMENT` is also the largest `nonCoherentAtomSize`, so no two buffers share an atom."""
-    return max(ceil_div(nbytes, ALIGNMENT), 1) * ALIGNMENT
+    return aligned(nbytes) or ALIGNMENT
 
 
 class Block(Owner):

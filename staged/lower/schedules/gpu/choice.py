@@ -114,10 +114,8 @@ def choose(kernel: Kernel, machine: Machine, profile: VulkanProfile, widest: int
         return windows
     if not kernel.reductions or not _likes_teams(profile):
         return usual
-    terms, by_subgroups = (
-        max(volume(e.bound) for e in kernel.reductions),
-        profile.subgroup_operations,
-    )
+    terms = max(volume(reduction.bound) for reduction in kernel.reductions)
+    by_subgroups = profile.subgroup_operations
     if usual is general.rows:
         size = _power_of_two_within(max(terms, volume(kernel.inner)) // (2 * LANES))
         size = widest if size > _WIDEST_WORKGROUP else min(size, WORKGROUP)

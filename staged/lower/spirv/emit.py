@@ -211,6 +211,9 @@ class ShaderWriter:
             exact = dtypes.is_float(dtype) and op.result.dtype == dtype
             if exact:
                 args = list(map(self._hiding_zero, op.args))
+                if op.name in ("sub", "div") and op.args[0] is op.args[1]:
+                    # Without float controls, a driver that sees this folds `inf - inf` to 0.
+                    args[1] = self._op("FAdd", type, args[1], self._hidden_zero(op.result, True))
             result = self._op(_BINARY[op.name]["fiub".index(dtype.kind)], type, *args)
             if exact:
                 self.module.decorate(result, "NoContraction")
@@ -260,8 +263,12 @@ class ShaderWriter:
         """Drivers fold `NaN * 0` to 0 whatever they are told, unless they cannot see the 0."""
         if value.constant is None or value.constant != 0:
             return self._id(value)
+        return self._hidden_zero(value, bool(np.signbit(value.constant)))
+
+    def _hidden_zero(self, value: Value, is_negative: bool) -> Id:
+        """Of the type of `value`."""
         word = self._unknown_zero
-        if np.signbit(value.constant):
+        if is_negative:
             word = self._op(
                 "BitwiseOr", self.module.type(UINT32), word, self.module.constant(1 << 31, UINT32)
             )

@@ -136,8 +136,8 @@ def test_the_hvx_tile_keeps_to_registers(arch, hvx, precision):
         (snp.matmul, normal(48, 96), normal(96, 200)),
         (
             lambda x, w: nn.conv(x, w, padding=1, layout="NHWC"),
-            normal(1, 8, 8, 32),
-            normal(3, 3, 32, 64),
+            normal(1, 28, 28, 128),
+            normal(3, 3, 128, 128),
         ),
     ):
         text = assembly(f, x, staged.freeze(w), **options)

@@ -37,11 +37,23 @@ def _features(target: SimdTarget) -> str:
     return ",".join(f"{'+' if is_on else '-'}{name}" for name, is_on in flags.items())
 
 
+def _options(target: SimdTarget) -> list[str]:
+    has_vector_floats = not {"hvx-qfloat", "hvx-ieee-fp"}.isdisjoint(target.features)
+    return [
+        # That pass, which regroups unaligned loads, aborts on some masked stores.
+        "-hexagon-vector-combine=false",
+        # Vector constants that leave an outer loop crowd a tile's sums out of their registers.
+        f"-disable-machine-licm={str(has_vector_floats).lower()}",
+    ]
+
+
 def _compile(text: str, target: SimdTarget, as_text: bool) -> bytes:
     passes = _HEXAGON_PASSES if isinstance(target, HexagonTarget) else ()
-    run = compile_module if _is_native(target) else compile_apart
+    request = text, triple(target), target.model, _features(target), passes, as_text
     try:
-        return run(text, triple(target), target.model, _features(target), passes, as_text)
+        if _is_native(target):
+            return compile_module(*request)
+        return compile_apart(_options(target), request)
     except RuntimeError as error:
         raise InternalError(f"LLVM refused the generated code: {error}") from error
 

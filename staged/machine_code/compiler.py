@@ -43,12 +43,13 @@ def compile_module(
 
 
 def _serve() -> None:
-    # That pass, which regroups unaligned loads, aborts on some masked stores.
-    llvm().set_option("staged", "-hexagon-vector-combine=false")
     while True:
         answer: bytes | str
         try:
-            answer = compile_module(*pickle.load(sys.stdin.buffer))
+            options, request = pickle.load(sys.stdin.buffer)
+            for option in options:
+                llvm().set_option("staged", option)
+            answer = compile_module(*request)
         except EOFError:
             return
         except RuntimeError as error:

@@ -17,8 +17,8 @@ _child: Child | None = None
 _lock = threading.Lock()
 
 
-def compile_apart(*request: Any) -> bytes:
-    """Takes the arguments of `compile_module`."""
+def compile_apart(options: list[str], request: tuple[Any, ...]) -> bytes:
+    """Takes LLVM's own options, which last until they are set again, and `compile_module`'s."""
     global _child
     with _lock:
         if _child is None or not _child.is_running:
@@ -26,7 +26,7 @@ def compile_apart(*request: Any) -> bytes:
             _child = Child([sys.executable, "-P", compiler.__file__], PYTHONPATH=path)
         child, _child = _child, None  # Whatever interrupts the exchange leaves it out of step.
         try:
-            child.send(pickle.dumps(request))
+            child.send(pickle.dumps((options, request)))
             answer = pickle.load(child.output)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise InternalError(f"LLVM {child.stop(patience=5)}") from None

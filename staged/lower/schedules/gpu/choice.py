@@ -111,7 +111,8 @@ def choose(kernel: Kernel, machine: Machine, profile: VulkanProfile, widest: int
         size = min(_power_of_two_within(kernel.axes[-1].size - 1), widest)
         return partial(_sort_in_teams, size=size) if size > LANES else usual
     if usual is general.pointwise and has_overlapping_windows(kernel):
-        return windows
+        # Written out with unaligned loads of halves, they would take a driver seconds to compile.
+        return usual if machine.is_ragged and kernel.axes[-1].size % LANES else windows
     if not kernel.reductions or not _likes_teams(profile):
         return usual
     terms = max(volume(reduction.bound) for reduction in kernel.reductions)

@@ -62,6 +62,7 @@ def under_jax(function, *args):
     [
         ("cpu", "float32"),
         ("cpu", "float16"),
+        pytest.param("vulkan", "float32", marks=pytest.mark.long),
         pytest.param("vulkan", "float16", marks=pytest.mark.long),
     ],
 )

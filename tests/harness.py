@@ -64,7 +64,7 @@ on_each_instruction_set = on(
 )
 on_all = on(
     *(name for name in TARGETS if name != "minimum-with-float64"),
-    long=["desktop", "mobile", "neon-tiles"],
+    long=["desktop", "mobile", "neon-tiles", "avx2", "hexagon"],
 )
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 

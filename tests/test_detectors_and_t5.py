@@ -60,7 +60,7 @@ def under_jax(function, *args):
 @pytest.mark.parametrize(
     ("target", "precision"),
     [
-        ("cpu", "float32"),
+        pytest.param("cpu", "float32", marks=pytest.mark.long),
         ("cpu", "float16"),
         pytest.param("vulkan", "float32", marks=pytest.mark.long),
         pytest.param("vulkan", "float16", marks=pytest.mark.long),

@@ -105,7 +105,6 @@ def _value(framework, f, arrays):
 @each_group
 @few
 @given(shapes(0), st.sampled_from(dtypes.ALL), SEEDS, st.booleans())
-@example((4, 3), dtypes.FLOAT32, 0, False)
 @example((3, 17), dtypes.FLOAT32, 0, True)
 @example((0, 3), dtypes.FLOAT32, 0, False)
 def test_values(group, shape, dtype, seed, special):

@@ -170,7 +170,7 @@ CONSUMERS = {
 }
 
 
-@on("cpu", "vulkan", "baseline", "tiny-caches", "hvx-scalarised", long=["hexagon", "minimum"])
+@on("cpu", "vulkan", "baseline", "tiny-caches", long=["hexagon", "hvx-scalarised", "minimum"])
 @pytest.mark.parametrize("consumer", CONSUMERS)
 def test_an_alarm_is_raised_exactly_where_a_row_is_out_of_range(target, consumer):
     use, axes = CONSUMERS[consumer]

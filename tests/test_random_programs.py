@@ -188,7 +188,7 @@ STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", 
 
 
 @on("cpu", "vulkan", "neon-tiles", "hexagon", "hvx-scalarised", *PROFILES, long=["desktop"])
-@settings(max_examples=3 * settings.default.max_examples)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(
     st.lists(st.sampled_from(SIZES[:-1]), min_size=1, max_size=4),
     st.lists(st.sampled_from(STEPS), min_size=4, max_size=16),

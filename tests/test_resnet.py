@@ -30,7 +30,7 @@ def params(model):
     return staged.freeze(model.params)
 
 
-@on("cpu", "vulkan", "baseline", long=["avx512-tiles", "avx2", "desktop", "minimum"])
+@on("cpu", "vulkan", long=["baseline", "avx512-tiles", "avx2", "desktop", "minimum"])
 @each_precision
 def test_a_photo(model, params, target, precision, bound):
     x = INPUTS["photo"]()

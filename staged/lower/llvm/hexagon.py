@@ -60,8 +60,8 @@ class HexagonWriter(FunctionWriter):
         if op.name == "select" and dtypes.is_float(op.result.dtype):
             # As integers, or LLVM may pick the instructions for min and max, which lose NaN.
             word = f"i{8 * op.result.dtype.itemsize}"
-            a, b = (self._new(f"bitcast {typed(x)} to {word}") for x in op.args[1:])
-            chosen = self._new(f"select {typed(op.args[0])}, {word} {a}, {word} {b}")
+            yes, no = (self._new(f"bitcast {typed(x)} to {word}") for x in op.args[1:])
+            chosen = self._new(f"select {typed(op.args[0])}, {word} {yes}, {word} {no}")
             return f"bitcast {word} {chosen} to {type_of(op.result)}"
         if op.name == "sqrt" and op.result.dtype == FLOAT64:  # LLVM would call the C library's.
             self.declarations.add("declare double @__hexagon_sqrtdf2(double)")

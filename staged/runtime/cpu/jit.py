@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,8 @@ _library_numbers = itertools.count()
 
 @functools.cache
 def _linker() -> Any:
-    return llvm().create_lljit_compiler(suppress_errors=True)
+    # The older linker maps each section by itself, and aborts if they land 2 GiB apart.
+    return llvm().create_lljit_compiler(use_jit_link=sys.platform == "linux", suppress_errors=True)
 
 
 class Library:

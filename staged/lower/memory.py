@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,6 +12,7 @@ from staged.lower.fusion import Fused
 from staged.lower.kernel import Blocked, Kernel
 from staged.lower.ordering import Goto, Label, Step
 from staged.program import ALIGNMENT, Jump, Launch, Place, Program, Space
+from staged.spans import add_span
 
 
 def plan_program(
@@ -87,17 +87,6 @@ def _plan_arena(lifetimes: Mapping[Var, range]) -> tuple[dict[Var, int], int]:
                 break
             offset = max(offset, stop)
         for step in lifetimes[var]:
-            _occupy(taken[step], offset, offset + size)
+            add_span(taken[step], offset, offset + size)
         offsets[var], total = offset, max(total, offset + size)
     return offsets, total
-
-
-def _occupy(spans: list[tuple[int, int]], start: int, stop: int) -> None:
-    """Touching spans are joined, so that many live tensors do not make planning cubic."""
-    at = bisect.bisect(spans, (start, stop))
-    if at < len(spans) and spans[at][0] == stop:
-        stop = spans.pop(at)[1]
-    if at and spans[at - 1][1] == start:
-        at -= 1
-        start = spans.pop(at)[0]
-    spans.insert(at, (start, stop))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import ctypes
 import gc
@@ -22,6 +21,7 @@ from staged.program import ALIGNMENT
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.device import Device, Owner
 from staged.runtime.vulkan.loader import OutOfMemory, handle_from
+from staged.spans import add_span
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4 << 20, 64 << 20
 #: Every other flag asks for a feature that is not enabled, or is for images.
@@ -62,15 +62,6 @@ class Block(Owner):
                 self.gaps[at : at + 1] = [(start + nbytes, stop)] * (start + nbytes < stop)
                 return start
         return None
-
-    def give_back(self, start: int, stop: int) -> None:
-        gaps, at = self.gaps, bisect.bisect(self.gaps, (start, stop))
-        if at < len(gaps) and gaps[at][0] == stop:
-            stop = gaps.pop(at)[1]
-        if at and gaps[at - 1][1] == start:
-            at -= 1
-            start = gaps.pop(at)[0]
-        gaps.insert(at, (start, stop))
 
 
 def _memory_type(device: Device, needs: Any, mapped: bool) -> int:
@@ -194,7 +185,7 @@ class Allocator:
     def _reclaim(self) -> None:
         while self._dropped:
             block, start, stop = self._dropped.popleft()
-            block.give_back(start, stop)
+            add_span(block.gaps, start, stop)
             self.bytes_in_use -= stop - start
             if block.gaps == [(0, block.nbytes)]:
                 self.blocks.remove(block)

@@ -43,7 +43,7 @@ def _executed(function, x, w, precision):
     """By the emulator's counter, over every launch: narrowing and the guard are included."""
     target, frozen = replace(Target.hexagon(), floats=HvxFloats.SCALAR), staged.freeze(w)
     lowered = staged.compile(function, target=target, precision=precision).lower(x, frozen)
-    (result, *_), packets = lowered._load()._runner([x, frozen]).call([x], [])
+    (result, *_), packets = lowered._recipe.load()._runner([x, frozen]).call([x], [])
     expected = function(x, w)
     if not np.linalg.norm(result - expected) <= TOLERANCES[precision] * np.linalg.norm(expected):
         raise RuntimeError(f"the result is wrong in {precision}")

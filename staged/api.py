@@ -5,24 +5,25 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, ParamSpec, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, overload
 
+from staged import pickling
 from staged.arguments import Arguments, Parameters, quick_signature
 from staged.capture import capture
 from staged.errors import ArgumentError
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph
-from staged.ir.structure import structure_of
+from staged.ir.structure import Structure
 from staged.ir.tracing import Trace, is_tracing, outermost_trace, replay
 from staged.precision.narrowing import Narrowing
 from staged.precision.policy import Policy, as_policy
 from staged.precision.widening import Widening, check_action
 from staged.results import Results
+from staged.signatures import Signatures
 from staged.stages import Compiled, Lowered, Traced
 from staged.target import Target, as_target, check_target
 
@@ -37,16 +38,6 @@ class CacheInfo(NamedTuple):
     misses: int
 
 
-class _Cache:
-    def __init__(self, widening: Widening) -> None:
-        self.widening = widening
-        self.entries: dict[Hashable, Compiled] = {}
-        #: The same entries, for calls that need no flattening, by `quick_signature`.
-        self.shortcuts: dict[Hashable, Compiled] = {}
-        self.hits = self.misses = 0
-        self.compiling = threading.RLock()
-
-
 class CompiledFunction(Generic[_Params]):
     """Compiles a function for each signature that it is called with, and keeps the result."""
 
@@ -59,36 +50,29 @@ class CompiledFunction(Generic[_Params]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._parameters = function, parameters
-        self._target, self._cache = target, _Cache(widening)
-        self._instance_caches: dict[int, tuple[_Cache, Any]] = {}
+        self._target, self._cache = target, Signatures(widening)
+        self._bound_from: tuple[CompiledFunction[...], Any] | None = None
+        self._instance_caches: dict[int, tuple[Signatures, Any]] = {}
 
     def __call__(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Any:
         if is_tracing():
             return self._inline(args, kwargs)
         cache, shortcut = self._cache, None if kwargs else quick_signature(args)
-        compiled = cache.shortcuts.get(shortcut)
-        if compiled is not None:
-            cache.hits += 1
-            return compiled._run(args)
+        entry = cache.shortcuts.get(shortcut)
+        if entry is not None and not entry.bindings.rebound():
+            cache.look_ups = entry.last_used = cache.look_ups + 1
+            return entry.compiled._run(args)
         arguments = Arguments(self._parameters, args, kwargs)
-        compiled = cache.entries.get(arguments.signature)
-        if compiled is None:
-            compiled = self._compile_once(arguments)
-        else:
-            cache.hits += 1
-        if shortcut is not None and all(map(operator.is_, args, arguments.leaves)):
-            cache.shortcuts[shortcut] = compiled
-        return compiled._run(arguments.leaves)
+        if shortcut is not None and not all(map(operator.is_, args, arguments.leaves)):
+            shortcut = None
+        return self._compiled(arguments, shortcut)._run(arguments.leaves)
 
-    def _compile_once(self, arguments: Arguments) -> Compiled:
-        cache = self._cache
-        with cache.compiling:
-            if arguments.signature in cache.entries:
-                cache.hits += 1
-            else:
-                cache.misses += 1
-                cache.entries[arguments.signature] = self._trace(arguments).lower().compile()
-            return cache.entries[arguments.signature]
+    def _compiled(self, arguments: Arguments, shortcut: Hashable | None = None) -> Compiled:
+        return self._cache.find(self._function, arguments, self._compile, shortcut)
+
+    def _compile(self, arguments: Arguments) -> Compiled:
+        traced = self._trace(arguments)
+        return Compiled(traced, traced._recipe())
 
     def _trace(self, arguments: Arguments) -> Traced:
         captured, target = capture(self._function, arguments), as_target(self._target)
@@ -121,7 +105,13 @@ class CompiledFunction(Generic[_Params]):
         return self._cache.widening.current
 
     def cache_info(self) -> CacheInfo:
-        return CacheInfo(self._cache.hits, 0, self._cache.misses)
+        cache = self._cache
+        hits = max(cache.look_ups - cache.disk_hits - cache.misses, 0)
+        return CacheInfo(hits, cache.disk_hits, cache.misses)
+
+    def clear_cache(self) -> None:
+        """Frees its code and working memory. The next call traces again."""
+        self._cache.clear()
 
     def __get__(self, instance: Any, owner: type | None = None) -> CompiledFunction[...]:
         """As a method, it has a cache for each instance, whose arrays it closes over."""
@@ -134,18 +124,53 @@ class CompiledFunction(Generic[_Params]):
                 keeper = weakref.ref(instance, lambda _: self._instance_caches.pop(key, None))
             except TypeError:
                 keeper = instance
-            self._instance_caches.setdefault(key, (_Cache(self._cache.widening.afresh()), keeper))
+            self._instance_caches.setdefault(
+                key, (Signatures(self._cache.widening.afresh()), keeper)
+            )
         method = copy.copy(self)
+        method._bound_from = self, instance
         method._function = method.__wrapped__ = types.MethodType(self._function, instance)  # type: ignore[attr-defined]
         method._parameters = self._parameters.without_first()
         method._cache = self._instance_caches[key][0]
         return method
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """No code travels with it: it compiles for the machine that it lands on."""
+        if self._bound_from:
+            return CompiledFunction.__get__, self._bound_from
+        if name := pickling.importable_name(self):
+            return name
+        widening = self._cache.widening
+        options = self._target, widening.given, widening.on_overflow, self._parameters
+        return _unpickled, (type(self), self._picklable, *options)
+
+    @property
+    def _picklable(self) -> Callable[..., Any]:
+        if "_renamed" not in vars(self):
+            self._renamed = pickling.reachable(self._function, self, "_picklable")
+        return self._renamed
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def __deepcopy__(self, memo: Any) -> CompiledFunction[_Params]:
         return self  # As for any function.
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__name__', self._function)} for {self._target}>"
+
+
+def _unpickled(
+    kind: type[CompiledFunction[...]],
+    function: Callable[..., Any],
+    target: str | Target,
+    policy: Policy,
+    on_overflow: str,
+    parameters: Parameters,
+) -> CompiledFunction[...]:
+    return kind(function, target, Widening(policy, on_overflow), parameters)
 
 
 @dataclass(frozen=True)
@@ -167,7 +192,7 @@ def _run_graph(
     target: str | Target, on_overflow: str, graph: Graph, arrays: list[NDArray]
 ) -> list[NDArray]:
     """For `grad(compiled)` and its kin, which trace at every call but compile only once."""
-    key = _ByStructure(structure_of(graph), graph)
+    key = _ByStructure(Structure.of(graph), graph)
     results: list[NDArray] = _compiled_graph(target, on_overflow, key)(*arrays)
     return results
 

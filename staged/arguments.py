@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import reprlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,8 @@ import optree
 from staged.errors import ArgumentError, StagedError
 from staged.frozen import Frozen
 from staged.ir import dtypes
-from staged.ir.tracing import Tracer, refuse_escaped
-from staged.leaves import leaf_key, leaf_names, normalised, static_key
+from staged.ir.tracing import Tracer, refuse_escaped, type_of
+from staged.leaves import leaf_key, leaf_names, normalised, static_key, too_deep
 from staged.resident import DeviceArray
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -100,6 +101,16 @@ def _as_tuple(values: Any, type: type, option: str) -> tuple[Any, ...]:
     return () if values is None else items
 
 
+def _in_words(leaf: Any) -> str:
+    if isinstance(leaf, np.ndarray | DeviceArray):
+        return str(type_of(leaf))
+    if isinstance(leaf, Frozen):
+        return repr(leaf)
+    if isinstance(leaf, int | float):
+        return f"a Python {type(leaf).__name__}"
+    return reprlib.repr(leaf.value if isinstance(leaf, Static) else leaf)
+
+
 def quick_signature(args: tuple[Any, ...]) -> Hashable | None:
     """For arguments that are their own leaves and need no conversion. Otherwise None."""
     keys: list[Any] = []
@@ -127,12 +138,12 @@ class Arguments:
         try:
             self.leaves, self.structure = optree.tree_flatten(tree)
         except RecursionError:
-            raise ArgumentError("an argument contains itself, or is nested too deeply") from None
+            raise too_deep("an argument") from None
         try:
             keys = [self._normalise(at, "") for at in range(len(self.leaves))]
         except StagedError:  # Names are slow to spell, so they are made only for the error.
             keys = [self._normalise(at, name) for at, name in enumerate(self.names())]
-        self.signature: Hashable = (self.structure, *keys)
+        self.signature: tuple[Hashable, ...] = (self.structure, *keys)
 
     def _normalise(self, position: int, name: str) -> Hashable:
         leaf = self.leaves[position]
@@ -166,6 +177,11 @@ class Arguments:
             for at, mark in flags
             if mark and isinstance(self.leaves[at], np.ndarray | DeviceArray)
         }
+
+    def described(self) -> dict[str, tuple[Hashable, str]]:
+        """By each leaf's name, its part of the signature, and that in words."""
+        named = zip(self.names(), self.signature[1:], self.leaves, strict=True)
+        return {name: (key, _in_words(leaf)) for name, key, leaf in named}
 
     def names(self) -> list[str]:
         positional, keywords = self.structure.children()

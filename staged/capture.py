@@ -29,6 +29,8 @@ class Feed(NamedTuple):
 
 @dataclass(frozen=True)
 class Capture:
+    #: The function's, for messages.
+    name: str
     graph: Graph
     feeds: dict[Var, Feed]
     #: The arrays that the function closed over. Feeds find them after the call's own leaves.
@@ -84,4 +86,6 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
     given = arguments.donated_leaves()
     donated = [var for var in trace.inputs if feeds[var].leaf in given]
     frozen = [at for at, leaf in enumerate(arguments.leaves) if isinstance(leaf, Frozen)]
-    return Capture(graph, feeds, freeze(list(trace.captured.values())), results, donated, frozen)
+    name = str(getattr(function, "__name__", type(function).__name__))
+    closed_over = freeze(list(trace.captured.values()))
+    return Capture(name, graph, feeds, closed_over, results, donated, frozen)

@@ -6,6 +6,7 @@ from staged.source import SourceLine, user_line
 
 __all__ = [
     "ArgumentError",
+    "CacheWarning",
     "DTypeError",
     "DeviceError",
     "InternalError",
@@ -13,7 +14,9 @@ __all__ = [
     "PolicyError",
     "PrecisionWarning",
     "RangeError",
+    "RecompileWarning",
     "ShapeError",
+    "SizeError",
     "StagedError",
     "TargetError",
     "TracerError",
@@ -38,6 +41,10 @@ class ShapeError(StagedError, ValueError, IndexError):
     """Shapes, axes or indices do not fit the operation."""
 
 
+class SizeError(ShapeError, MemoryError):
+    """Arrays need more memory than there is, or something is nested too deeply."""
+
+
 class DTypeError(StagedError, TypeError):
     """A value has a type that the operation does not take."""
 
@@ -56,6 +63,14 @@ class RangeError(StagedError, OverflowError, FloatingPointError):
 
 class PrecisionWarning(RuntimeWarning):
     """The range guard has moved part of a function to float32."""
+
+
+class RecompileWarning(RuntimeWarning):
+    """One function is being traced again and again."""
+
+
+class CacheWarning(RuntimeWarning):
+    """An entry of the disk cache was damaged, and is being made again."""
 
 
 class UnsupportedError(StagedError, AttributeError, TypeError):

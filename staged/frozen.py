@@ -11,7 +11,7 @@ import optree
 
 from staged.errors import TracerError
 from staged.ir.tracing import Tracer, snapshot
-from staged.leaves import leaf_key, leaf_names, normalised
+from staged.leaves import leaf_key, leaf_names, normalised, too_deep
 
 
 class _Signature:
@@ -33,7 +33,7 @@ class Frozen:
     __slots__ = ("__weakref__", "_leaves", "_signature", "_structure", "_token")
 
     def __init__(self, tree: Any) -> None:
-        leaves, self._structure = optree.tree_flatten(optree.tree_map(_thawed, tree))
+        leaves, self._structure = flatten_thawed(tree, "the tree")
         names = leaf_names(self._structure, "tree")
         self._leaves = list(map(_snapshot_leaf, leaves, names))
         self._signature = _Signature(self._structure, *map(leaf_key, self._leaves, names))
@@ -68,6 +68,14 @@ class Frozen:
 def _thawed(value: Any) -> Any:
     """New containers around the same read-only leaves, so that changing them changes nothing."""
     return value._structure.unflatten(value._leaves) if isinstance(value, Frozen) else value
+
+
+def flatten_thawed(tree: Any, subject: str) -> tuple[list[Any], optree.PyTreeSpec]:
+    """A snapshot within `tree` counts as the tree that it was made from."""
+    try:
+        return optree.tree_flatten(optree.tree_map(_thawed, tree))
+    except RecursionError:
+        raise too_deep(subject) from None
 
 
 def _snapshot_leaf(leaf: Any, name: str) -> Any:

@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
-from staged.errors import TargetError
+from staged import cgroups
+from staged.errors import SizeError, TargetError
+from staged.locks import delays_fork, wait_before_fork
+from staged.settings import integer_setting
 
 MOST_THREADS = 256
+_ALWAYS_FITS = 32 << 20
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+
+
+@functools.cache
+def load_llvm() -> Any:
+    """llvmlite's binding. Loading it is slow, so importing staged does not."""
+    with delays_fork:
+        import llvmlite.binding as llvm
+
+        wait_before_fork(llvm.ffi.lib._lock._lock)
+    return llvm
 
 
 @functools.cache
 def processor() -> tuple[str, str, tuple[str, ...]]:
     """The architecture, and LLVM's names for the model and for the features that it has."""
-    import llvmlite.binding as llvm  # Loading LLVM is slow, so importing staged does not.
-
-    architecture = _ARCHITECTURES.get(platform.machine().lower())
+    llvm, architecture = load_llvm(), _ARCHITECTURES.get(platform.machine().lower())
     if architecture is None:
         raise TargetError(f"the CPU target needs x86-64 or AArch64, not {platform.machine()}")
     try:
@@ -43,12 +57,26 @@ def cache_sizes() -> tuple[int, int]:
 
 
 def default_threads() -> int:
-    setting = os.environ.get("STAGED_NUM_THREADS", "").strip()
-    if not setting:
-        affinity = getattr(os, "sched_getaffinity", None)
-        return min(len(affinity(0)) if affinity else os.cpu_count() or 1, MOST_THREADS)
-    if not setting.isdecimal() or not 1 <= int(setting) <= MOST_THREADS:
-        raise TargetError(
-            f"STAGED_NUM_THREADS={setting} is not an integer from 1 to {MOST_THREADS}"
+    if setting := integer_setting("STAGED_NUM_THREADS", 1, MOST_THREADS, TargetError):
+        return setting
+    affinity = getattr(os, "sched_getaffinity", None)
+    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return math.ceil(min(allowed, cgroups.processors(), MOST_THREADS))
+
+
+def memory_bytes() -> float:
+    """The machine's memory, or the container's if that is less. Infinite where it is unknown."""
+    try:
+        installed: float = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, OSError, ValueError):
+        installed = math.inf
+    return min(installed, cgroups.memory_bytes())
+
+
+def check_memory(nbytes: int, what: str) -> None:
+    """The system would grant more than it has, and then kill the process for using it."""
+    if nbytes > _ALWAYS_FITS and nbytes > (limit := memory_bytes()):
+        raise SizeError(
+            f"{what} needs {nbytes:,} bytes of memory, and the limit here is {limit:,}",
+            "Use a smaller batch, or work through the data in parts.",
         )
-    return int(setting)

@@ -10,8 +10,17 @@ from typing import Any
 import numpy as np
 import optree
 
-from staged.errors import ArgumentError, DTypeError
+from staged.errors import ArgumentError, DTypeError, SizeError
 from staged.numpy._promotion import is_number, native_array, number_as, number_dtype
+
+_DEEPEST_STATIC = 100
+
+
+def too_deep(subject: str) -> SizeError:
+    return SizeError(
+        f"{subject} contains itself, or is nested too deeply: "
+        f"the limit is {optree.MAX_RECURSION_DEPTH:,} levels"
+    )
 
 
 def is_static(leaf: Any) -> bool:
@@ -42,10 +51,15 @@ def leaf_key(leaf: Any, name: str) -> Hashable:
     return static_key(leaf, name) if is_static(leaf) else ("number", number_dtype(leaf))
 
 
-def static_key(value: Any, name: str) -> tuple[Any, Any]:
+def static_key(value: Any, name: str, depth: int = 0) -> tuple[Any, Any]:
     """Tells apart 1, 1.0 and True, and 0.0 and -0.0, which Python takes to be equal."""
+    if depth > _DEEPEST_STATIC:
+        raise SizeError(
+            f"the static argument {name} is nested too deeply: "
+            f"the limit is {_DEEPEST_STATIC} levels"
+        )
     if isinstance(value, tuple):
-        return type(value), tuple(static_key(item, name) for item in value)
+        return type(value), tuple(static_key(item, name, depth + 1) for item in value)
     if isinstance(value, float | np.floating):
         return type(value), struct.pack("d", value)
     try:

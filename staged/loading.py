@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from staged import host
 from staged.capture import Capture
 from staged.errors import ArgumentError
 from staged.frozen import Frozen
 from staged.ir.dtypes import DType, NDArray
-from staged.ir.graph import Var
-from staged.lower.backends import Backend
-from staged.lower.pipeline import Lowering
+from staged.ir.graph import Graph, Var
+from staged.locks import freed_by_fork
 from staged.numpy._promotion import number_as
+from staged.ops.guard import read_status
+from staged.plan import Plan
 from staged.program import NativeCode, Program, Shader
 from staged.resident import DeviceArray
 from staged.runtime import Executable, Runner, Stopwatch, Storage, upload
@@ -28,23 +30,17 @@ from staged.weights import OutOfRange, prepare_weights
 
 
 class Loaded:
-    def __init__(
-        self,
-        capture: Capture,
-        lowering: Lowering,
-        donations: Mapping[int, Var],
-        backend: Backend,
-        target: Target,
-    ) -> None:
-        self._capture, self.lowering, self._donations = capture, lowering, donations
-        self.target = target
-        self.code = backend.code(lowering.functions)
-        self._feeds = [(capture.feeds[var].leaf, var.type.dtype) for var in lowering.arguments]
+    def __init__(self, capture: Capture, plan: Plan, target: Target, from_disk: bool) -> None:
+        self._capture, self.plan, self.target, self.from_disk = capture, plan, target, from_disk
+        inputs = capture.graph.inputs
+        self._feeds = [
+            (capture.feeds[inputs[n]].leaf, inputs[n].type.dtype) for n in plan.arguments
+        ]
         self._frozen_leaves = capture.frozen_leaves
-        self._donated = [capture.feeds[var].leaf for var in donations.values()]
+        self._donated = [capture.feeds[inputs[n]].leaf for _, n in plan.donations]
         self._executable: Executable | None = None
         self._runners = _Runners()
-        self._lock = threading.Lock()
+        self._lock = freed_by_fork(threading.Lock())
 
     def run(self, leaves: Sequence[Any]) -> list[Any]:
         """The flat results. Raises `OutOfRange` where the guard has an alarm."""
@@ -56,8 +52,9 @@ class Loaded:
         buffers = _take_buffers(given, self._executable)
         overwritten = any(isinstance(leaf, DeviceArray) for leaf in given)
         results = self._checked(runner.run(arrays, buffers), overwritten)
-        for (position, var), buffer in zip(self._donations.items(), buffers, strict=True):
-            results.insert(position, DeviceArray(buffer, var.type, self._executable))
+        donations = zip(self.plan.donations, self.plan.program.donated, buffers, strict=True)
+        for (position, _), type, buffer in donations:
+            results.insert(position, DeviceArray(buffer, type, self._executable))
         return results
 
     def timed(self, leaves: Sequence[Any], stopwatch: Stopwatch) -> None:
@@ -68,9 +65,9 @@ class Loaded:
         runner.timed(self._arrays(leaves), copies, stopwatch)
 
     def _checked(self, results: list[Any], overwritten: bool) -> list[Any]:
-        guarding = self.lowering.guarding
-        if guarding.status is not None and np.count_nonzero(status := results.pop()):
-            raise OutOfRange(guarding.alarms(status), in_weights=False, overwritten=overwritten)
+        if (watches := self.plan.watches) and np.count_nonzero(status := results.pop()):
+            alarms = read_status(watches, status)
+            raise OutOfRange(alarms, in_weights=False, overwritten=overwritten)
         return results
 
     def _arrays(self, leaves: Sequence[Any]) -> list[NDArray]:
@@ -89,21 +86,26 @@ class Loaded:
         return slot.runner
 
     def _bind(self, leaves: Sequence[Any]) -> Runner:
-        lowering = self.lowering
+        plan, capture = self.plan, self._capture
         if self._executable is None:
-            self._executable = _executable(lowering.program, self.code, self.target)
-        return self._executable.bind(weights_for(self._capture, lowering, leaves, self._executable))
+            self._executable = _executable(plan.program, plan.code, self.target)
+        frozen = [capture.graph.inputs[at] for at in plan.frozen]
+        weights = weights_for(capture, plan.prepare, frozen, leaves, self._executable)
+        return self._executable.bind(weights)
 
 
 def weights_for(
-    capture: Capture, lowering: Lowering, leaves: Sequence[Any], storage: Storage
+    capture: Capture, prepare: Graph, frozen: Sequence[Var], leaves: Sequence[Any], storage: Storage
 ) -> list[Any]:
-    """From the frozen trees among a call's leaves. Raises `OutOfRange` if one does not fit."""
+    """Runs `prepare` on the traced graph's inputs `frozen`, which lie within a call's leaves.
+
+    Raises `OutOfRange` if a weight does not fit.
+    """
     leaves = [*leaves, capture.closed_over]
-    arrays = [input_array(capture, leaves, var) for var in lowering.prepare.inputs]
-    feeds = [capture.feeds[var] for var in lowering.prepare.inputs]
+    arrays = [input_array(capture, leaves, var) for var in frozen]
+    feeds = [capture.feeds[var] for var in frozen]
     names = [f"{leaves[position]._token}/{within}" for position, within in feeds]
-    return prepare_weights(lowering.prepare, arrays, names, storage)
+    return prepare_weights(prepare, arrays, names, storage)
 
 
 def _executable(
@@ -149,4 +151,7 @@ def _as_buffer(leaf: Any, dtype: DType) -> NDArray:
     if not isinstance(leaf, np.ndarray):
         return np.asarray(leaf) if isinstance(leaf, DeviceArray) else number_as(leaf, dtype)
     flags = leaf.flags
-    return leaf if flags.c_contiguous and flags.aligned else leaf.copy()
+    if flags.c_contiguous and flags.aligned:
+        return leaf
+    host.check_memory(leaf.nbytes, "a row-major copy of an argument")
+    return leaf.copy()

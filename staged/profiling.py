@@ -85,9 +85,9 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     function = fn if isinstance(fn, CompiledFunction) else compile(fn)
     arguments = Arguments(function._parameters, args, kwargs)
     leaves = [np.asarray(x) if isinstance(x, DeviceArray) else x for x in arguments.leaves]
-    compiled = function._compile_once(arguments)
+    compiled = function._compiled(arguments)
     compiled._run(leaves)  # Packs the weights, and lets the guard settle.
-    _, loaded = compiled._current
+    recipe, loaded = compiled._current
 
     runs: list[dict[int, float]] = []
     counts: Counter[int] = Counter()
@@ -101,7 +101,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         runs.append(defaultdict(float))
         loaded.timed(leaves, record)
 
-    lowering = loaded.lowering
+    lowering = recipe.as_called().build().lowering
     kernels: dict[int, KernelProfile] = {}
     steps = [(at, s.kernel) for at, s in enumerate(lowering.program.steps) if isinstance(s, Launch)]
     for (at, number), fused in zip(steps, lowering.launches, strict=True):

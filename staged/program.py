@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from staged.ir.graph import TensorType
 
@@ -73,7 +72,8 @@ class NativeCode:
     kernels: tuple[NativeKernel, ...]
 
 
-class Binding(NamedTuple):
+@dataclass(frozen=True)
+class Binding:
     #: Which of the launch's buffers, and the bytes of it that are bound.
     buffer: int
     span: range

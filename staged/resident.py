@@ -10,6 +10,7 @@ import numpy as np
 from staged.errors import ArgumentError
 from staged.ir.dtypes import DType, NDArray, Shape
 from staged.ir.graph import TensorType
+from staged.locks import freed_by_fork
 from staged.runtime import Executable, upload
 
 
@@ -17,7 +18,7 @@ class DeviceArray:
     """The result of a donated argument. `numpy.asarray` reads it, until it is donated again."""
 
     __slots__ = ("_buffer", "_executable", "_type")
-    _taking = threading.Lock()
+    _taking = freed_by_fork(threading.Lock())
 
     def __init__(self, buffer: Any, type: TensorType, executable: Executable) -> None:
         self._buffer, self._type, self._executable = buffer, type, executable

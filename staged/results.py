@@ -8,7 +8,7 @@ from typing import Any
 
 import optree
 
-from staged.frozen import _thawed
+from staged.frozen import flatten_thawed
 from staged.ir.tracing import Array, Tracer
 from staged.leaves import is_static, leaf_names, normalised
 from staged.numpy._promotion import operand
@@ -23,7 +23,7 @@ class Results:
 
     @staticmethod
     def flatten(returned: Any) -> tuple[Results, list[Array]]:
-        leaves, structure = optree.tree_flatten(optree.tree_map(_thawed, returned))
+        leaves, structure = flatten_thawed(returned, "the result")
         arrays = [
             leaf if isinstance(leaf, Tracer) else operand(normalised(leaf, name))
             for leaf, name in zip(leaves, leaf_names(structure, "the result"), strict=True)

@@ -4,28 +4,19 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NoReturn, Self
 
 from staged.arguments import Arguments, Parameters
 from staged.capture import Capture
-from staged.errors import ArgumentError, DeviceError
+from staged.errors import ArgumentError
 from staged.ir.graph import Graph
-from staged.ir.verify import verify
-from staged.loading import Loaded
-from staged.lower.backends import backend_for
+from staged.locks import freed_by_fork
 from staged.lower.listing import describe_launches
-from staged.lower.pipeline import lower
-from staged.passes.donation import match_donations
 from staged.passes.inline import inline
-from staged.passes.pipeline import PASSES
-from staged.precision.guard import Guard
 from staged.precision.narrowing import Narrowing
-from staged.precision.widening import Offence, Widening, offences, range_error
-from staged.runtime.hexagon.emulator import as_emulated
-from staged.runtime.vulkan.system import find_device
-from staged.target import HexagonTarget, Target, VulkanTarget
-from staged.tuning import tuner_for
-from staged.vulkan_profile import VulkanProfile
+from staged.precision.widening import Offence, Widening, range_error
+from staged.recipe import Built, Recipe, with_device_profile
+from staged.target import Target
 from staged.weights import OutOfRange
 
 __all__ = ["Compiled", "Lowered", "Traced"]
@@ -38,7 +29,18 @@ def _choose(name: Any, choices: Sequence[str], what: str) -> None:
         )
 
 
-class Traced:
+class _Stage:
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            f"a {type(self).__name__} is for this machine alone, and cannot be pickled",
+            "Pickle the function that staged.compile returned, which compiles where it lands.",
+        )
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # It never changes, and a copy of loaded code would unload it twice.
+
+
+class Traced(_Stage):
     """A function as it was written, for one signature. Made by `f.trace(*args)`."""
 
     def __init__(
@@ -59,41 +61,32 @@ class Traced:
         return self._shown
 
     def lower(self) -> Lowered:
-        return Lowered(self)
+        return Lowered(self, self._recipe())
+
+    def _recipe(self, probing: bool = False) -> Recipe:
+        target = with_device_profile(self._target)
+        return Recipe(self._capture, self._widening.precision, target, probing)
 
     def __repr__(self) -> str:
         return repr(self.graph)
 
 
-class Lowered:
+class Lowered(_Stage):
     """A function rewritten, fused and scheduled for its target. Made by `f.lower(*args)`."""
 
-    def __init__(self, traced: Traced, probing: bool = False) -> None:
-        self._traced, capture = traced, traced._capture
-        self._decided, self._guard = traced._widening.decide(capture.graph), Guard(probing)
-        narrowing = Narrowing() if traced._widening.on_overflow == "ignore" else self._guard
-        graph = narrowing.graph(self._decided.graph, capture.frozen)
-        self._graphs = {"trace": capture.graph, "guard": graph}
-        for name, run_pass in PASSES.items():
-            graph = self._graphs[name] = run_pass(graph)
-        for result in self._graphs.values():
-            verify(result)
-        self._graph = graph
-        self._target = _with_device_profile(traced._target)
-        self._backend = backend_for(self._target, tuner_for(self._target))
-        self._donations = match_donations(graph, [] if probing else capture.donated)
-        self._lowering = lower(graph, capture.frozen, self._donations, self._backend)
-        self._graphs.update(prepare=self._lowering.prepare, main=self._lowering.main)
+    def __init__(self, traced: Traced, recipe: Recipe) -> None:
+        self._traced, self._recipe, self._built = traced, recipe, recipe.build()
+        self._lowering, self._backend = self._built.lowering, self._built.backend
 
     @property
     def graph(self) -> Graph:
         """The graph after every pass that knows no target, to print."""
-        return self._graph
+        return self._built.graph
 
     @property
     def target(self) -> Target:
         """The target, with what was found out about this machine's processor or device."""
-        return self._target
+        return self._recipe.target
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -106,14 +99,15 @@ class Lowered:
         The graph after "trace", "inline", "precision", "guard", "simplify" or "fold"; its halves
         "prepare" and "main"; "kernels"; "loops"; and "llvm" and "assembly", or "spirv".
         """
+        graphs = self._built.graphs
         others = ["inline", "precision", "kernels", "loops", *self._backend.forms]
-        _choose(stage, [*self._graphs, *others], "stage")
+        _choose(stage, [*graphs, *others], "stage")
         if stage == "inline":
-            return repr(inline(self._graphs["trace"]))
+            return repr(inline(graphs["trace"]))
         if stage == "precision":
-            return repr(Narrowing().graph(self._decided.graph))
-        if stage in self._graphs:
-            return repr(self._graphs[stage])
+            return repr(Narrowing().graph(self._built.guarded.decided.graph))
+        if stage in graphs:
+            return repr(graphs[stage])
         if stage in self._backend.forms:
             return self._backend.text(self._lowering.functions, stage)
         return "\n\n".join(
@@ -121,50 +115,29 @@ class Lowered:
         )
 
     def compile(self) -> Compiled:
-        return Compiled(self)
-
-    def _load(self) -> Loaded:
-        capture, lowering, backend = self._traced._capture, self._lowering, self._backend
-        target = (
-            as_emulated(self._target) if isinstance(self._target, HexagonTarget) else self._target
-        )
-        if target != self._target:
-            backend = backend_for(target)
-            lowering = lower(self._graph, capture.frozen, self._donations, backend)
-        return Loaded(capture, lowering, self._donations, backend, target)
+        return Compiled(self._traced, self._recipe, self._built)
 
     def __repr__(self) -> str:
         return self.as_text()
 
 
-def _with_device_profile(target: Target) -> Target:
-    if isinstance(target, VulkanTarget) and target.profile is None:
-        try:
-            return target.on(find_device(target.device).profile)
-        except DeviceError:  # Only a call needs the device, and it will say so.
-            return target.on(VulkanProfile())
-    return target
-
-
-class Compiled:
+class Compiled(_Stage):
     """Machine code or SPIR-V for one signature. Call it with arguments that match."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        self._traced = lowered._traced
+    def __init__(self, traced: Traced, recipe: Recipe, built: Built | None = None) -> None:
+        self._traced, loaded = traced, recipe.load(built)
+        self._from_disk = loaded.from_disk
         #: Replaced as one, when the guard widens a site.
-        self._current = lowered, lowered._load()
-        self._widening = threading.Lock()
+        self._current = recipe, loaded
+        self._widening = freed_by_fork(threading.Lock())
 
     def as_text(self, stage: str | None = None) -> str:
         """The assembly or the SPIR-V, or any earlier stage that `Lowered.as_text` takes."""
-        lowered, _ = self._current
+        lowered = Lowered(self._traced, self._current[0])
         return lowered.as_text(lowered._backend.forms[-1] if stage is None else stage)
 
     def __repr__(self) -> str:
         return self.as_text()
-
-    def __deepcopy__(self, memo: Any) -> Compiled:
-        return self  # A copy of loaded code would unload it twice.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         traced = self._traced
@@ -183,33 +156,34 @@ class Compiled:
     def _run(self, leaves: Sequence[Any]) -> Any:
         news: list[Offence] = []
         while True:
-            lowered, loaded = self._current
+            recipe, loaded = self._current
             try:
                 results = loaded.run(leaves)
                 break
             except OutOfRange as caught:
                 alarm = caught
-            news += self._widen(lowered, alarm, leaves)
+            news += self._widen(recipe, alarm, leaves)
         if news:
             self._traced._widening.warn(news)
         return self._traced._capture.results.unflatten(results)
 
-    def _widen(self, lowered: Lowered, alarm: OutOfRange, leaves: Sequence[Any]) -> list[Offence]:
-        widening, found = self._traced._widening, offences(alarm.alarms, lowered._guard.watches)
+    def _widen(self, recipe: Recipe, alarm: OutOfRange, leaves: Sequence[Any]) -> list[Offence]:
+        widening, guarded, alarms = self._traced._widening, recipe.guarded(), alarm.alarms
         if not alarm.in_weights:  # What follows the first alarm was computed from spoilt values.
-            first = next(p for p in lowered._guard.watches if p in dict(alarm.alarms))
-            found = offences([(first, dict(alarm.alarms)[first])], lowered._guard.watches)
+            order = list(guarded.guard.watches)
+            alarms = [min(alarms, key=lambda its: order.index(its.watch))]
+        found = guarded.offences(alarms)
         if widening.on_overflow == "raise":
             raise range_error(found)
         with self._widening:
             news = []
-            if self._current[0] is lowered:
-                may_hide_others = len(lowered._decided.sites) > len(found)
+            if self._current[0] is recipe:
+                may_hide_others = len(guarded.decided.sites) > len(found)
                 if may_hide_others and not (alarm.in_weights or alarm.overwritten):
                     found = self._probe(leaves) or found
-                news = widening.learn(found, lowered._decided.site_count)
-                wider = Lowered(self._traced)
-                self._current = wider, wider._load()
+                news = widening.learn(found, guarded.decided.site_count)
+                wider = self._traced._recipe()
+                self._current = wider, wider.load()
         if alarm.overwritten:
             error = range_error(found)
             error._hints.append(
@@ -221,9 +195,9 @@ class Compiled:
 
     def _probe(self, leaves: Sequence[Any]) -> list[Offence]:
         """Every site that is out of range when all is computed in float32."""
-        probe = Lowered(self._traced, probing=True)
+        probe = self._traced._recipe(probing=True)
         try:
-            probe._load().run(leaves)
+            probe.load().run(leaves)
         except OutOfRange as alarm:
-            return offences(alarm.alarms, probe._guard.watches)
+            return probe.guarded().offences(alarm.alarms)
         return []

@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from staged import host
@@ -50,6 +51,7 @@ class Target:
             *host.cache_sizes(),
             threads or host.default_threads(),
             link_params,
+            (features, threads),
         )
 
     @staticmethod
@@ -132,6 +134,8 @@ class CpuTarget(Target):
     l2_bytes: int
     threads: int
     link_params: bool
+    #: The features and the threads as they were asked for, where None is "whatever there is".
+    options: tuple[str | None, int | None] = field(compare=False)
 
     #: In multiply-adds.
     largest_task = sys.maxsize
@@ -154,6 +158,13 @@ class CpuTarget(Target):
     @property
     def converts_float16(self) -> bool:
         return self.architecture == "aarch64" or "f16c" in self.features
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickled, it is for the machine that it has landed on."""
+        features, threads = self.options
+        return partial(
+            Target.cpu, features=features, threads=threads, link_params=self.link_params
+        ), ()
 
     def __repr__(self) -> str:
         return f"cpu ({self.model}, {8 * self.vector_bytes}-bit vectors, {self.threads} threads)"
@@ -220,6 +231,9 @@ class VulkanTarget(Target):
 
     def on(self, offered: VulkanProfile) -> VulkanTarget:
         return replace(self, profile=offered.masked(dict(self.mask)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return VulkanTarget, (self.device, self.mask, self.staging, self.tune)
 
     def __repr__(self) -> str:
         name = self.profile.name if self.profile else self.device

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import math
-import os
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import platformdirs
 
+from staged import disk_cache
+from staged.disk_cache import Key, digest
 from staged.errors import DeviceError, InternalError, TargetError
-from staged.files import write_atomically
 from staged.ir import dtypes
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import TensorType
@@ -28,7 +23,6 @@ from staged.runtime.vulkan.executable import VulkanExecutable
 from staged.runtime.vulkan.system import find_device
 from staged.target import Target, VulkanTarget
 
-_FORMAT = 1
 _RUNS = 5
 #: The default keeps its place unless another is faster by more than noise.
 _CLEAR_WIN = 0.97
@@ -43,31 +37,17 @@ def tuner_for(target: Target) -> Tuner | None:
     return None
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("STAGED_CACHE_DIR") or platformdirs.user_cache_dir("staged"))
-
-
 def _remembered(
     target: VulkanTarget, kernel: Kernel, candidates: Mapping[str, Callable[[], Shader]]
 ) -> str:
-    """A file for each product, so that processes which tune at once lose nothing."""
-    key = _FORMAT, target.profile, kernel, kernel.buffers, list(candidates)
-    path = _folder() / "tuning" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        if (winner := json.loads(path.read_text())["winner"]) in candidates:
-            return str(winner)
-    seconds = time_candidates(target, kernel, candidates)
-    default, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
-    winner = fastest if seconds[fastest] < _CLEAR_WIN * seconds[default] else default
-    assert target.profile is not None
-    device = {"device": target.profile.name, "driver": target.profile.driver}
-    entry = {"version": _FORMAT, **device, "kernel": kernel.summary, "winner": winner}
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(path, json.dumps({**entry, "seconds": seconds}, indent=1))
-    except OSError as error:
-        warnings.warn(f"tuning will be repeated, as it cannot be saved: {error}", stacklevel=2)
-    return winner
+    def winner() -> bytes:
+        seconds = time_candidates(target, kernel, candidates)
+        default, fastest = next(iter(seconds)), min(seconds, key=seconds.__getitem__)
+        return (fastest if seconds[fastest] < _CLEAR_WIN * seconds[default] else default).encode()
+
+    product = digest(repr((kernel, kernel.buffers, list(candidates))))
+    key = Key.of("vulkan", product=product, target=repr(target.profile))
+    return disk_cache.remembered(key, f"The best schedule for {kernel.summary}", winner).decode()
 
 
 def time_candidates(

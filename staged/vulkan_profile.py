@@ -40,6 +40,9 @@ class Style(enum.Enum):
     MOBILE = "shared memory is no faster than the cache, and registers are few"
     SOFTWARE = "invocations are the lanes of a processor's vectors, and barriers are slow"
 
+    def __repr__(self) -> str:
+        return self.name
+
 
 @dataclass(frozen=True)
 class VulkanProfile:

@@ -9,15 +9,18 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from staged import host
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.interpreter import interpret
 from staged.ir.literal import Literal
+from staged.locks import freed_by_fork
+from staged.ops import views
 from staged.ops.guard import Alarm, check_watch, watch
 from staged.runtime import Storage
 
 _resident: weakref.WeakValueDictionary[tuple[Hashable, bytes], Any] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = freed_by_fork(threading.Lock())
 _TABLE = 1 << 20  # Below this many bytes, an aligned copy is worth more than the memory.
 
 
@@ -61,6 +64,9 @@ def prepare_weights(
 
     keep(prepare.inputs, inputs)
     needed = Graph.pruned(prepare.inputs, prepare.nodes, missing.values())
+    made = (node for node in needed.nodes if node.primitive is not views.broadcast)
+    largest = max((var.type.nbytes for node in made for var in node.outputs), default=0)
+    host.check_memory(largest, "a value that is computed from constants")
     interpret(Graph(needed.inputs, needed.nodes, ()), inputs, inspect)
     if alarms:  # Before they are shared, so that a resident weight is one that has passed.
         raise OutOfRange(alarms, in_weights=True, overwritten=False)

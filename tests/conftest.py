@@ -10,6 +10,9 @@ from staged.lower.spirv.module import Module
 from staged.runtime.vulkan import structs, system
 from tests.harness import tool
 
+# Tests change the compiler's rules and watch its work. Those of the cache give it a folder.
+os.environ["STAGED_CACHE_DIR"] = "off"
+
 settings.register_profile(
     "quick",
     max_examples=10,

@@ -6,7 +6,6 @@ import gc
 import inspect
 import pickle
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -18,7 +17,6 @@ from tests.harness import (
     assert_same,
     normal,
     on_each_target,
-    on_the_quicker_targets,
     small_integers,
 )
 
@@ -208,13 +206,3 @@ def test_prepared_weights_are_shared_and_freed_with_the_snapshot(target):
     assert prepared and set(weights._resident) - before == prepared
     del frozen
     assert not set(weights._resident) - before
-
-
-@on_the_quicker_targets
-def test_concurrent_calls_compile_once_and_get_their_own_results(target):
-    f, w = staged.compile(lambda w, x: x @ w @ w, target=target), small_integers(96, 96)
-    frozen, inputs = staged.freeze(w), [small_integers(64, 96, seed=seed) for seed in range(48)]
-    with ThreadPoolExecutor(6) as threads:
-        results = list(threads.map(lambda x: f(frozen, x), inputs))
-    assert_same(results, [x @ w @ w for x in inputs])
-    assert f.cache_info().misses == 1

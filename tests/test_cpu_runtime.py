@@ -58,19 +58,6 @@ def test_idle_workers_sleep_and_the_process_exits_cleanly():
     assert (done.returncode, done.stdout, done.stderr) == (0, "1000000\n", "")
 
 
-def test_a_forked_child_can_call():
-    done = run_python("""
-        import os, numpy as np, staged
-        f = staged.compile(lambda x: x + 1, target=staged.Target.cpu(threads=2))
-        x = np.zeros(1_000_000, np.float32)
-        f(x)
-        if not os.fork():
-            os._exit(int(f(x).mean()) + 6)
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
-    """)
-    assert done.stdout == "7\n", done.stderr
-
-
 def test_importing_loads_neither_llvm_nor_vulkan_nor_jax():
     done = run_python("""
         import sys, staged

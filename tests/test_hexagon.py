@@ -52,8 +52,7 @@ def test_integer_work_runs_on_hvx():
     f = staged.compile(lambda x: snp.maximum(x, 0) + 1, target="hexagon")
     x = small_integers(100, dtype=np.int32)
     assert_same(f(x), np.maximum(x, 0) + 1)
-    _, loaded = f.lower(x).compile()._current
-    assert "int32x32" in repr(loaded.lowering.functions)
+    assert "int32x32" in repr(f.lower(x)._recipe.as_called().build().lowering.functions)
 
 
 def test_link_params_reaches_nothing_but_the_link():

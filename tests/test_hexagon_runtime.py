@@ -21,8 +21,8 @@ W, X = small_integers(16, 8), small_integers(4, 16)
 
 
 def worker(f, *args):
-    (compiled,) = f._cache.entries.values()
-    return compiled._current[1]._runner(args).emulator.child
+    (entry,) = f._cache.entries.values()
+    return entry.compiled._current[1]._runner(args).emulator.child
 
 
 def is_alive(pid):
@@ -94,7 +94,7 @@ def test_only_a_while_loop_is_suspected_of_hanging():
             lambda x, n: staged.fori_loop(0, trips or n, lambda i, x: x * x, x), target="hexagon"
         )
         f(1.0, 2)
-        return f._cache.entries.popitem()[1]._current[1]._executable.unbounded
+        return f._cache.entries.popitem()[1].compiled._current[1]._executable.unbounded
 
     assert unbounded(None) and not unbounded(5)
 

@@ -13,7 +13,7 @@ import staged.numpy as snp
 from staged import Policy, nn
 from staged.ir import dtypes
 from staged.ir.primitive import Kind
-from staged.ir.structure import structure_of
+from staged.ir.structure import Structure
 from staged.passes.inline import inline
 from staged.precision.narrowing import Narrowing
 from staged.precision.rule import decide
@@ -114,9 +114,9 @@ def test_the_rule_commutes_with_inlining_and_is_idempotent(steps, seed, policy):
 
     x = normal(2, 3, 4)
     graph = staged.compile(f).trace(x).graph
-    once = structure_of(ruled(graph, policy))
-    assert structure_of(ruled(inline(graph), policy)) == once
-    assert structure_of(ruled(decide(graph, policy).graph, policy)) == once
+    once = Structure.of(ruled(graph, policy))
+    assert Structure.of(ruled(inline(graph), policy)) == once
+    assert Structure.of(ruled(decide(graph, policy).graph, policy)) == once
 
     option = staged.compile(f, precision=policy).lower(x)
     transformed = staged.mixed_precision(f, policy)

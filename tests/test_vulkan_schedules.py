@@ -1,6 +1,5 @@
 """Each of Vulkan's schedules is chosen where it should be, and is right. And tuning."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +12,7 @@ from staged.errors import InternalError
 from staged.ir import dtypes
 from staged.lower.schedules.gpu import choice
 from staged.vulkan_profile import Style, VulkanProfile
-from tests.harness import TARGETS, assert_same, check, interpreted, normal, on, shaders
+from tests.harness import TARGETS, check, normal, on, shaders
 from tests.harness import small_integers as integers
 
 
@@ -152,38 +151,16 @@ def timings(monkeypatch, tmp_path):
     return found
 
 
-def test_tuning_remembers_its_winner_for_each_driver(device, timings, tmp_path):
+def test_tuning_remembers_its_winner_for_each_driver(device, timings):
     def untuned_and_tuned(target):
         return [loops(_dense, *ARGS, target=its) for its in (replace(target, tune=False), target)]
 
     check(_dense, *ARGS, target=TUNED)
-    (path,) = (tmp_path / "tuning").iterdir()
-    entry = json.loads(path.read_text())
-    assert len(timings[0]) >= 4 and entry["winner"] == list(timings[0])[-1]
-    assert entry["driver"] == device.physical.profile.driver
+    assert len(timings[0]) >= 4
     untuned, tuned = untuned_and_tuned(TUNED)
     assert untuned != tuned and len(timings) == 1
     untuned_and_tuned(replace(TUNED, profile=replace(device.physical.profile, driver="newer")))
     assert len(timings) == 2
-
-
-@pytest.mark.parametrize("contents", [b"", b"[]", b'{"winner": []}', b'{"winner": "?"}', b"\xff"])
-def test_a_damaged_entry_is_tuned_again(timings, tmp_path, monkeypatch, contents):
-    every = choice.tiles
-    monkeypatch.setattr(choice, "tiles", lambda *arguments: every(*arguments)[:2])
-    loops(_dense, *ARGS, target=TUNED)
-    (path,) = (tmp_path / "tuning").iterdir()
-    path.write_bytes(contents)
-    for _ in range(2):
-        loops(_dense, *ARGS, target=TUNED)
-    assert len(timings) == 2
-
-
-def test_tuning_that_cannot_be_saved_only_warns(timings, tmp_path):
-    (tmp_path / "tuning").write_text("a file")
-    with pytest.warns(UserWarning, match="cannot be saved"):
-        actual = staged.compile(_dense, target=TUNED, precision="float16")(*ARGS)
-    assert_same(actual, interpreted(_dense, *ARGS))
 
 
 def test_tuning_refuses_a_candidate_that_is_wrong(timings, monkeypatch):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import staged
+from staged.cli.cache import run_cache
 from staged.cli.demo import run_demo
 from staged.cli.devices import describe_devices
 from staged.errors import StagedError
@@ -26,10 +27,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     summary = "list the processor and the Vulkan devices, with their limits"
     commands.add_parser("devices", help=summary, description=summary)
+    summary = "show what the disk cache holds, or clear it"
+    cache = commands.add_parser("cache", help=summary, description=summary)
+    cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     options = parser.parse_args(arguments)
     try:
         if options.command == "devices":
             print(describe_devices())
+        elif options.command == "cache":
+            print(run_cache(options.action))
         else:
             run_demo(options.image, options.weights)
     except StagedError as error:

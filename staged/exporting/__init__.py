@@ -23,7 +23,7 @@ from staged.linking import packing, tools
 from staged.linking.steps import steps_function
 from staged.loading import weights_for
 from staged.lower.backends.simd import SimdBackend
-from staged.precision.widening import offences, range_error
+from staged.precision.widening import range_error
 from staged.program import NativeKernel
 from staged.runtime.host_memory import HostMemory
 from staged.stages import Lowered
@@ -118,18 +118,19 @@ def _with_weights(
 ) -> tuple[Lowered, list[NDArray]]:
     """A weight that does not fit its narrow dtype is treated as it would be in a call."""
     traced = function._trace(arguments)
-    widening = traced._widening
+    capture, widening = traced._capture, traced._widening
     while True:
         lowered = traced.lower()
+        prepare, guarded = lowered._lowering.prepare, lowered._built.guarded
         try:
-            arrays = weights_for(traced._capture, lowered._lowering, arguments.leaves, HostMemory())
+            arrays = weights_for(capture, prepare, prepare.inputs, arguments.leaves, HostMemory())
         except OutOfRange as alarm:
-            found = offences(alarm.alarms, lowered._guard.watches)
+            found = guarded.offences(alarm.alarms)
         else:
             return lowered, arrays
         if widening.on_overflow == "raise":
             raise range_error(found)
-        if news := widening.learn(found, lowered._decided.site_count):
+        if news := widening.learn(found, guarded.decided.site_count):
             widening.warn(news)
 
 
@@ -140,7 +141,7 @@ def _interface(
     kernels: Sequence[NativeKernel],
     alarm_bytes: int,
 ) -> Interface:
-    lowering, donations = lowered._lowering, lowered._donations
+    lowering, donations = lowered._lowering, lowered._built.donations
     program, vector = lowering.program, isinstance(target, HexagonTarget) * target.vector_bytes
     results = {v: at for at, v in enumerate(lowering.main.outputs) if at not in donations}
     bases = [*lowering.arguments, *donations.values(), *results]
@@ -150,7 +151,7 @@ def _interface(
 
     tensors = [
         tensor(var, var.name or "", "input" if var in lowering.arguments else "donated")
-        for var in lowered._graph.inputs
+        for var in lowered.graph.inputs
         if var in bases
     ]
     tensors += [tensor(var, f"result[{at}]", "output") for var, at in results.items()]

@@ -18,6 +18,8 @@ from staged.ir.scalar import Expr
 
 _MOST_AXES = 64  # NumPy's limit.
 _MOST_ELEMENTS = 2**56  # So that every byte offset fits in 64 bits.
+#: By name, which is how a stored graph refers to them.
+PRIMITIVES: dict[str, Primitive] = {}
 
 
 class Kind(enum.Enum):
@@ -110,6 +112,10 @@ class Primitive:
     batching: Callable[..., Any] | None = None
     #: Whether it must run where it stands, at every call: never folded, prepared or hoisted.
     pinned: bool = False
+
+    def __post_init__(self) -> None:
+        if PRIMITIVES.setdefault(self.name, self) is not self:
+            raise InternalError(f"two primitives are named {self.name}")
 
     def result_types(
         self, types: Sequence[TensorType], params: Mapping[str, Any]

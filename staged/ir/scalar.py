@@ -13,6 +13,7 @@ import numpy as np
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
 from staged.ir.index import Axis, Index
+from staged.locks import freed_by_fork
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class Expr:
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
-_interning = threading.Lock()
+_interning = freed_by_fork(threading.Lock())
 
 
 def make(

@@ -1,21 +1,44 @@
-"""Compares graphs by what they compute, and not by the identity of their values."""
+"""Graphs as plain values, which compare by what they compute and not by identity."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
 
-from staged.ir.graph import Graph
+from staged.ir.graph import Graph, Node, TensorType, Var
 
 
-def structure_of(graph: Graph) -> Hashable:
-    """Equal for graphs that differ only in names and source lines."""
-    numbers = {var: at for at, var in enumerate(graph.inputs)}
-    nodes = []
-    for node in graph.nodes:
-        params = [structure_of(p) if isinstance(p, Graph) else p for p in node.params.values()]
-        operands = tuple(numbers[var] for var in node.inputs)
-        nodes.append((node.primitive, node.scope, operands, *params))
-        for var in node.outputs:
-            numbers[var] = len(numbers)
-    inputs = tuple(var.type for var in graph.inputs)
-    return inputs, tuple(nodes), tuple(numbers[var] for var in graph.outputs)
+@dataclass(frozen=True)
+class Structure:
+    """Equal for graphs that differ only in names and source lines. Values are numbered."""
+
+    inputs: tuple[TensorType, ...]
+    #: Each is a primitive, a scope, its operands, and its params as pairs.
+    nodes: tuple[tuple[Any, ...], ...]
+    outputs: tuple[int, ...]
+
+    @staticmethod
+    def of(graph: Graph) -> Structure:
+        numbers = {var: at for at, var in enumerate(graph.inputs)}
+        nodes = []
+        for node in graph.nodes:
+            params = [
+                (name, Structure.of(value) if isinstance(value, Graph) else value)
+                for name, value in node.params.items()
+            ]
+            operands = tuple([numbers[var] for var in node.inputs])
+            nodes.append((node.primitive, node.scope, operands, *params))
+            for var in node.outputs:
+                numbers[var] = len(numbers)
+        inputs = tuple(var.type for var in graph.inputs)
+        return Structure(inputs, tuple(nodes), tuple(numbers[var] for var in graph.outputs))
+
+    def graph(self) -> Graph:
+        """One that computes the same, and has no scopes."""
+        values, nodes = list(map(Var, self.inputs)), []
+        for primitive, _, operands, *pairs in self.nodes:
+            params = {name: x.graph() if isinstance(x, Structure) else x for name, x in pairs}
+            nodes.append(Node.create(primitive, [values[at] for at in operands], params, None))
+            values += nodes[-1].outputs
+        outputs = tuple(values[at] for at in self.outputs)
+        return Graph(tuple(values[: len(self.inputs)]), tuple(nodes), outputs)

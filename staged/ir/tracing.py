@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from staged.errors import StagedError, TracerError
+from staged.errors import SizeError, StagedError, TracerError
+from staged.host import check_memory
 from staged.ir.dtypes import DType, NDArray, Shape
 from staged.ir.graph import Graph, Node, TensorType, Var
 from staged.ir.literal import LARGEST_LITERAL, Literal, literal
@@ -19,6 +20,8 @@ from staged.source import SourceLine, user_line
 
 #: A `Tracer` inside a trace, a NumPy array outside one.
 Array: TypeAlias = Any
+#: Passes enter nested graphs by recursion, which Python limits.
+DEEPEST_NESTING = 40
 
 
 class Tracer:
@@ -112,6 +115,13 @@ class Trace:
     def __init__(self, nested: bool = True) -> None:
         self._interrupted = _current.trace
         self.parent = self._interrupted if nested else None
+        self._depth: int = self.parent._depth + 1 if self.parent else 0
+        if self._depth > DEEPEST_NESTING:
+            raise SizeError(
+                "loops, branches and transforms are nested too deeply: "
+                f"the limit is {DEEPEST_NESTING} levels",
+                "Both sides of a cond are traced, so a recursion never ends. Write a loop.",
+            )
         self.inputs: list[Var] = []
         self.captured: dict[Var, Array] = {}
         self._nodes: list[Node] = []
@@ -291,6 +301,7 @@ def snapshot(array: NDArray) -> NDArray:
     """A row-major copy that nothing can change. A snapshot is its own snapshot."""
     if _is_snapshot(array):
         return array
+    check_memory(array.nbytes, f"a snapshot of {type_of(array)}")
     # In NumPy's memory, which it takes in huge pages, behind a view that cannot be made writeable.
     owner = _Sealed(array.nbytes, np.uint8)
     np.asarray(owner).view(array.dtype).reshape(array.shape)[...] = array

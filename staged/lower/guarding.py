@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from staged.ir import scalar
-from staged.ir.dtypes import BOOL, FLOAT16, INT32, NDArray
+from staged.ir.dtypes import BOOL, FLOAT16, INT32
 from staged.ir.graph import TensorType, Var
 from staged.ir.index import Axis, ceil_div
 from staged.ir.scalar import Expr
 from staged.lower.fusion import Fused
 from staged.lower.kernel import Buffer, Kernel, Store
 from staged.lower.ordering import Goto, Label, Step
-from staged.ops.guard import RANGES, Alarm
+from staged.ops.guard import RANGES
 from staged.program import ALIGNMENT
 
 _BLOCK = ALIGNMENT // INT32.itemsize
@@ -30,23 +30,16 @@ class Guarding:
     #: The program's last result, if it has a watch: for each block, its worst peak or 0.
     status: Var | None = None
     #: The watch that each block belongs to.
-    owners: list[Var] = field(default_factory=list)
+    owners: list[str] = field(default_factory=list)
     #: Values that lie within another, at this byte offset.
     parts: dict[Var, tuple[Var, int]] = field(default_factory=dict)
-
-    def alarms(self, status: NDArray) -> list[Alarm]:
-        worst: dict[Var, float] = {}
-        for block in np.flatnonzero(status):
-            owner = self.owners[block % len(self.owners)]
-            worst[owner] = max(worst.get(owner, 0), float(status.view(np.float32)[block]))
-        return [Alarm(*pair) for pair in worst.items()]
 
 
 def add_guard(steps: Sequence[Step]) -> tuple[list[Step], Guarding]:
     guarding, starts = Guarding(), {}
     for peaks in dict.fromkeys(var for step in steps for var in _watches(step)):
         starts[peaks] = len(guarding.owners) * _BLOCK
-        guarding.owners += [peaks] * ceil_div(peaks.type.size, _BLOCK)
+        guarding.owners += [peaks.name] * ceil_div(peaks.type.size, _BLOCK)
     if not starts:
         return list(steps), guarding
 

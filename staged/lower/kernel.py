@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 from staged.errors import InternalError
@@ -13,6 +12,7 @@ from staged.ir import dtypes, scalar
 from staged.ir.dtypes import DType
 from staged.ir.index import ZERO, Axis, Index, ceil_div, volume
 from staged.ir.scalar import Expr
+from staged.locks import cached_property
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def describe_launches(lowering: Lowering) -> tuple[str, ...]:
             where = f"arena + {place.at}" if place.space is Space.ARENA else place.space.value
             why = f", stored: {fused.reasons[var]}" if var in fused.reasons else ""
             why = ", updated in place" if var is fused.overwrites else why
-            name = names.get(var) or var.name or "peaks"
+            name = names.get(var) or var.name
             lines.append(f"  b{number} = {name}: {var.type} ({where}){why}")
         lines += [f"  {line}" for line in repr(fused.kernel).splitlines()]
         descriptions.append("\n".join(lines))

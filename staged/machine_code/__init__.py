@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from staged import host
+import dataclasses
+from typing import Any
+
+from staged import disk_cache, host
+from staged.disk_cache import Key, digest
 from staged.errors import InternalError
-from staged.machine_code.compiler import compile_module, llvm
+from staged.machine_code import compiler
 from staged.machine_code.isolation import compile_apart
 from staged.target import HexagonTarget, SimdTarget
 
-__all__ = ["assembly", "llvm", "object_file", "triple"]
+__all__ = ["assembly", "cache_key", "llvm", "object_file", "support_code", "triple"]
 
 _HEXAGON_PASSES = ("always_inliner", "global_dead_code_eliminate", "simplify_cfg")
+
+
+def llvm() -> Any:
+    host.load_llvm()
+    return compiler.llvm()
 
 
 def _is_native(target: SimdTarget) -> bool:
@@ -52,7 +61,7 @@ def _compile(text: str, target: SimdTarget, as_text: bool) -> bytes:
     request = text, triple(target), target.model, _features(target), passes, as_text
     try:
         if _is_native(target):
-            return compile_module(*request)
+            return compiler.compile_module(*request)
         return compile_apart(_options(target), request)
     except RuntimeError as error:
         raise InternalError(f"LLVM refused the generated code: {error}") from error
@@ -60,6 +69,25 @@ def _compile(text: str, target: SimdTarget, as_text: bool) -> bytes:
 
 def object_file(text: str, target: SimdTarget) -> bytes:
     return _compile(text, target, as_text=False)
+
+
+def support_code(text: str, target: SimdTarget) -> bytes:
+    """The object file of a runtime's own code, from the disk cache if it is there."""
+    key = cache_key(target, source=digest(text))
+    return disk_cache.remembered(key, "The runtime's code", lambda: object_file(text, target))
+
+
+def cache_key(target: SimdTarget, **parts: str) -> Key:
+    facts = {field.name: str(getattr(target, field.name)) for field in dataclasses.fields(target)}
+    for name in ("features", "link_params", "options"):  # Kernels are the same however they link.
+        facts.pop(name, None)
+    return Key.of(
+        "hexagon" if isinstance(target, HexagonTarget) else "cpu",
+        **parts,
+        target=", ".join([triple(target), *map("=".join, facts.items())]),
+        features=",".join(target.features),
+        llvm=".".join(map(str, llvm().llvm_version_info)),
+    )
 
 
 def assembly(text: str, target: SimdTarget) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 
 @functools.cache
 def llvm() -> Any:
-    """llvmlite's binding, initialised. Loading LLVM is slow, so importing staged does not."""
+    """llvmlite's binding, initialised."""
     import llvmlite.binding as binding
 
     binding.initialize_all_targets()
@@ -30,16 +30,23 @@ def compile_module(
         .Target.from_triple(triple)
         .create_target_machine(cpu=model, features=features, opt=2, reloc="pic", codemodel="small")
     )
-    module = llvm().parse_assembly(text, llvm().create_context())
-    module.triple, module.data_layout = triple, str(machine.target_data)
-    module.verify()  # LLVM aborts the process on an invalid module.
-    if passes:
-        manager = llvm().create_new_module_pass_manager()
-        for name in passes:
-            getattr(manager, f"add_{name}_pass")()
-        options = llvm().create_pipeline_tuning_options(speed_level=2)
-        manager.run(module, llvm().create_pass_builder(machine, options))
-    return machine.emit_assembly(module).encode() if as_text else bytes(machine.emit_object(module))
+    # Closed in order here: the garbage collector might free the context before its module.
+    with llvm().create_context() as context, llvm().parse_assembly(text, context) as module:
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.verify()  # LLVM aborts the process on an invalid module.
+        if passes:
+            _optimise(module, machine, passes)
+        if as_text:
+            return bytes(machine.emit_assembly(module).encode())
+        return bytes(machine.emit_object(module))
+
+
+def _optimise(module: Any, machine: Any, passes: tuple[str, ...]) -> None:
+    manager = llvm().create_new_module_pass_manager()
+    for name in passes:
+        getattr(manager, f"add_{name}_pass")()
+    options = llvm().create_pipeline_tuning_options(speed_level=2)
+    manager.run(module, llvm().create_pass_builder(machine, options))
 
 
 def _serve() -> None:

@@ -10,11 +10,12 @@ import threading
 from typing import Any
 
 from staged.errors import InternalError
+from staged.locks import freed_by_fork
 from staged.machine_code import compiler
 from staged.processes import Child
 
 _child: Child | None = None
-_lock = threading.Lock()
+_lock = freed_by_fork(threading.Lock())
 
 
 def compile_apart(options: list[str], request: tuple[Any, ...]) -> bytes:
@@ -43,12 +44,3 @@ def compile_apart(options: list[str], request: tuple[Any, ...]) -> bytes:
 def _stop() -> None:
     if _child is not None:
         _child.stop()
-
-
-def _forget() -> None:
-    global _child, _lock
-    _child, _lock = None, threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,7 +45,8 @@ class Watch:
 
 
 class Alarm(NamedTuple):
-    peaks: Var
+    #: The name of its watch's `peaks`.
+    watch: str
     magnitude: float
 
 
@@ -73,7 +75,16 @@ def check_watch(fits: Watch, x: NDArray) -> list[Alarm]:
         sizes, peaks = peaks, np.zeros(fits.peaks.type.size, x.dtype)
         np.maximum.at(peaks, np.broadcast_to(fits.row.evaluate(positions), x.shape), sizes)
     magnitude = out_of_range(peaks, fits.dtype)
-    return [Alarm(fits.peaks, magnitude)] if magnitude else []
+    return [Alarm(fits.peaks.name, magnitude)] if magnitude else []
+
+
+def read_status(watches: Sequence[str], status: NDArray) -> list[Alarm]:
+    """What generated code has found. `watches` has the owner of each of the status's blocks."""
+    worst: dict[str, float] = {}
+    for block in np.flatnonzero(status).tolist():
+        owner = watches[block % len(watches)]
+        worst[owner] = max(worst.get(owner, 0), float(status.view(np.float32)[block]))
+    return [Alarm(*pair) for pair in worst.items()]
 
 
 def must_stay(node: Node) -> bool:

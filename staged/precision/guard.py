@@ -32,8 +32,8 @@ class Guard(Narrowing):
 
     def __init__(self, probing: bool = False) -> None:
         self._probing = probing
-        #: By each watch's `peaks`, in the order of the program.
-        self.watches: dict[Var, Watched] = {}
+        #: By the name of each watch's `peaks`, in the order of the program.
+        self.watches: dict[str, Watched] = {}
         self._shared: dict[tuple[Var, DType, Index], Var] = {}
 
     def site(
@@ -74,8 +74,9 @@ class Guard(Narrowing):
 
     def _watch(self, new: Rewriter, var: Var, row: Index, site: Node) -> Var:
         dtype = _dtype_of(site)
-        peaks = self._shared.setdefault((var, dtype, row), Var(TensorType((row.high + 2,), INT32)))
-        self.watches.setdefault(peaks, Watched(dtype)).sites.append(site)
+        fresh = Var(TensorType((row.high + 2,), INT32), f"peaks{len(self._shared)}")
+        peaks = self._shared.setdefault((var, dtype, row), fresh)
+        self.watches.setdefault(peaks.name, Watched(dtype)).sites.append(site)
         return new.emit(watch, var, fits=Watch(dtype, row, peaks, self.branches > 0))
 
     def _scaled(

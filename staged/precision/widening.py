@@ -5,13 +5,15 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from staged.errors import ArgumentError, PrecisionWarning, RangeError
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
-from staged.ir.graph import Graph, Var
-from staged.ops.guard import RANGES
+from staged.ir.graph import Graph
+from staged.locks import freed_by_fork
+from staged.ops.guard import RANGES, Alarm
 from staged.precision.guard import Watched
 from staged.precision.policy import Policy, widened
 from staged.precision.rule import Decided, decide
@@ -41,7 +43,7 @@ class Offence(NamedTuple):
         )
 
 
-def offences(alarms: Sequence[tuple[Var, float]], watches: Mapping[Var, Watched]) -> list[Offence]:
+def offences(alarms: Sequence[Alarm], watches: Mapping[str, Watched]) -> list[Offence]:
     """One for each site, in the order of the program."""
     magnitudes = dict(alarms)
     found: dict[str, Offence] = {}
@@ -77,35 +79,55 @@ def check_action(on_overflow: object) -> None:
         )
 
 
+@dataclass(frozen=True, repr=False)
+class Precision:
+    """How a function is to be narrowed at one moment."""
+
+    given: Policy
+    on_overflow: str
+    #: Sites to keep wide, each with its graph's number of contractions: a static argument may
+    #: change what a site's name means.
+    learnt: tuple[tuple[int, str], ...] = ()
+
+    def wide_sites(self, site_count: int) -> list[str]:
+        return [site for count, site in self.learnt if count == site_count]
+
+    def decide(self, graph: Graph) -> Decided:
+        decided = decide(graph, self.given)
+        if not (learnt := self.wide_sites(decided.site_count)):
+            return decided
+        present = {site.name for site in decided.sites}
+        sites = [site for site in learnt if site in present]
+        return decide(graph, widened(self.given, sites, decided.site_count))
+
+    def __repr__(self) -> str:
+        options = f"{self.given._options()}, on_overflow={self.on_overflow}"
+        return f"{options}, widened {sorted(self.learnt)}" if self.learnt else options
+
+
 class Widening:
     """Shared by all the signatures of one function."""
 
     def __init__(self, policy: Policy, on_overflow: str, warns: bool = True) -> None:
         self.given = self.current = policy
         self.on_overflow, self._warns = on_overflow, warns
-        #: By the number of contractions: a static argument may change what a site's name means.
-        self._learnt: dict[int, list[str]] = {}
-        self._lock = threading.Lock()
+        self.precision = Precision(policy, on_overflow)
+        self._lock = freed_by_fork(threading.Lock())
 
     def afresh(self) -> Widening:
         return Widening(self.given, self.on_overflow, self._warns)
 
     def decide(self, graph: Graph) -> Decided:
-        decided = decide(graph, self.given)
-        learnt = self._learnt.get(decided.site_count)
-        if not learnt:
-            return decided
-        present = {site.name for site in decided.sites}
-        sites = [site for site in learnt if site in present]
-        return decide(graph, widened(self.given, sites, decided.site_count))
+        return self.precision.decide(graph)
 
     def learn(self, found: Sequence[Offence], site_count: int) -> list[Offence]:
         """Returns those that are news."""
         with self._lock:
-            known = self._learnt.get(site_count, [])
+            known = self.precision.wide_sites(site_count)
             news = [offence for offence in found if offence.site not in known]
-            self._learnt[site_count] = known = known + [offence.site for offence in news]
-            self.current = widened(self.given, known, site_count)
+            learnt = *self.precision.learnt, *((site_count, offence.site) for offence in news)
+            self.precision = replace(self.precision, learnt=learnt)
+            self.current = widened(self.given, self.precision.wide_sites(site_count), site_count)
         return news
 
     def warn(self, news: Sequence[Offence]) -> None:

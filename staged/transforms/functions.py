@@ -9,7 +9,7 @@ from typing import Any
 import optree
 
 from staged.errors import ArgumentError
-from staged.frozen import _thawed
+from staged.frozen import flatten_thawed
 from staged.ir.graph import Graph, TensorType
 from staged.ir.interpreter import interpret
 from staged.ir.tracing import Array, Trace, as_traced, is_tracing, trace_function
@@ -18,7 +18,7 @@ from staged.results import Results
 
 
 def flatten_arrays(tree: Any) -> tuple[list[Array], optree.PyTreeSpec]:
-    leaves, structure = optree.tree_flatten(optree.tree_map(_thawed, tree))
+    leaves, structure = flatten_thawed(tree, "an operand")
     return [as_traced(operand(leaf)) for leaf in leaves], structure
 
 

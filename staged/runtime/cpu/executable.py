@@ -31,6 +31,10 @@ class CpuExecutable(HostMemory):
         self.threads = target.threads if any(kernel.tasks > 1 for kernel in code.kernels) else 1
         scratch = max((kernel.scratch_bytes for kernel in code.kernels), default=0)
         self.scratch_stride = ceil_div(scratch, ALIGNMENT) * ALIGNMENT
+        tensors = sum(
+            type.nbytes for type in (*program.results, *program.donated, *program.weights)
+        )
+        host.check_memory(tensors + program.arena_bytes + self.threads * scratch, "this call")
         self._library = Library(code.object_file, [kernel.symbol for kernel in code.kernels])
 
         # The table of base addresses, in the order that `run` fills it. The arena comes last.
@@ -123,7 +127,7 @@ def _linked(executable: CpuExecutable, weights: Sequence[NDArray]) -> tuple[Libr
     """A library with the weights as its read-only data, and their addresses."""
     block = packing.weights_block(executable.program.weights)
     text = packing.reserved_weights(block.nbytes, is_private=False)
-    reserved = machine_code.object_file(text, executable.target)
+    reserved = machine_code.support_code(text, executable.target)
     library = Library(packing.with_weights(reserved, block.filled(weights)), [packing.WEIGHTS])
     return library, [library.address(packing.WEIGHTS) + offset for offset in block.offsets]
 

@@ -8,8 +8,8 @@
                                               ; and the place of its flag, or null
 %Call = type { ptr, i64, ptr, ptr, i64 }      ; launches, their count, bases, scratch, its stride
 %Line = type { i64, [15 x i64] }              ; one word, alone on its cache lines
-; threads, yield(), call, launch, padding, then: running, generation, finished, ranges
-%Pool = type { i64, ptr, ptr, ptr, [12 x i64], %Line, %Line, %Line, [0 x %Line] }
+; threads, yield(), call, launch, closing, padding, then: running, generation, finished, ranges
+%Pool = type { i64, ptr, ptr, ptr, i64, [11 x i64], %Line, %Line, %Line, [0 x %Line] }
 
 define internal void @run_task(ptr %call, ptr %launch, i64 %thread, i64 %task) nounwind {
   %l = load %Launch, ptr %launch
@@ -31,14 +31,14 @@ entry:
   %threads = load i64, ptr %pool
   %call.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %launch.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
-  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 8
   br label %visit
 visit:
   %distance = phi i64 [0, %entry], [%further, %exhausted]
   %unwrapped = add i64 %thread, %distance
   %owner = urem i64 %unwrapped, %threads
   %own = icmp eq i64 %distance, 0
-  %range.at = getelementptr %Pool, ptr %pool, i64 0, i32 8, i64 %owner
+  %range.at = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %owner
   br label %look
 look:
   %range = load atomic i64, ptr %range.at acquire, align 8
@@ -72,7 +72,7 @@ done:
 ; One turn of a waiting loop. Now and then it lets a descheduled thread have the core.
 define internal void @wait_a_moment(ptr %pool, i64 %turns) nounwind {
 entry:
-  call void @PAUSE
+  call void @pause()
   %low = and i64 %turns, 255
   %due = icmp eq i64 %low, 255
   br i1 %due, label %give_way, label %done
@@ -90,8 +90,8 @@ entry:
   %threads = load i64, ptr %pool
   %call.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %launch.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
-  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %finished = getelementptr %Pool, ptr %pool, i64 0, i32 8
   store ptr %call, ptr %call.at
   store ptr %launch, ptr %launch.at
   store atomic i64 0, ptr %finished monotonic, align 8
@@ -104,7 +104,7 @@ deal:
   %end = udiv i64 %share, %threads
   %high = shl i64 %end, 32
   %range = or i64 %high, %start
-  %range.at = getelementptr %Pool, ptr %pool, i64 0, i32 8, i64 %owner
+  %range.at = getelementptr %Pool, ptr %pool, i64 0, i32 9, i64 %owner
   store atomic i64 %range, ptr %range.at release, align 8
   %more = icmp ult i64 %dealt, %threads
   br i1 %more, label %deal, label %work
@@ -127,12 +127,40 @@ done:
   ret void
 }
 
-; Runs every launch of a call in turn. With a null pool, all on this thread.
+; Runs a call from the step `first`, on the pool if there is one and no other call has it. Returns
+; the step to go on from, or 0 at the end. Taking the pool here, and not in Python, means that no
+; KeyboardInterrupt can come between that and giving it back.
+define i64 @run(ptr %pool, ptr %call, ptr %arrays, i64 %array_count, i64 %first) nounwind {
+entry:
+  %floats = call i64 @use_default_floats()
+  %running = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %has_pool = icmp ne ptr %pool, null
+  br i1 %has_pool, label %ask, label %walk
+ask:
+  %exchange = cmpxchg ptr %running, i64 0, i64 1 acquire monotonic, align 8
+  %granted = extractvalue { i64, i1 } %exchange, 1
+  br label %walk
+walk:
+  %taken = phi i1 [false, %entry], [%granted, %ask]
+  %helpers = select i1 %taken, ptr %pool, ptr null
+  %next = call i64 @walk(ptr %helpers, ptr %call, ptr %arrays, i64 %array_count, i64 %first)
+  br i1 %taken, label %give_back, label %done
+give_back:
+  store atomic i64 0, ptr %running release, align 8
+  br label %done
+done:
+  call void @restore_floats(i64 %floats)
+  ret i64 %next
+}
+
+; Runs the launches in turn. With a null pool, all on this thread. After a fraction of a second it
+; returns at the next jump or large launch, so that Python can handle a signal.
 ; `arrays` is a Python tuple of NumPy arrays, whose data become the call's first bases. Asking
 ; NumPy for an address takes longer than a whole small call. Nothing read here can change, so the
 ; GIL is not needed.
-define void @run(ptr %pool, ptr %call, ptr %arrays, i64 %array_count) nounwind {
+define internal i64 @walk(ptr %pool, ptr %call, ptr %arrays, i64 %array_count, i64 %first) nounwind {
 start:
+  %started = call i64 @clock()
   %c = load %Call, ptr %call
   %bases = extractvalue %Call %c, 2
   %items = getelementptr i8, ptr %arrays, i64 TUPLE_ITEMS
@@ -156,7 +184,7 @@ entry:
   %has_pool = icmp ne ptr %pool, null
   br label %next_launch
 next_launch:
-  %position = phi i64 [0, %entry], [%following, %parallel], [%following, %serial],
+  %position = phi i64 [%first, %entry], [%following, %parallel], [%following, %serial],
                       [%tasks, %jump], [%decided, %test]
   %more = icmp ult i64 %position, %count
   br i1 %more, label %choose, label %done
@@ -166,11 +194,24 @@ choose:
   %l = load %Launch, ptr %launch
   %tasks = extractvalue %Launch %l, 1
   %kernel = extractvalue %Launch %l, 0
+  %place = extractvalue %Launch %l, 2
   %is_jump = icmp eq ptr %kernel, null
+  %always = icmp eq ptr %place, null
+  %several = icmp ugt i64 %tasks, 1
+  %is_slow = select i1 %is_jump, i1 %always, i1 %several
+  %has_begun = icmp ne i64 %position, 0
+  %may_pause = and i1 %is_slow, %has_begun
+  br i1 %may_pause, label %look_at_clock, label %step
+look_at_clock:
+  %now = call i64 @clock()
+  %elapsed = sub i64 %now, %started
+  %is_due = icmp ugt i64 %elapsed, 1
+  br i1 %is_due, label %pause, label %step
+pause:
+  ret i64 %position
+step:
   br i1 %is_jump, label %jump, label %launch_it
 jump:
-  %place = extractvalue %Launch %l, 2
-  %always = icmp eq ptr %place, null
   br i1 %always, label %next_launch, label %test
 test:
   %where = load { i64, i64 }, ptr %place
@@ -184,7 +225,6 @@ test:
   %decided = select i1 %lowered, i64 %tasks, i64 %following
   br label %next_launch
 launch_it:
-  %several = icmp ugt i64 %tasks, 1
   %shared = and i1 %has_pool, %several
   br i1 %shared, label %parallel, label %serial
 parallel:
@@ -197,14 +237,17 @@ serial:
   %left = icmp ult i64 %next_task, %tasks
   br i1 %left, label %serial, label %next_launch
 done:
-  ret void
+  ret i64 0
 }
 
 ; A worker's loop. It returns, to sleep, after `patience` turns in which no call was running.
+; A daemon thread's call may go on at exit, so `closing` ends it too.
 define void @serve(ptr %pool, i64 %thread, i64 %patience) nounwind {
 entry:
-  %running.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
-  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %floats = call i64 @use_default_floats()
+  %closing.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
+  %running.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %generation = getelementptr %Pool, ptr %pool, i64 0, i32 7
   br label %work
 work:
   %served = load atomic i64, ptr %generation acquire, align 8
@@ -213,6 +256,10 @@ work:
 check:
   %turns = phi i64 [0, %work], [%turned, %wait]
   %current = load atomic i64, ptr %generation monotonic, align 8
+  %closing = load atomic i64, ptr %closing.at monotonic, align 8
+  %is_open = icmp eq i64 %closing, 0
+  br i1 %is_open, label %look, label %done
+look:
   %fresh = icmp ne i64 %current, %served
   br i1 %fresh, label %work, label %wait
 wait:

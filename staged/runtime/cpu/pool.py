@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import os
@@ -15,19 +16,16 @@ import numpy as np
 
 from staged import machine_code
 from staged.ir.dtypes import NDArray
+from staged.locks import freed_by_fork
 from staged.runtime.cpu.jit import Library
 from staged.runtime.host_memory import aligned_bytes
 from staged.target import CpuTarget, Target
 
-_PAUSE = {
-    "x86_64": ("llvm.x86.sse2.pause()", "declare void @llvm.x86.sse2.pause()"),
-    "aarch64": ("llvm.aarch64.hint(i32 1)", "declare void @llvm.aarch64.hint(i32)"),
-}
 # Some hundred microseconds: enough to stay awake between the calls of a loop.
 _PATIENCE = 8192
 # Positions in %Pool, in words.
 _LINE = 16
-_THREADS, _YIELD, _RUNNING, _RANGES = 0, 1, _LINE, 4 * _LINE
+_THREADS, _YIELD, _CLOSING, _RANGES = 0, 1, 4, 4 * _LINE
 
 
 def _offset_within(holder: object, pointer: int) -> int:
@@ -36,20 +34,21 @@ def _offset_within(holder: object, pointer: int) -> int:
     return 8 * next(at for at, word in enumerate(words) if word == pointer)
 
 
+def source(architecture: str) -> str:
+    files, array = resources.files(__package__), np.zeros(1)
+    text = "".join(files.joinpath(f"{name}.ll").read_text() for name in ("pool", architecture))
+    text = text.replace("TUPLE_ITEMS", str(_offset_within((array,), id(array))))
+    return text.replace("ARRAY_DATA", str(_offset_within(array, array.ctypes.data)))
+
+
 class _Native:
     def __init__(self) -> None:
         target = Target.cpu(threads=1)
         assert isinstance(target, CpuTarget)
-        pause, declaration = _PAUSE[target.architecture]
-        text = resources.files(__package__).joinpath("pool.ll").read_text().replace("PAUSE", pause)
-        array = np.zeros(1)
-        text = text.replace("TUPLE_ITEMS", str(_offset_within((array,), id(array))))
-        text = text.replace("ARRAY_DATA", str(_offset_within(array, array.ctypes.data)))
-        self._library = Library(
-            machine_code.object_file(text + declaration, target), ["run", "serve"]
-        )
+        code = machine_code.support_code(source(target.architecture), target)
+        self._library = Library(code, ["run", "serve"])
         pointer, word = ctypes.c_void_p, ctypes.c_int64
-        self.run = ctypes.CFUNCTYPE(None, pointer, pointer, ctypes.py_object, word)(
+        self.run = ctypes.CFUNCTYPE(word, pointer, pointer, ctypes.py_object, word, word)(
             self._library.address("run")
         )
         self.serve = ctypes.CFUNCTYPE(None, pointer, word, word)(self._library.address("serve"))
@@ -73,8 +72,6 @@ class _Pool:
         self._state[:] = 0
         self._state[_THREADS], self._state[_YIELD] = threads, _yield_address()
         self._address = self._state.ctypes.data
-        self._in_use = threading.Lock()
-        self._stopping = False
         # A worker sleeps by acquiring its bell, and is woken by its release.
         self._bells = [threading.Lock() for _ in range(threads - 1)]
         self._workers: list[threading.Thread] = []
@@ -89,38 +86,34 @@ class _Pool:
             self._workers.append(worker)
 
     def _serve(self, number: int, bell: threading.Lock) -> None:
-        while bell.acquire() and not self._stopping:
+        while bell.acquire() and not self._state[_CLOSING]:
             self._native.serve(self._address, number, _PATIENCE)
 
     def _wake(self) -> None:
         for bell in self._bells:
             if bell.locked():
-                bell.release()
+                with contextlib.suppress(RuntimeError):  # Another caller has just rung it.
+                    bell.release()
 
     def run(self, call: int, arrays: tuple[NDArray, ...]) -> None:
-        if not self._in_use.acquire(blocking=False):
-            # Another call has the workers, and the cores with them.
-            self._native.run(None, call, arrays, len(arrays))
-            return
-        try:
-            self._state[_RUNNING] = 1
-            self._wake()
-            self._native.run(self._address, call, arrays, len(arrays))
-        finally:
-            self._state[_RUNNING] = 0
-            self._in_use.release()
+        """A call that finds the workers busy runs alone, as the cores are busy too."""
+        pool, step = self._address if self._bells else None, 0
+        while True:
+            if pool:
+                self._wake()
+            if not (step := self._native.run(pool, call, arrays, len(arrays), step)):
+                return
 
     def stop(self) -> None:
         """No worker may be in generated code when the interpreter unloads it."""
-        with self._in_use:
-            self._stopping = True
-            self._wake()
+        self._state[_CLOSING] = 1
+        self._wake()
         for worker in self._workers:
             worker.join()
 
 
 _pools: dict[int, _Pool] = {}
-_creating = threading.Lock()
+_creating = freed_by_fork(threading.Lock())
 
 
 def run(call: int, arrays: tuple[NDArray, ...], threads: int) -> None:
@@ -131,10 +124,7 @@ def run(call: int, arrays: tuple[NDArray, ...], threads: int) -> None:
             if threads not in _pools:
                 _pools[threads] = _Pool(threads)
             pool = _pools[threads]
-    if threads == 1:
-        pool._native.run(None, call, arrays, len(arrays))
-    else:
-        pool.run(call, arrays)
+    pool.run(call, arrays)
 
 
 @atexit.register
@@ -145,9 +135,7 @@ def _stop_pools() -> None:
 
 def _forget_pools() -> None:
     """A forked child has none of its parent's workers."""
-    global _creating
     _pools.clear()
-    _creating = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):

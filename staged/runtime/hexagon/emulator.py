@@ -24,7 +24,7 @@ from staged.errors import DeviceError, TargetError
 from staged.ir.dtypes import NDArray
 from staged.linking.tools import HOW_TO_INSTALL, link, linker, with_hexagon_helpers
 from staged.processes import Child
-from staged.target import HexagonTarget, HvxFloats
+from staged.target import HexagonTarget, HvxFloats, Target
 
 _TIMEOUT = "STAGED_HEXAGON_TIMEOUT"
 _PROBE = """
@@ -83,7 +83,7 @@ def _model(qemu: str, arch: str) -> str:
 @functools.cache
 def _support(arch: str) -> bytes:
     text = with_hexagon_helpers(resources.files(__package__).joinpath("system.ll").read_text())
-    return machine_code.object_file(text, HexagonTarget(arch, None, link_params=False))
+    return machine_code.support_code(text, HexagonTarget(arch, None, link_params=False))
 
 
 class Emulator:
@@ -148,7 +148,7 @@ class Emulator:
 
 @functools.cache
 def _executes_floats(qemu: str, target: HexagonTarget) -> bool:
-    emulator = Emulator([machine_code.object_file(_PROBE, target)], target.arch)
+    emulator = Emulator([machine_code.support_code(_PROBE, target)], target.arch)
     try:
         return bool(np.allclose(np.frombuffer(emulator.receive(128), np.float32), 3.75))
     except Crashed:
@@ -166,9 +166,9 @@ def installed_emulator() -> str | None:
         return None
 
 
-def as_emulated(target: HexagonTarget) -> HexagonTarget:
+def as_emulated(target: Target) -> Target:
     """The target whose code a call runs: with scalar floats, unless the emulator has HVX's."""
-    if not target.hvx or target.floats is not HvxFloats.HVX:
+    if not (isinstance(target, HexagonTarget) and target.hvx and target.floats is HvxFloats.HVX):
         return target
     qemu = installed_emulator()
     if qemu and _executes_floats(qemu, replace(target, link_params=False)):

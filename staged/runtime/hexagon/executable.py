@@ -14,6 +14,7 @@ from staged import machine_code
 from staged.ir.dtypes import NDArray
 from staged.linking import packing
 from staged.linking.steps import bases_table, steps_function
+from staged.locks import freed_by_fork
 from staged.program import ALIGNMENT, Jump, Launch, NativeCode, Program
 from staged.runtime import Runner, Stopwatch
 from staged.runtime.hexagon.emulator import Emulator
@@ -24,7 +25,7 @@ _RECORD, _END = struct.Struct("<iI"), -1
 #: Beyond this many, the worker that has been idle longest is stopped until it is needed again.
 _MOST_WORKERS = 16
 _runners: weakref.WeakSet[HexagonRunner] = weakref.WeakSet()
-_runners_lock = threading.Lock()
+_runners_lock = freed_by_fork(threading.Lock())
 
 
 class HexagonExecutable(HostMemory):
@@ -43,7 +44,7 @@ class HexagonExecutable(HostMemory):
             if isinstance(step, Jump) and step.to <= at and not _is_counted(program, at)
             for position in range(step.to, at)
         }
-        self.main = machine_code.object_file(self._main(), target)
+        self.main = machine_code.support_code(self._main(), target)
 
     def _main(self) -> str:
         program, kernels = self.program, self.code.kernels
@@ -94,7 +95,11 @@ class HexagonRunner:
     """Calls take turns. The worker holds nothing but weights, so it can always be started again."""
 
     def __init__(self, executable: HexagonExecutable, weights: Sequence[NDArray]) -> None:
-        self._executable, self._weights, self._turn = executable, weights, threading.Lock()
+        self._executable, self._weights, self._turn = (
+            executable,
+            weights,
+            freed_by_fork(threading.Lock()),
+        )
         self.emulator: Emulator | None = None
         self._last_call = 0.0
         with _runners_lock:

@@ -12,7 +12,7 @@ from staged.program import Jump, Launch, Place, Program, Shader, Space
 from staged.runtime import Runner, Stopwatch
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.memory import Buffer, Span
-from staged.runtime.vulkan.pipelines import Dispatches, Pipeline
+from staged.runtime.vulkan.pipelines import Dispatches, Pipeline, create_pipelines
 from staged.runtime.vulkan.stretches import ENTRY, stretches
 from staged.runtime.vulkan.system import open_device
 from staged.runtime.vulkan.transfers import Mailbox, read_buffer, write_buffer
@@ -29,7 +29,7 @@ class VulkanExecutable:
         self.device = self.allocator.device
         self.staging = target.staging or not self.device.physical.shares_memory
         self.memory: Hashable = self.device, self.staging
-        self.pipelines = [Pipeline(self.device, shader) for shader in shaders]
+        self.pipelines = create_pipelines(self.device, shaders)
         self.stretches = stretches(program.steps)
 
     @property

@@ -58,10 +58,11 @@ _SIGNATURES = {
     "FlushMappedMemoryRanges": "!PIP", "InvalidateMappedMemoryRanges": "!PIP",
     "CmdResetQueryPool": "PPII", "CmdWriteTimestamp": "PIPI", "GetQueryPoolResults": "!PPIIQPQI",
     "EnumerateInstanceLayerProperties": "!PP", "DestroyDevice": "PP", "DestroyInstance": "PP",
+    "GetPipelineCacheData": "!PPPP",
 }  # fmt: skip
 for _kind in (
     "Buffer", "ShaderModule", "DescriptorSetLayout", "PipelineLayout", "DescriptorPool",
-    "CommandPool", "Fence", "QueryPool",
+    "CommandPool", "Fence", "QueryPool", "PipelineCache",
 ):  # fmt: skip
     _SIGNATURES.update({f"Create{_kind}": "!PPPP", f"Destroy{_kind}": "PPP"})
 _ARGUMENTS = {"P": ctypes.c_void_p, "I": ctypes.c_uint32, "Q": ctypes.c_uint64}

@@ -76,6 +76,8 @@ class PhysicalDevice:
         self._answers = [*features, *answers]
 
         self.kind = KINDS.get(properties.deviceType, "other")
+        #: Changes whenever the driver can no longer use its earlier pipeline caches.
+        self.cache_identity = bytes(properties.pipelineCacheUUID).hex()
         self.largest_allocation = self._answer("maxMemoryAllocationSize")
         self.seconds_per_tick = properties.limits.timestampPeriod * 1e-9
         #: Whether the host can use the device's own memory at full speed.

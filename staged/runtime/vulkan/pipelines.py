@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
+from staged import disk_cache
+from staged.disk_cache import Key, digest
 from staged.program import Shader
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.commands import Commands
@@ -14,7 +16,7 @@ from staged.runtime.vulkan.memory import Span
 
 
 class Pipeline(Owner):
-    def __init__(self, device: Device, shader: Shader) -> None:
+    def __init__(self, device: Device, shader: Shader, cache: int) -> None:
         super().__init__(device)
         self.shader = shader
         bindings = [
@@ -47,8 +49,37 @@ class Pipeline(Owner):
             pName=b"main",
         )
         info = vk.ComputePipelineCreateInfo(stage=stage, layout=self.layout)
-        handle = handle_from(device.api.CreateComputePipelines, device.handle, None, 1, info, None)
+        handle = handle_from(device.api.CreateComputePipelines, device.handle, cache, 1, info, None)
         self.handle = self.own("DestroyPipeline", handle)
+
+
+class _PipelineCache(Owner):
+    def __init__(self, device: Device, data: bytes | None) -> None:
+        super().__init__(device)
+        info = vk.PipelineCacheCreateInfo(initialDataSize=len(data or b""), pInitialData=data)
+        self.handle = self.create("PipelineCache", info)
+
+    def data(self) -> bytes:
+        read, size = self.device.api.GetPipelineCacheData, ctypes.c_uint64()
+        read(self.device.handle, self.handle, ctypes.byref(size), None)
+        data = ctypes.create_string_buffer(size.value)
+        read(self.device.handle, self.handle, ctypes.byref(size), data)
+        return data.raw[: size.value]
+
+
+def create_pipelines(device: Device, shaders: Sequence[Shader]) -> list[Pipeline]:
+    """What the driver has compiled for them is kept in the disk cache."""
+    key = Key.of(
+        "vulkan",
+        shaders=digest(b"".join(shader.binary for shader in shaders)),
+        driver=f"{device.name}, {device.physical.profile.driver}, {device.physical.cache_identity}",
+    )
+    stored = disk_cache.load(key, "The driver's pipeline cache")
+    cache = _PipelineCache(device, stored)
+    pipelines = [Pipeline(device, shader, cache.handle) for shader in shaders]
+    if stored is None:
+        disk_cache.store(key, cache.data())
+    return pipelines
 
 
 class Dispatches(Owner):

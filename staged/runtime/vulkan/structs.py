@@ -188,6 +188,9 @@ BufferCreateInfo = _struct(
     "flags:I size:Q usage:I sharingMode:I queueFamilyIndexCount:I pQueueFamilyIndices:P",
 )
 BufferCopy = _struct("BufferCopy", None, "srcOffset:Q dstOffset:Q size:Q")
+PipelineCacheCreateInfo = _struct(
+    "PipelineCacheCreateInfo", 17, "flags:I initialDataSize:Q pInitialData:P",
+)
 ShaderModuleCreateInfo = _struct("ShaderModuleCreateInfo", 16, "flags:I codeSize:Q pCode:P")
 ShaderStageCreateInfo = _struct(
     "ShaderStageCreateInfo", 18,

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 
 from staged.errors import DeviceError
+from staged.locks import delays_fork, freed_by_fork
 from staged.runtime.vulkan.device import FORKED, Device
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import HOW_TO_INSTALL
@@ -27,13 +28,13 @@ class _System:
 
 
 _system: _System | None = None
-_lock = threading.RLock()
+_lock = freed_by_fork(threading.RLock())
 
 
 def start(checks: Sequence[int] = ()) -> _System:
     """The first call alone decides on validation."""
     global _system
-    with _lock:
+    with _lock, delays_fork:
         _system = _system or _System(checks)
         return _system
 

@@ -1,0 +1,58 @@
+"""Locks for a process that may fork while another thread holds them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_Lock = TypeVar("_Lock")
+_Value = TypeVar("_Value")
+_locks: weakref.WeakSet[Any] = weakref.WeakSet()
+
+#: Held around work that a child could not take over half done. A fork waits for it.
+delays_fork = threading.RLock()
+_awaited = [delays_fork]
+
+
+def freed_by_fork(lock: _Lock) -> _Lock:
+    """`lock`, which a child finds released: the thread that held it does not exist there."""
+    _locks.add(lock)
+    return lock
+
+
+def cached_property(method: Callable[[Any], _Value]) -> functools.cached_property[_Value]:
+    """Python 3.11's own has a lock."""
+    cached = functools.cached_property(method)
+    if hasattr(cached, "lock"):
+        freed_by_fork(cached.lock)
+    return cached
+
+
+def wait_before_fork(lock: Any) -> None:
+    """For the lock of a library whose state a child could not take over half changed."""
+    with delays_fork:
+        _awaited.append(lock)
+
+
+def _before() -> None:
+    for lock in _awaited:
+        lock.acquire()
+
+
+def _after() -> None:
+    for lock in reversed(_awaited):
+        lock.release()
+
+
+def _in_child() -> None:
+    _after()
+    for lock in _locks:
+        lock._at_fork_reinit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)

@@ -1,0 +1,251 @@
+"""Threads, forks, signals and pickles."""
+
+import ctypes
+import pickle
+import platform
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import staged
+from staged import Target, cgroups, host, machine_code
+from staged.errors import ArgumentError
+from staged.runtime.cpu import pool
+from tests.harness import (
+    TARGETS,
+    assert_same,
+    on,
+    on_the_quicker_targets,
+    run_python,
+    small_integers,
+)
+
+W, X = small_integers(96, 96), small_integers(64, 96)
+
+
+@on_the_quicker_targets
+def test_eight_threads_on_one_cold_function(target):
+    f, frozen = staged.compile(lambda w, x: x @ w @ w, target=target), staged.freeze(W)
+    together = threading.Barrier(8)
+
+    def calls(k):
+        together.wait()
+        return [f(frozen, X + k + n) for n in range(6)]
+
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(calls, range(8)))
+    assert_same(results, [[(X + k + n) @ W @ W for n in range(6)] for k in range(8)])
+    assert f.cache_info() == (47, 0, 1)
+
+
+def test_forking_while_other_threads_compile_and_call():
+    done = run_python("""
+        import itertools, os, signal, threading, time, numpy as np, staged
+        target = staged.Target.cpu(threads=2)
+        f = staged.compile(lambda x, c: x * c, static_argnums=1, target=target)
+        g, x = staged.compile(lambda x: x + 1, target="vulkan"), np.ones(200_000, np.float32)
+        g(x)
+
+        def forever(call):
+            calls = (call(c) is None for c in itertools.count())
+            threading.Thread(target=any, args=(calls,), daemon=True).start()
+
+        forever(lambda c: f(x, c))
+        forever(lambda c: f(x, 0))
+        for c in range(-6, 0):
+            time.sleep(0.07)
+            if not os.fork():
+                signal.alarm(60)
+                try:
+                    g(x)
+                except staged.errors.DeviceError as error:
+                    os._exit(int("spawn" in str(error) and (f(x, c) == c).all()))
+            print(os.waitstatus_to_exitcode(os.wait()[1]), end="")
+    """)
+    assert (done.returncode, done.stdout) == (0, "111111"), done.stderr
+
+
+def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
+    done = run_python("""
+        import os, signal, threading, time, numpy as np, staged
+        from concurrent.futures import ThreadPoolExecutor
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+
+        def interrupted(seconds, action):
+            threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+            try:
+                while True:
+                    action()
+            except KeyboardInterrupt:
+                pass
+
+        def endless(x):
+            return staged.while_loop(lambda x: x[0] != 0, lambda x: x * x % 7, x)
+
+        for target, size in ("vulkan", 1), ("cpu", 1), (staged.Target.cpu(threads=2), 200_000):
+            f, x = staged.compile(endless, target=target), np.ones(size, np.int32)
+            f(7 * x)
+            interrupted(0.05, lambda: f(x))
+            print(f(7 * x).sum(), end=" ")
+        for step in range(12):
+            interrupted(0.01 + 0.007 * step, lambda: staged.compile(endless)(7 * x))
+        with ThreadPoolExecutor() as other:
+            print(other.submit(staged.compile(endless), 7 * x).result(60).sum())
+        threading.Thread(target=f, args=(x,), daemon=True).start()
+        time.sleep(0.05)
+    """)
+    assert (done.returncode, done.stdout) == (0, "0 0 0 0\n"), done.stderr
+
+
+def test_a_call_that_pauses_for_signals_goes_on_where_it_was(monkeypatch):
+    def count(n):
+        return staged.fori_loop(0, n, lambda i, total: total + i % 3, 0)
+
+    native, pauses = pool._native(), []
+    run = native.run
+    monkeypatch.setattr(native, "run", lambda *a: pauses.append(run(*a)) or pauses[-1])
+    f, n = staged.compile(count), 3
+    while not any(pauses):
+        n *= 4
+        assert f(n) == n
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It sets x86's control register.")
+@on("cpu", "vulkan")
+def test_the_floating_point_state_is_left_as_found_and_changes_no_cpu_result(target):
+    libm, x = ctypes.CDLL("libm.so.6"), np.full(300_000, 1e-38, np.float32)
+    usual, odd, after = ((ctypes.c_uint32 * 8)() for _ in range(3))
+    f, expected = staged.compile(lambda x: x / 3, target=target), x / np.float32(3)
+    libm.fegetenv(usual)
+    f(x)
+    libm.fegetenv(odd)
+    assert odd[7] >> 6 == usual[7] >> 6
+    odd[7] = 0xFFC0  # Flushes subnormals, and rounds towards zero.
+    libm.fesetenv(odd)
+    try:
+        result = f(x)
+        libm.fegetenv(after)
+    finally:
+        libm.fesetenv(usual)
+    assert after[7] >> 6 == odd[7] >> 6
+    if target is TARGETS["cpu"]:
+        assert_same(result, expected)
+
+
+def test_the_pool_compiles_for_aarch64_with_instructions_that_a_process_may_use():
+    text = machine_code.assembly(pool.source("aarch64"), Target.cpu(features="neon"))
+    assert set(re.findall(r"mrs\s+\w+, (\w+)", text)) == {"CNTVCT_EL0", "FPCR", "FPSR"}
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/hidden", {"cpu.max": "50000 100000"}, 1),
+        ("1:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 6),
+        ("0::/", {"cpu.max": "900000 100000"}, 6),
+        ("nonsense", {"cpu.max": ""}, 6),
+    ],
+)
+def test_threads_keep_to_the_affinity_and_the_quota(
+    tmp_path, monkeypatch, membership, files, threads
+):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.delenv("STAGED_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(6))
+    assert Target.cpu().threads == threads
+
+
+@staged.compile
+def decorated(x):
+    return x * 2
+
+
+def repeated(x, times):
+    return (x @ W).repeat(times)
+
+
+class Layer:
+    def __init__(self, bias):
+        self.bias = bias
+
+    @staged.compile
+    def apply(self, x):
+        return x + self.bias
+
+
+def test_functions_pickle_with_their_options():
+    def copied(value):
+        return pickle.loads(pickle.dumps(value))
+
+    f = staged.compile(repeated, target=Target.vulkan(), precision="float16", static_argnums=1)
+    assert_same(copied(f)(X, 2), repeated(X, 2))
+    assert (copied(f).policy, copied(f)._target) == (f.policy, f._target)
+    assert copied(decorated) is decorated
+    assert_same(copied(Layer(3).apply)(X), X + 3)
+    assert_same(copied(staged.mixed_precision(decorated))(X), X * 2)
+    with pytest.raises(ArgumentError, match="for this machine alone"):
+        pickle.dumps(decorated.lower(X))
+
+
+def test_a_pickled_target_is_for_the_machine_that_it_lands_on(monkeypatch):
+    sent = pickle.dumps([Target.cpu(), Target.cpu(features="neon", threads=3)])
+    monkeypatch.setattr(host, "processor", lambda: ("x86_64", "x86-64", ()))
+    monkeypatch.setenv("STAGED_NUM_THREADS", "5")
+    found, asked = pickle.loads(sent)
+    assert (found.features, found.threads, asked.features, asked.threads) == ((), 5, ("neon",), 3)
+
+
+def test_a_script_s_function_travels_by_name_with_pickle_and_by_value_with_cloudpickle():
+    done = run_python("""
+        import pickle, cloudpickle, staged
+        c = 2
+
+        @staged.compile(precision="float32")
+        def f(x, *, shift=1):
+            return x * c + shift
+
+        print(pickle.loads(pickle.dumps(f))(3))
+        sent = cloudpickle.dumps(f)
+        del f, c
+        print(pickle.loads(sent)(4))
+    """)
+    assert done.stdout == "7\n9\n", done.stderr
+
+
+def test_the_dask_example_sends_weights_once_and_compiles_once_for_each_worker():
+    done = run_python("""
+        import numpy as np, staged
+        from distributed import Client
+        from examples.batch_inference import embed, mean_pooled
+
+        def apply(table, ids, mask):
+            return table[ids] @ table.T * mask[..., None]
+
+        table = np.arange(64, dtype=np.float32).reshape(8, 8)
+        model = staged.models.Model("small", apply, table, tuple)
+        batches = np.random.default_rng(0).integers(0, 8, (12, 4, 16))
+        with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
+            found, function = embed(client, model, batches)
+            expected = np.concatenate([mean_pooled(apply, table, ids) for ids in batches])
+            print(np.allclose(found, expected))
+
+            def state(dask_worker, key=function.key):
+                import gc
+                snapshots = [x for x in gc.get_objects() if type(x).__name__ == "Frozen"]
+                info = dask_worker.data[key].cache_info()
+                return sum(x._leaves != [] for x in snapshots) <= 1, info.misses, info.hits
+
+            states = client.run(state).values()
+            print(all(one and misses <= 1 for one, misses, _ in states))
+            print(sum(misses + hits for _, misses, hits in states))
+    """)
+    assert done.stdout == "True\nTrue\n12\n", done.stderr

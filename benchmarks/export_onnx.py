@@ -1,6 +1,8 @@
-"""Exports transformers' own models to ONNX, for the peers: python export_onnx.py FOLDER NAME...
+"""Exports transformers' own models to ONNX: python export_onnx.py FOLDER NAME...
 
-Shapes stay symbolic here. The peers are then given fixed ones, as staged is.
+A name alone uses PyTorch's TorchScript exporter, with eager attention and opset 17. With "-dynamo"
+after it, the default exporter is used, with scaled dot-product attention. Shapes stay symbolic
+where the model allows it.
 """
 
 import sys
@@ -12,18 +14,22 @@ import transformers
 TEXT = {"input_ids": torch.ones((2, 9), dtype=torch.int32)}
 MASKED = {**TEXT, "attention_mask": torch.tril(TEXT["input_ids"], 5)}
 IMAGE = {"pixel_values": torch.zeros((2, 3, 96, 128))}
-#: The class, the repository, the inputs and the outputs.
+SQUARE = {"pixel_values": torch.zeros((2, 3, 224, 224))}
+AUDIO = {"input_values": torch.zeros((2, 8000))}
+HIDDEN = ["last_hidden_state"]
+#: The class, the repository or None for seeded weights, the inputs and the outputs.
 MODELS = {
     "resnet50": ("ResNetForImageClassification", "microsoft/resnet-50", IMAGE, ["logits"]),
-    "bert": ("AutoModel", "google-bert/bert-base-uncased", MASKED, ["last_hidden_state"]),
-    "minilm": (
-        "AutoModel",
-        "sentence-transformers/all-MiniLM-L6-v2",
-        MASKED,
-        ["last_hidden_state"],
-    ),
+    "bert": ("AutoModel", "google-bert/bert-base-uncased", MASKED, HIDDEN),
+    "minilm": ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", MASKED, HIDDEN),
     "gpt2": ("AutoModelForCausalLM", "openai-community/gpt2", TEXT, ["logits"]),
     "detr": ("DetrForObjectDetection", "facebook/detr-resnet-50", IMAGE, ["logits", "pred_boxes"]),
+    "dinov2": ("AutoModel", "facebook/dinov2-small", SQUARE, HIDDEN),
+    "smollm2": ("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", TEXT, ["logits"]),
+    "wav2vec2": ("AutoModelForCTC", "facebook/wav2vec2-base-960h", AUDIO, ["logits"]),
+    "convnext": ("ConvNextModel", None, IMAGE, HIDDEN),
+    "segformer": ("SegformerForSemanticSegmentation", None, IMAGE, ["logits"]),
+    "swin": ("SwinModel", None, SQUARE, HIDDEN),
 }
 
 
@@ -40,11 +46,30 @@ class Flat(torch.nn.Module):
         return tuple(results[name] for name in self.outputs)
 
 
+def _network(kind, repository, attention):
+    kind = getattr(transformers, kind)
+    if repository is None:
+        torch.manual_seed(0)
+        return kind(kind.config_class())
+    return kind.from_pretrained(repository, attn_implementation=attention, dtype=torch.float32)
+
+
+def _symbolic_axes(inputs):
+    if inputs is SQUARE:
+        return {0: "batch"}
+    return {0: "batch", 2: "height", 3: "width"} if inputs is IMAGE else {0: "batch", 1: "length"}
+
+
 def export(name, folder):
-    kind, repository, inputs, outputs = MODELS[name]
-    model = getattr(transformers, kind).from_pretrained(repository, attn_implementation="eager")
+    dynamo = name.endswith("-dynamo")
+    kind, repository, inputs, outputs = MODELS[name.removesuffix("-dynamo")]
+    model = _network(kind, repository, "sdpa" if dynamo and inputs is not IMAGE else "eager")
     model.config.use_cache = False
-    axes = {0: "batch", 2: "height", 3: "width"} if inputs is IMAGE else {0: "batch", 1: "length"}
+    axes = _symbolic_axes(inputs)
+    options = {"dynamic_axes": dict.fromkeys(inputs, axes), "opset_version": 17}
+    if dynamo:
+        free = dict.fromkeys(axes, torch.export.Dim.AUTO)
+        options = {"dynamic_shapes": ((free,) * len(inputs),), "verbose": False}
     partial = folder / f"{name}.partial"
     torch.onnx.export(
         Flat(model, list(inputs), outputs).eval(),
@@ -52,9 +77,8 @@ def export(name, folder):
         partial,
         input_names=list(inputs),
         output_names=outputs,
-        dynamic_axes=dict.fromkeys(inputs, axes),
-        opset_version=17,
-        dynamo=False,
+        dynamo=dynamo,
+        **options,
     )
     partial.rename(folder / f"{name}.onnx")
 

@@ -4,7 +4,7 @@ The public interface is what `__all__` lists here and in the modules that it nam
 module is internal.
 """
 
-from staged import errors, models, nn, numpy, stages
+from staged import errors, models, nn, numpy, onnx, stages
 from staged.api import compile, mixed_precision
 from staged.exporting import export
 from staged.frozen import freeze
@@ -41,6 +41,7 @@ __all__ = [
     "named_scope",
     "nn",
     "numpy",
+    "onnx",
     "precision_report",
     "profile",
     "scan",

@@ -76,7 +76,8 @@ class CompiledFunction(Generic[_Params]):
 
     def _trace(self, arguments: Arguments) -> Traced:
         captured, target = capture(self._function, arguments), as_target(self._target)
-        return Traced(captured, self._parameters, arguments.signature, target, self._cache.widening)
+        signature = arguments.signature_with(captured.static)
+        return Traced(captured, self._parameters, signature, target, self._cache.widening)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside another trace, the function keeps its precision and takes the caller's target."""

@@ -7,7 +7,7 @@ import inspect
 import reprlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import optree
@@ -28,6 +28,13 @@ class Static:
     """Hides a static argument from flattening."""
 
     value: Any
+
+
+class Feed(NamedTuple):
+    """Where an input's value is: a leaf of the call, or one `within` that frozen leaf."""
+
+    leaf: int
+    within: int | None = None
 
 
 class Parameters:
@@ -161,6 +168,16 @@ class Arguments:
         self.leaves[position] = normalised(leaf, f"the argument {name}")
         return leaf_key(self.leaves[position], name)
 
+    def leaf(self, feed: Feed) -> Any:
+        leaf = self.leaves[feed.leaf]
+        return leaf if feed.within is None else leaf._leaves[feed.within]
+
+    def signature_with(self, static: tuple[Feed, ...]) -> tuple[Hashable, ...]:
+        """With the values of those leaves, which a trace has found to decide shapes."""
+        if not static:
+            return self.signature
+        return *self.signature, static, *(np.asarray(self.leaf(f)).tobytes() for f in static)
+
     def donated_leaves(self) -> set[int]:
         """Frozen weights and Python numbers have no buffer to give."""
         positional, keywords = self.structure.children()
@@ -178,10 +195,15 @@ class Arguments:
             if mark and isinstance(self.leaves[at], np.ndarray | DeviceArray)
         }
 
-    def described(self) -> dict[str, tuple[Hashable, str]]:
+    def described(self, static: tuple[Feed, ...]) -> dict[str, tuple[Hashable, str]]:
         """By each leaf's name, its part of the signature, and that in words."""
-        named = zip(self.names(), self.signature[1:], self.leaves, strict=True)
-        return {name: (key, _in_words(leaf)) for name, key, leaf in named}
+        names = self.names()
+        named = zip(names, self.signature[1:], self.leaves, strict=True)
+        described = {name: (key, _in_words(leaf)) for name, key, leaf in named}
+        for feed in static:
+            values = str(np.asarray(self.leaf(feed)).tolist())
+            described[names[feed.leaf]] = values, values
+        return described
 
     def names(self) -> list[str]:
         positional, keywords = self.structure.children()

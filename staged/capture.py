@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from staged.arguments import Arguments, Static
+from staged.arguments import Arguments, Feed, Static
 from staged.frozen import Frozen, freeze
-from staged.ir.dtypes import DType
+from staged.ir.dtypes import DType, NDArray
 from staged.ir.graph import Graph, TensorType, Var
 from staged.ir.tracing import Trace, Tracer, type_of
 from staged.leaves import is_static, leaf_names
@@ -18,13 +19,6 @@ from staged.numpy._promotion import is_weak, number_dtype
 from staged.resident import DeviceArray
 from staged.results import Results
 from staged.source import user_line
-
-
-class Feed(NamedTuple):
-    """Where an input's value is: a leaf of the call, or one `within` that frozen leaf."""
-
-    leaf: int
-    within: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +33,8 @@ class Capture:
     donated: list[Var]
     #: Which of the call's leaves are frozen trees.
     frozen_leaves: list[int]
+    #: The arguments whose values the graph is made for.
+    static: tuple[Feed, ...]
 
     @property
     def frozen(self) -> list[Var]:
@@ -47,6 +43,7 @@ class Capture:
 
 def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
     feeds: dict[Var, Feed] = {}
+    static: set[Feed] = set()
 
     def stand_in(leaf: Any, name: str, feed: Feed) -> Any:
         if isinstance(leaf, Frozen):
@@ -71,8 +68,12 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
 
     def new_input(type: TensorType, name: str, feed: Feed) -> Var:
         var = trace.new_input(type, name)
-        feeds[var] = feed
+        feeds[var], trace.readers[var] = feed, functools.partial(read, feed, type.dtype)
         return var
+
+    def read(feed: Feed, dtype: DType) -> NDArray:
+        static.add(feed)
+        return np.array(arguments.leaf(feed), dtype)
 
     source = user_line()
     with Trace(nested=False) as trace:
@@ -82,10 +83,11 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
         )
         results, arrays = Results.flatten(function(*args, **kwargs))
         graph = trace.finish(arrays)
+    trace.readers.clear()  # They refer to the trace, which would then keep the arguments alive.
     feeds.update((var, Feed(len(arguments.leaves), at)) for at, var in enumerate(trace.captured))
     given = arguments.donated_leaves()
     donated = [var for var in trace.inputs if feeds[var].leaf in given]
     frozen = [at for at, leaf in enumerate(arguments.leaves) if isinstance(leaf, Frozen)]
     name = str(getattr(function, "__name__", type(function).__name__))
     closed_over = freeze(list(trace.captured.values()))
-    return Capture(name, graph, feeds, closed_over, results, donated, frozen)
+    return Capture(name, graph, feeds, closed_over, results, donated, frozen, tuple(sorted(static)))

@@ -9,6 +9,9 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+#: How the file starts that Git leaves in place of a large one.
+LFS_POINTER = b"version https://git-lfs"
+
 
 def write_atomically(path: str | os.PathLike[str], contents: str | bytes) -> None:
     write_together({Path(path): contents.encode() if isinstance(contents, str) else contents})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -175,17 +175,17 @@ class _Trials:
             raise ArgumentError(
                 f"samples is a {type(samples).__name__}", "Pass a list of tuples of arguments."
             )
-        found: dict[Hashable, tuple[Traced, list[list[NDArray]]]] = {}
+        found: list[tuple[Traced, list[list[NDArray]]]] = []
         for sample in samples:
             args = sample if isinstance(sample, tuple) else (sample,)
             arguments = Arguments(function._parameters, args, {})
-            if arguments.signature not in found:
-                found[arguments.signature] = function._trace(arguments), []
-            traced, arrays = found[arguments.signature]
+            if not any(traced._fits(arguments) for traced, _ in found):
+                found.append((function._trace(arguments), []))
+            traced, arrays = next(pair for pair in found if pair[0]._fits(arguments))
             arrays.append(_inputs(traced, arguments))
         if not found:
             raise ArgumentError("calibrate needs at least one sample")
-        self.batches = [_Batch(*pair) for pair in found.values()]
+        self.batches = [_Batch(*pair) for pair in found]
 
     def guarded_run(self, policy: Policy) -> tuple[Policy, float]:
         """The policy with what the guard has widened, and the worst error."""

@@ -8,9 +8,9 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
-from staged.arguments import Arguments, Static
+from staged.arguments import Arguments, Feed, Static
 from staged.errors import RecompileWarning
 from staged.locks import freed_by_fork
 from staged.precision.widening import Widening
@@ -19,6 +19,7 @@ from staged.settings import integer_setting
 from staged.source import user_depth
 from staged.stages import Compiled
 
+_Signature: TypeAlias = tuple[Hashable, ...]
 _log = logging.getLogger("staged.cache")
 _DEFAULT_SIGNATURES = 128
 #: A server may well have this many sizes of batch, less one.
@@ -36,9 +37,11 @@ class Entry:
 class Signatures:
     def __init__(self, widening: Widening) -> None:
         self.widening = widening
-        self.entries: dict[Hashable, Entry] = {}
+        self.entries: dict[_Signature, Entry] = {}
         #: The same entries, for calls that need no flattening, by `quick_signature`.
         self.shortcuts: dict[Hashable, Entry] = {}
+        #: By a signature of types, the arguments whose values have turned out to matter too.
+        self._static: dict[_Signature, tuple[Feed, ...]] = {}
         self.look_ups = self.disk_hits = self.misses = 0
         self._changing = freed_by_fork(threading.RLock())
         self._latest: dict[str, tuple[Hashable, str]] | None = None
@@ -51,7 +54,7 @@ class Signatures:
         compile: Callable[[Arguments], Compiled],
         shortcut: Hashable | None = None,
     ) -> Compiled:
-        entry = self.entries.get(arguments.signature)
+        entry = self.entries.get(self._signature(arguments))
         if entry is None or entry.bindings.rebound():
             with self._changing:
                 entry = self._renewed(function, arguments, compile)
@@ -61,13 +64,21 @@ class Signatures:
             shortcuts[shortcut] = entry
         return entry.compiled
 
+    def _signature(self, arguments: Arguments) -> _Signature:
+        if not self._static:
+            return arguments.signature
+        return arguments.signature_with(self._static.get(arguments.signature, ()))
+
     def _renewed(
         self,
         function: Callable[..., Any],
         arguments: Arguments,
         compile: Callable[[Arguments], Compiled],
     ) -> Entry:
-        signature, capacity = arguments.signature, integer_setting("STAGED_CACHE_SIGNATURES", 1)
+        signature, capacity = (
+            self._signature(arguments),
+            integer_setting("STAGED_CACHE_SIGNATURES", 1),
+        )
         rebound = {key: entry.bindings.rebound() for key, entry in self.entries.items()}
         self._keep([key for key, name in rebound.items() if name is None])
         if signature in self.entries:  # Another thread has compiled it.
@@ -82,13 +93,23 @@ class Signatures:
                 its.accept_own_assignments()
         recent = sorted(self.entries, key=lambda key: -self.entries[key].last_used)
         self._keep(recent[: (capacity or _DEFAULT_SIGNATURES) - 1])
-        entry = self.entries[signature] = Entry(compiled, bindings, self.look_ups)
+        if static := compiled._traced._capture.static:
+            earlier = self._static.get(arguments.signature, ())
+            self._static[arguments.signature] = tuple(sorted({*earlier, *static}))
+        entry = Entry(compiled, bindings, self.look_ups)
+        self.entries[self._signature(arguments)] = entry
         self._account(compiled, arguments, rebound.get(signature))
         return entry
 
-    def _keep(self, signatures: list[Hashable]) -> None:
+    def _keep(self, signatures: list[_Signature]) -> None:
         if len(signatures) < len(self.entries):
             self.entries, self.shortcuts = {key: self.entries[key] for key in signatures}, {}
+            # Types that no entry has any more are forgotten too.
+            self._static = {
+                types: feeds
+                for types, feeds in self._static.items()
+                if any(key[: len(types)] == types for key in signatures)
+            }
 
     def clear(self) -> None:
         with self._changing:
@@ -96,7 +117,8 @@ class Signatures:
 
     def _account(self, compiled: Compiled, arguments: Arguments, rebound: str | None) -> None:
         """Counts a miss in memory, and says why it happened."""
-        name, described = compiled._traced._capture.name, arguments.described()
+        capture = compiled._traced._capture
+        name, described = capture.name, arguments.described(capture.static)
         changes = _changes(self._latest, described) if self._latest is not None else {}
         if rebound:
             changes = {f"the variable {rebound}": "was rebound"}

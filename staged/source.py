@@ -5,6 +5,9 @@ from __future__ import annotations
 import linecache
 import os
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import NamedTuple
 
@@ -18,16 +21,36 @@ _LIBRARY_PACKAGES = frozenset({"staged", "numpy", "optree", "contextlib", "funct
 class SourceLine(NamedTuple):
     file: str
     line: int
+    #: In a file that has no lines, the name of a node and what it does.
+    node: str = ""
+    code: str = ""
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
+        return f"{os.path.basename(self.file)}:{self.node or self.line}"
 
     @property
     def text(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
+        return self.code or linecache.getline(self.file, self.line).strip()
 
     def with_text(self) -> str:
         return f"{self}  {self.text}".rstrip()
+
+
+class _Attribution(threading.local):
+    source: SourceLine | None = None
+
+
+_attribution = _Attribution()
+
+
+@contextmanager
+def attributed_to(source: SourceLine | None) -> Iterator[None]:
+    """Within it, `source` is the user's line."""
+    previous, _attribution.source = _attribution.source, source
+    try:
+        yield
+    finally:
+        _attribution.source = previous
 
 
 def _user_frame() -> tuple[FrameType | None, int]:
@@ -44,6 +67,8 @@ def _user_frame() -> tuple[FrameType | None, int]:
 
 def user_line() -> SourceLine | None:
     """The innermost line on the stack that is not the library's own."""
+    if _attribution.source is not None:
+        return _attribution.source
     frame, _ = _user_frame()
     return None if frame is None else SourceLine(frame.f_code.co_filename, frame.f_lineno)
 

@@ -47,7 +47,7 @@ class Traced(_Stage):
         self,
         capture: Capture,
         parameters: Parameters,
-        signature: Hashable,
+        signature: tuple[Hashable, ...],
         target: Target,
         widening: Widening,
     ) -> None:
@@ -62,6 +62,10 @@ class Traced(_Stage):
 
     def lower(self) -> Lowered:
         return Lowered(self, self._recipe())
+
+    def _fits(self, arguments: Arguments) -> bool:
+        has_types = arguments.signature == self._signature[: len(arguments.signature)]
+        return has_types and arguments.signature_with(self._capture.static) == self._signature
 
     def _recipe(self, probing: bool = False) -> Recipe:
         target = with_device_profile(self._target)
@@ -142,7 +146,7 @@ class Compiled(_Stage):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         traced = self._traced
         arguments = Arguments(traced._parameters, args, kwargs)
-        if arguments.signature != traced._signature:
+        if not traced._fits(arguments):
             expected = ", ".join(
                 f"{var.name}: {var.type}" for var in traced.graph.inputs[:8] if var.name
             )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from staged.errors import ArgumentError
-from staged.models.checkpoints import optional_import
+from staged.extras import optional_import
 
 BUNDLED_PHOTO = Path(__file__).with_name("cat.jpg")
 PHOTO_CREDIT = "Chelsea the cat, by Stefan van der Walt (CC0)"

@@ -16,7 +16,7 @@ from staged.ir.graph import Graph, Node, TensorType, Var
 from staged.ir.literal import LARGEST_LITERAL, Literal, literal
 from staged.ir.primitive import Primitive
 from staged.ir.scope import OUTERMOST, Scope
-from staged.source import SourceLine, user_line
+from staged.source import SourceLine, attributed_to, user_line
 
 #: A `Tracer` inside a trace, a NumPy array outside one.
 Array: TypeAlias = Any
@@ -99,7 +99,6 @@ class Tracer:
 
 class _Current(threading.local):
     trace: Trace | None = None
-    source: SourceLine | None = None
 
 
 _current = _Current()
@@ -124,6 +123,8 @@ class Trace:
             )
         self.inputs: list[Var] = []
         self.captured: dict[Var, Array] = {}
+        #: For a call's own inputs: gives the value, and makes it a part of the signature.
+        self.readers: dict[Var, Callable[[], NDArray]] = {}
         self._nodes: list[Node] = []
         #: The last is in force.
         self._scopes = [OUTERMOST]
@@ -167,8 +168,7 @@ class Trace:
     ) -> list[Tracer]:
         inputs = [self.var_of(operand) for operand in operands]
         try:
-            source = _current.source or user_line()
-            node = Node.create(primitive, inputs, params, source, self._scopes[-1])
+            node = Node.create(primitive, inputs, params, user_line(), self._scopes[-1])
         except StagedError as error:
             name_arguments(error, operands)
             raise
@@ -205,13 +205,12 @@ def leave_scope() -> None:
 @contextmanager
 def on_behalf_of(node: Node, derivative: bool = False) -> Iterator[None]:
     """What a transform binds for a node keeps that node's source line and scope."""
-    previous, _current.source = _current.source, node.source
     enter_scope(node.scope.for_derivatives() if derivative else node.scope)
     try:
-        yield
+        with attributed_to(node.source):
+            yield
     finally:
         leave_scope()
-        _current.source = previous
 
 
 def trace_function(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,16 +13,19 @@ from staged.models import detr, gpt2, resnet, ssd, t5
 from staged.models.bert import Bert
 from staged.models.checkpoints import Checkpoint, seeded_tensors
 
-#: Each model's repository, if it has one, and its `apply`, `read_params` and `example_inputs`.
-_MODELS: dict[str, tuple[str | None, Any]] = {
-    "resnet50": ("microsoft/resnet-50", resnet),
-    "bert": ("google-bert/bert-base-uncased", Bert(layers=12, width=768)),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", Bert(layers=6, width=384)),
-    "gpt2": ("openai-community/gpt2", gpt2),
-    "detr": ("facebook/detr-resnet-50", detr),
-    "t5_encoder": ("google/flan-t5-small", t5),
-    "ssd_mobilenet_v2": (None, ssd),
+_HIDDEN = ("last_hidden_state",)
+#: Each model's repository, if it has one; its `apply`, `read_params` and `example_inputs`; and the
+#: names of its outputs.
+_MODELS: dict[str, tuple[str | None, Any, tuple[str, ...]]] = {
+    "resnet50": ("microsoft/resnet-50", resnet, ("logits",)),
+    "bert": ("google-bert/bert-base-uncased", Bert(layers=12, width=768), _HIDDEN),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", Bert(layers=6, width=384), _HIDDEN),
+    "gpt2": ("openai-community/gpt2", gpt2, ("logits",)),
+    "detr": ("facebook/detr-resnet-50", detr, ("logits", "pred_boxes")),
+    "t5_encoder": ("google/flan-t5-small", t5, _HIDDEN),
+    "ssd_mobilenet_v2": (None, ssd, ("boxes", "classes", "scores", "count")),
 }
+NAMES = tuple(_MODELS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,9 @@ class Model:
     labels: tuple[str, ...] = field(default=(), repr=False)
     #: Where the weights came from. It starts with "seeded" if they are random.
     weights: str = ""
+    #: Of what `apply` takes after `params`, and of what it returns.
+    input_names: tuple[str, ...] = ()
+    output_names: tuple[str, ...] = ()
 
 
 def load(
@@ -52,7 +59,7 @@ def load(
         raise ArgumentError(f"unknown model {name!r}", f"The choices are {choices}.")
     if seed is not None and path is not None:
         raise ArgumentError("load takes a path or a seed, not both")
-    repository, network = _MODELS[name]
+    repository, network, outputs = _MODELS[name]
     if repository is None and path is not None:
         raise ArgumentError(f"{name} has only seeded weights, and reads no checkpoint")
     if seed is None and repository is not None:
@@ -63,4 +70,6 @@ def load(
         origin = f"seeded at random with {seed or 0}, so the outputs mean nothing"
         params, labels = network.read_params(seeded_tensors(seed or 0)), ()
     labels = labels or tuple(f"class {n}" for n in range(getattr(network, "CLASSES", 0)))
-    return Model(name, network.apply, params, network.example_inputs, labels, origin)
+    inputs = tuple(inspect.signature(network.apply).parameters)[1:]
+    apply, examples = network.apply, network.example_inputs
+    return Model(name, apply, params, examples, labels, origin, inputs, outputs)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import math
 import os
@@ -13,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from staged.errors import ModelError
+from staged.extras import optional_import
+from staged.files import LFS_POINTER
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 
@@ -37,16 +38,6 @@ def _current_name(name: str) -> str:
     """Checkpoints with a head prefix the body's names, and old ones spell a norm's differently."""
     name = name.removeprefix("bert.").removeprefix("transformer.")
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
-
-def optional_import(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ModelError(
-            f"this needs the package {name.partition('.')[0]}, which is not installed",
-            "Install staged with its `models` extra: in its folder, pip install '.[models]'.",
-        ) from error
 
 
 class Checkpoint:
@@ -90,7 +81,7 @@ class Checkpoint:
 def _why_unreadable(path: Path) -> str | None:
     if not path.is_file():
         return "there is no such file"
-    if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+    if path.stat().st_size < 1024 and path.read_bytes().startswith(LFS_POINTER):
         return "it is a Git LFS pointer, so run `git lfs pull`"
     return None
 

@@ -117,6 +117,13 @@ def _peak(x: Array, axis: Any) -> Array:
     return bind(stop_gradient, snp.max(x, axis, keepdims=True, initial=None if x.size else 0))
 
 
+def _log_of_total(shifted: Array, axis: Any) -> Array:
+    """log(sum(exp(shifted))). The peak's 1 is kept apart, or it would swallow small terms."""
+    ones = snp.astype(shifted == 0, shifted.dtype)
+    rest = snp.sum(snp.exp(shifted) - ones, axis, keepdims=True)
+    return snp.log1p(rest + (snp.sum(ones, axis, keepdims=True) - 1))
+
+
 def _masked(x: Array, where: Array, fill: float) -> Array:
     return x if where is None else snp.where(where, x, fill)
 
@@ -133,8 +140,7 @@ def softmax(x: Array, axis: Any = -1, where: Array = None) -> Array:
 def log_softmax(x: Array, axis: Any = -1, where: Array = None) -> Array:
     x = _masked(x, where, -math.inf)
     shifted = x - _peak(x, axis)
-    total = snp.sum(snp.exp(shifted), axis, keepdims=True)
-    return _masked(shifted - snp.log(total), where, -math.inf)
+    return _masked(shifted - _log_of_total(shifted, axis), where, -math.inf)
 
 
 @_in_float32
@@ -142,5 +148,5 @@ def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False, where: Arra
     a = _masked(a, where, -math.inf)
     peak = _peak(a, axis)
     peak = snp.where(snp.isfinite(peak), peak, 0)
-    total = snp.add(snp.log(snp.sum(snp.exp(a - peak), axis, keepdims=True)), peak)
+    total = snp.add(_log_of_total(a - peak, axis), peak)
     return total if keepdims else snp.squeeze(total, axis)

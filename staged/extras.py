@@ -1,0 +1,18 @@
+"""Imports the packages that only an extra installs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from staged.errors import ModelError
+
+
+def optional_import(name: str, extra: str = "models") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ModelError(
+            f"this needs the package {name.partition('.')[0]}, which is not installed",
+            f"Install staged with its `{extra}` extra: in its folder, pip install '.[{extra}]'.",
+        ) from error

@@ -1,0 +1,17 @@
+"""ONNX's ops, a file for each family. Importing this fills the table."""
+
+from staged.onnx._ops import (  # noqa: F401
+    control,
+    convolution,
+    elementwise,
+    indexing,
+    norms,
+    pooling,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    sequences,
+    shapes,
+)

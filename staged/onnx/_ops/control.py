@@ -1,0 +1,128 @@
+"""`If`, `Scan` and `Loop`. A subgraph arrives as a function that returns a list."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import staged.numpy as snp
+from staged.errors import ShapeError, UnsupportedError
+from staged.frontend import Array, constant_value, static_value
+from staged.onnx._ops.shapes import integers
+from staged.onnx._table import STATIC_HINT, DataDependent, one, op, static
+from staged.transforms.control_flow import cond, scan, while_loop
+
+_Body = Callable[..., list[Array]]
+_MOST_UNROLLED = 1000
+#: More than a `scan` can count. Exporters write the largest integer for "no limit".
+_UNLIMITED = 2**31 - 1
+
+
+@op("If")
+def _if(condition: Array, then_branch: _Body, else_branch: _Body) -> tuple[Array, ...]:
+    condition = snp.reshape(condition, ())
+    if (known := constant_value(condition)) is None:
+        try:
+            return tuple(cond(condition, then_branch, else_branch))
+        except ShapeError as error:
+            if (known := static_value(condition)) is None:
+                if not error.args[0].startswith("the branches"):
+                    raise
+                raise DataDependent(f"a shape depends on data: {error.args[0]}") from None
+    return tuple(then_branch() if known else else_branch())
+
+
+@op("Scan")
+def _scan(
+    *inputs: Array,
+    body: _Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> tuple[Array, ...]:
+    count = len(inputs) - num_scan_inputs
+
+    def step(state: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = body(*state, *slices)
+        return results[:count], results[count:]
+
+    def each(*columns: Sequence[Any]) -> Any:
+        return itertools.zip_longest(*columns, fillvalue=0)
+
+    given = each(inputs[count:], scan_input_axes, scan_input_directions)
+    xs = [snp.moveaxis(x, axis, 0)[:: -1 if flips else 1] for x, axis, flips in given]
+    state, ys = scan(step, list(inputs[:count]), xs)
+    found = each(ys, scan_output_axes, scan_output_directions)
+    return *state, *(snp.moveaxis(y[:: -1 if flips else 1], 0, axis) for y, axis, flips in found)
+
+
+@op("Loop")
+def _loop(
+    limit: Array = None, condition: Array = None, *initial: Array, body: _Body, outputs: int
+) -> tuple[Array, ...]:
+    """A `scan` if it can be counted, since that has a gradient. Then a `while_loop`."""
+    condition = snp.asarray(True) if condition is None else snp.reshape(condition, ())
+    limit = None if limit is None else snp.reshape(limit, ())
+    stacks = outputs > len(initial)
+    if not any(isinstance(value, list) for value in initial):
+        with contextlib.suppress(DataDependent, ShapeError):
+            return _counted(limit, condition, list(initial), body, stacks)
+        if not stacks:
+            with contextlib.suppress(DataDependent, ShapeError):
+                return _conditional(limit, condition, list(initial), body)
+    return _unrolled(limit, condition, list(initial), body)
+
+
+def _counted(
+    limit: Array, condition: Array, initial: list[Array], body: _Body, stacks: bool
+) -> tuple[Array, ...]:
+    value_of = static_value if stacks else constant_value
+    trips, starts = None if limit is None else value_of(limit), value_of(condition)
+    if starts is None or (starts and (trips is None or trips >= _UNLIMITED)):
+        raise DataDependent("the loop cannot be counted")
+    length = max(int(trips), 0) if starts and trips is not None else 0
+
+    def step(state: list[Array], trip: Array) -> tuple[list[Array], list[Array]]:
+        goes_on, *results = body(trip, snp.asarray(True), *state)
+        if length > 1 and not constant_value(goes_on):
+            raise DataDependent("the loop may end early")
+        return results[: len(state)], results[len(state) :]
+
+    state, stacked = scan(step, initial, snp.arange(length, dtype=snp.int64))
+    return *state, *stacked
+
+
+def _conditional(
+    limit: Array, condition: Array, initial: list[Array], body: _Body
+) -> tuple[Array, ...]:
+    def test(state: list[Array]) -> Array:
+        return state[1] if limit is None else snp.logical_and(state[1], snp.less(state[0], limit))
+
+    def step(state: list[Array]) -> list[Array]:
+        goes_on, *results = body(*state)
+        return [snp.add(state[0], 1), snp.reshape(goes_on, ()), *results]
+
+    return tuple(while_loop(test, step, [integers(0), condition, *initial])[2:])
+
+
+def _unrolled(limit: Array, condition: Array, state: list[Any], body: _Body) -> tuple[Array, ...]:
+    """For a loop whose shapes differ from trip to trip."""
+    rows: list[list[Array]] = []
+    while limit is None or len(rows) < static(limit):
+        if static_value(condition) is None:
+            raise DataDependent("this Loop has a result whose shape depends on data", STATIC_HINT)
+        if not one(static(condition)):
+            break
+        if len(rows) == _MOST_UNROLLED:
+            raise UnsupportedError(
+                "this Loop's shapes change, so it must be written out: "
+                f"the limit is {_MOST_UNROLLED:,} trips"
+            )
+        condition, *results = body(integers(len(rows)), condition, *state)
+        state = results[: len(state)]
+        rows.append(results[len(state) :])
+    return *state, *map(snp.stack, zip(*rows, strict=True))

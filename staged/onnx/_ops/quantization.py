@@ -1,0 +1,103 @@
+"""Integer quantisation. Products are taken in int32, so these are right but not fast."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+import staged.numpy as snp
+from staged.frontend import Array
+from staged.onnx._graph import dtype_of
+from staged.onnx._ops.convolution import conv, per_channel
+from staged.onnx._ops.shapes import along
+from staged.onnx._table import op
+
+
+def _spread(values: Array, x: Array, axis: int, block_size: int) -> Array:
+    if block_size:
+        return snp.repeat(values, block_size, axis)[along(x, axis, slice(x.shape[axis]))]
+    return snp.reshape(values, ()) if values.size == 1 else per_channel(values, x.ndim, axis)
+
+
+def _centred(x: Array, zero: Array) -> Array:
+    x = snp.astype(x, snp.int32)
+    return x if zero is None else snp.subtract(x, snp.astype(zero, snp.int32))
+
+
+def _saturated(real: Array, zero: Array, dtype: Any) -> Array:
+    steps = snp.rint(snp.astype(real, snp.float32))
+    return snp.astype(
+        steps if zero is None else snp.add(steps, snp.astype(zero, snp.float32)), dtype
+    )
+
+
+@op("QuantizeLinear")
+def _quantize(
+    x: Array,
+    scale: Array,
+    zero: Array = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Array:
+    dtype = dtype_of(output_dtype) if output_dtype else np.uint8 if zero is None else zero.dtype
+    exact = dtype_of(precision) if precision else scale.dtype
+    scale = snp.astype(_spread(scale, x, axis, block_size), exact)
+    zero = None if zero is None else _spread(zero, x, axis, block_size)
+    return _saturated(snp.divide(snp.astype(x, exact), scale), zero, dtype)
+
+
+@op("DequantizeLinear")
+def _dequantize(
+    x: Array,
+    scale: Array,
+    zero: Array = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Array:
+    steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
+    real = snp.multiply(snp.astype(steps, snp.float32), _spread(scale, x, axis, block_size))
+    return snp.astype(real, dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+
+def _by_row(values: Array) -> Array:
+    return (
+        values[:, None] if values is not None and values.ndim == 1 and values.size > 1 else values
+    )
+
+
+@op("MatMulInteger")
+def _matmul(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
+    return snp.matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
+
+
+def _requantized(total: Array, first: Array, second: Array, scale: Array, zero: Array) -> Array:
+    first, second, scale = (snp.astype(x, snp.float32) for x in (first, second, scale))
+    factor = snp.divide(snp.multiply(first, second), scale)
+    return _saturated(snp.multiply(snp.astype(total, snp.float32), factor), zero, zero.dtype)
+
+
+@op("QLinearMatMul")
+def _quantized_matmul(*inputs: Array) -> Array:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
+    return _requantized(_matmul(a, b, a_zero, b_zero), _by_row(a_scale), b_scale, scale, zero)
+
+
+@op("ConvInteger", passes_to=conv)
+def _conv(x: Array, w: Array, x_zero: Array = None, w_zero: Array = None, **options: Any) -> Array:
+    w_zero = None if w_zero is None else per_channel(w_zero, w.ndim, 0)
+    return conv(_centred(x, x_zero), _centred(w, w_zero), **options)
+
+
+@op("QLinearConv", passes_to=conv)
+def _quantized_conv(*inputs: Array, **options: Any) -> Array:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
+    total = _conv(x, w, x_zero, w_zero, **options)
+    total = snp.add(total, per_channel(bias[0], x.ndim)) if bias else total
+    return _requantized(total, x_scale, per_channel(w_scale, x.ndim), scale, zero)

@@ -1,0 +1,160 @@
+"""Ops that make tensors, or rearrange them by what is known while tracing."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+import staged.numpy as snp
+from staged.errors import ShapeError
+from staged.frontend import Array, NDArray, bind_constant
+from staged.onnx._graph import dtype_of
+from staged.onnx._table import choice, one, op, several, static
+
+
+def integers(values: Any) -> Array:
+    return bind_constant(np.array(values, np.int64))
+
+
+def along(x: Array, axis: int, index: Any) -> Any:
+    """The key that applies `index` to one axis."""
+    return (slice(None),) * range(x.ndim)[axis] + (index,)
+
+
+op("Shape", unread=[0])(lambda x, start=0, end=None: integers(x.shape[start:end]))
+op("Size", unread=[0])(lambda x: integers(x.size))
+op("Concat")(lambda *parts, axis: snp.concatenate(parts, axis))
+op("Transpose")(lambda x, perm=None: snp.transpose(x, perm))
+op("Squeeze", static=[1])(lambda x, axes=None: snp.squeeze(x, axes))
+op("Unsqueeze", static=[1])(lambda x, axes: snp.expand_dims(x, axes))
+op("Tile", static=[1])(lambda x, repeats: snp.tile(x, repeats))
+
+
+@op("Constant")
+def _constant(
+    value: NDArray | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Array:
+    if value is not None:
+        return bind_constant(value)
+    if value_float is None and value_floats is None:
+        return integers(value_ints if value_int is None else value_int)
+    return bind_constant(np.array(value_floats if value_float is None else value_float, np.float32))
+
+
+@op("ConstantOfShape", static=[0])
+def _constant_of_shape(shape: list[int], value: NDArray | None = None) -> Array:
+    return snp.zeros(shape) if value is None else snp.full(shape, value.reshape(())[()])
+
+
+@op("Range", static=[0, 1, 2], unread=[0, 1, 2])
+def _range(*bounds: Array, stash_type: int = 1) -> Array:
+    start, limit, delta = (one(static(bound)) for bound in bounds)
+    dtype = bounds[0].dtype
+    if dtype.kind in "iu":
+        count, wide = len(range(start, limit, delta)), dtype
+    else:
+        wide = snp.result_type(dtype, snp.float32)
+        count = max(math.ceil((wide.type(limit) - wide.type(start)) / wide.type(delta)), 0)
+    steps = snp.arange(count, dtype=wide)
+    steps = steps if delta == 1 else snp.multiply(steps, delta)
+    return snp.astype(snp.add(steps, start) if start else steps, dtype)
+
+
+@op("EyeLike", unread=[0])
+def _eye_like(x: Array, dtype: int = 0, k: int = 0) -> Array:
+    rows, columns = x.shape
+    return snp.eye(rows, columns, k, dtype_of(dtype) if dtype else x.dtype)
+
+
+@op("Reshape", static=[1])
+def _reshape(x: Array, shape: list[int], allowzero: int = 0) -> Array:
+    sizes = enumerate(several(shape))
+    return snp.reshape(x, [size if size or allowzero else x.shape[at] for at, size in sizes])
+
+
+@op("Flatten")
+def _flatten(x: Array, axis: int = 1) -> Array:
+    return snp.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@op("Expand", static=[1])
+def _expand(x: Array, shape: list[int]) -> Array:
+    sizes = itertools.zip_longest(reversed(x.shape), reversed(several(shape)), fillvalue=1)
+    return snp.broadcast_to(x, [own if size == 1 else size for own, size in sizes][::-1])
+
+
+@op("Slice", static=[1, 2, 3, 4])
+def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
+    starts, key = several(starts), [slice(None)] * x.ndim
+    axes = range(len(starts)) if axes is None else several(axes)
+    steps = [1] * len(starts) if steps is None else several(steps)
+    for axis, start, end, step in zip(axes, starts, several(ends), steps, strict=True):
+        # Backwards from before the first element, ONNX takes that element and Python does not.
+        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[tuple(key)]
+
+
+def split_into(x: Array, sizes: list[int], axis: int) -> list[Array]:
+    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+        raise ShapeError(f"cannot split an axis of {x.shape[axis]} into {sizes}")
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [x[along(x, axis, slice(*pair))] for pair in edges]
+
+
+@op("Split", static=[1])
+def _split(
+    x: Array, split: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> tuple[Array, ...]:
+    if not split:
+        count, length = num_outputs or outputs, x.shape[axis]
+        each = -(-length // count)
+        split = [min(each, max(length - at * each, 0)) for at in range(count)]
+    return tuple(split_into(x, split, axis))
+
+
+@op("Pad", static=[1, 3])
+def _pad(
+    x: Array, pads: list[int], fill: Array = None, axes: Any = None, mode: str = "constant"
+) -> Array:
+    widths, key = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
+    axes = range(x.ndim) if axes is None else axes
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        widths[axis] = max(before, 0), max(after, 0)
+        key[axis] = slice(max(-before, 0), after if after < 0 else None)
+    if mode != "constant":
+        modes = {name: name for name in ("edge", "reflect", "wrap")}
+        return snp.pad(x[tuple(key)], widths, choice("mode", mode, modes))
+    fill = snp.zeros((), x.dtype) if fill is None or not fill.size else snp.reshape(fill, ())
+    return snp.pad(x, widths, constant_values=fill)[tuple(key)]
+
+
+@op("DepthToSpace")
+def _depth_to_space(x: Array, blocksize: int, mode: str = "DCR") -> Array:
+    (count, channels, height, width), side = x.shape, blocksize
+    depth = channels // side**2
+    parts, order = choice(
+        "mode",
+        mode,
+        {
+            "DCR": ((side, side, depth), (0, 3, 4, 1, 5, 2)),
+            "CRD": ((depth, side, side), (0, 1, 4, 2, 5, 3)),
+        },
+    )
+    blocks = snp.transpose(snp.reshape(x, (count, *parts, height, width)), order)
+    return snp.reshape(blocks, (count, depth, height * side, width * side))
+
+
+@op("SpaceToDepth")
+def _space_to_depth(x: Array, blocksize: int, mode: str = "DCR") -> Array:
+    (count, channels, height, width), side = x.shape, blocksize
+    order = choice("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = snp.reshape(x, (count, channels, height // side, side, width // side, side))
+    shape = count, channels * side**2, height // side, width // side
+    return snp.reshape(snp.transpose(blocks, order), shape)

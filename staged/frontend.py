@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from staged.ir.dtypes import NDArray
-from staged.ir.knowledge import LONGEST_ARGUMENT, Needs, known_value
 from staged.ir.tracing import Array, bind_constant, snapshot
+from staged.knowledge import LONGEST_ARGUMENT, Needs, known_value
 from staged.source import SourceLine, attributed_to, user_line
 
 __all__ = [

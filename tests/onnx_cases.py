@@ -51,6 +51,9 @@ def run_case(case, target, folder):
                 _compare(got, wanted, case)
     except (UnsupportedError, TargetError) as error:
         return error.args[0].partition("cannot be compiled. ")[2] or error.args[0]
+    except Exception as error:
+        error.add_note(case.name)
+        raise
     return None
 
 

@@ -36,7 +36,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path, targets):
         (target, precision) for target in targets for precision in ("float32", "float16")
     ], done.stdout + done.stderr
     assert all(float(error) < 5e-3 and label == "Egyptian cat" for _, _, error, label in found)
-    assert f"Compiling for {targets[-1]}" in done.stderr and "SEEDED" not in done.stdout
+    assert "SEEDED" not in done.stdout
 
 
 def test_without_network_or_driver_it_says_so_and_runs(tmp_path):

@@ -1,1 +1,1 @@
-"""The command line: `python -m staged`."""
+"""The command line: `staged`, or `python -m staged`."""

@@ -1,4 +1,4 @@
-"""`python -m staged demo`: ResNet-50 on a photo, for each target and precision."""
+"""`staged demo`: ResNet-50 on a photo, for each target and precision."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`python -m staged devices`."""
+"""`staged devices`."""
 
 from __future__ import annotations
 

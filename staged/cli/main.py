@@ -1,46 +1,68 @@
-"""Parses the command line, and turns errors into a message and an exit status."""
+"""Runs a command, and turns an error into one line and an exit status."""
 
 from __future__ import annotations
 
 import argparse
+import json
+import os
 import sys
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
-import staged
+from staged.cli import commands
 from staged.cli.cache import run_cache
 from staged.cli.demo import run_demo
 from staged.cli.devices import describe_devices
+from staged.cli.options import parser
 from staged.errors import StagedError
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m staged", description="A tracing compiler for CPUs and Vulkan GPUs."
-    )
-    parser.add_argument("--version", action="version", version=f"staged {staged.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "classify a photo with ResNet-50, on each target and in each precision"
-    demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument("image", nargs="?", metavar="IMAGE", help="a photo (default: a bundled cat)")
-    demo.add_argument(
-        "--weights", metavar="FOLDER", help="a local copy of huggingface.co/microsoft/resnet-50"
-    )
-    summary = "list the processor and the Vulkan devices, with their limits"
-    commands.add_parser("devices", help=summary, description=summary)
-    summary = "show what the disk cache holds, or clear it"
-    cache = commands.add_parser("cache", help=summary, description=summary)
-    cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
-    options = parser.parse_args(arguments)
+    options = parser().parse_args(arguments)
     try:
-        if options.command == "devices":
-            print(describe_devices())
-        elif options.command == "cache":
-            print(run_cache(options.action))
-        else:
-            run_demo(options.image, options.weights)
-    except StagedError as error:
-        print(f"error: {error}", file=sys.stderr)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except (StagedError, OSError, MemoryError) as error:
+        print(f"error: {_one_line(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     return 0
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.command == "devices":
+        print(describe_devices())
+    elif options.command == "cache":
+        print(run_cache(options.action))
+    elif options.command == "demo":
+        run_demo(options.image, options.weights)
+    else:
+        outcome = getattr(commands, options.command)(options)
+        print(_as_json(outcome.data) if options.json else outcome.text)
+
+
+def _as_json(data: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they are strings."""
+    return json.dumps(json.loads(json.dumps(data), parse_constant=str), indent=1)
+
+
+def _one_line(error: Exception) -> str:
+    text = str(error) or "there is not enough memory"
+    if isinstance(error, StagedError):
+        # There is no line of the user's here, but there may be a node.
+        node = f", at {error._source}" if error._source and error._source.node else ""
+        text = " ".join([f"{error.args[0].rstrip('.')}{node}.", *error._hints])
+    return " ".join(text.split())
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

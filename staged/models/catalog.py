@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from staged.errors import ArgumentError
 from staged.models import detr, gpt2, resnet, ssd, t5
@@ -35,8 +38,8 @@ class Model:
     apply: Callable[..., Any] = field(repr=False)
     #: A pytree of NumPy arrays. Pass it through `staged.freeze` for speed.
     params: Any = field(repr=False)
-    #: Returns a tuple of seeded inputs of the usual shapes.
-    example_inputs: Callable[[], tuple[Any, ...]] = field(repr=False)
+    #: `example_inputs(shapes=None)`: a tuple of seeded inputs. `shapes` is by an input's name.
+    example_inputs: Callable[..., tuple[Any, ...]] = field(repr=False)
     #: The name of each class, for a classifier.
     labels: tuple[str, ...] = field(default=(), repr=False)
     #: Where the weights came from. It starts with "seeded" if they are random.
@@ -71,5 +74,22 @@ def load(
         params, labels = network.read_params(seeded_tensors(seed or 0)), ()
     labels = labels or tuple(f"class {n}" for n in range(getattr(network, "CLASSES", 0)))
     inputs = tuple(inspect.signature(network.apply).parameters)[1:]
-    apply, examples = network.apply, network.example_inputs
-    return Model(name, apply, params, examples, labels, origin, inputs, outputs)
+    examples = functools.partial(_examples, network.example_inputs, inputs)
+    return Model(name, network.apply, params, examples, labels, origin, inputs, outputs)
+
+
+def _examples(
+    usual: Callable[[], tuple[Any, ...]],
+    names: tuple[str, ...],
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> tuple[Any, ...]:
+    """A bundled model's inputs all have one shape, so one that is given serves for the rest."""
+    if not shapes:
+        return usual()
+    if unknown := shapes.keys() - names:
+        raise ArgumentError(f"the model has no input {min(unknown)!r}")
+    random, first = np.random.default_rng(0), next(iter(shapes.values()))
+    return tuple(
+        random.choice(example.ravel(), tuple(shapes.get(name, first)))
+        for name, example in zip(names, usual(), strict=True)
+    )

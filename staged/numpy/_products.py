@@ -22,8 +22,8 @@ from staged.numpy._shapes import expand_dims, moveaxis, ravel, reshape, squeeze
 from staged.ops import contractions
 
 
-def contract(lhs: Array, rhs: Array, batch: int) -> Array:
-    dtype = lhs.dtype
+def contract(lhs: Array, rhs: Array, batch: int, dtype: Any = None) -> Array:
+    dtype = lhs.dtype if dtype is None else dtype
     if dtype == dtypes.BOOL:
         lhs, rhs = operand(lhs, dtypes.INT32), operand(rhs, dtypes.INT32)
     return operand(bind(contractions.dot, lhs, rhs, batch=batch), dtype)
@@ -52,15 +52,19 @@ def matmul(
     a: Array, b: Array, /, *, precision: Any = None, preferred_element_type: Any = None
 ) -> Array:
     """`a @ b`, broadcasting over all but the last two axes. JAX's `precision` is ignored."""
-    a, b = in_preferred_dtype(promote(a, b), preferred_element_type)
+    a, b = promote(a, b)
+    dtype = a.dtype if preferred_element_type is None else dtypes.canonical(preferred_element_type)
+    # Halves accumulate in float32 as they are, so their weights can stay half the size.
+    if dtype != dtypes.FLOAT32 or a.dtype not in (dtypes.FLOAT16, dtypes.BFLOAT16):
+        a, b = in_preferred_dtype([a, b], dtype)
     _check_contractible("matmul", a, b)
     if b.ndim <= 2:
-        return contract(a, b, 0)
+        return contract(a, b, 0, dtype)
     if a.ndim == 1:
-        return squeeze(matmul(expand_dims(a, 0), b), -2)
+        return squeeze(matmul(expand_dims(a, 0), b, preferred_element_type=dtype), -2)
     batch = common_shape("matmul", (a, b), (a.shape[:-2], b.shape[:-2]))
     a, b = (broadcast(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return contract(a, b, len(batch))
+    return contract(a, b, len(batch), dtype)
 
 
 def dot(

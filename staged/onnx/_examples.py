@@ -38,7 +38,7 @@ class ExampleInputs:
         symbols.pop("?", None)
         random, inputs = np.random.default_rng(0), []
         for port in self._ports:
-            shape = shapes[port.name] if port.name in shapes else _usual_shape(port, symbols)
+            shape = shapes[port.name] if port.name in shapes else _guess(port, symbols, shapes)
             dtype = port.dtype if isinstance(port.dtype, np.dtype) else np.dtype(np.float32)
             if is_float(dtype):
                 values: NDArray = random.standard_normal(shape, np.float32)
@@ -50,12 +50,17 @@ class ExampleInputs:
         return tuple(inputs)
 
 
-def _usual_shape(port: Port, symbols: Mapping[int | str, int]) -> list[int]:
-    """A batch of 1, images of 224 x 224 and sequences of 128."""
+def _guess(
+    port: Port, symbols: Mapping[int | str, int], given: Mapping[str, Sequence[int]]
+) -> list[int]:
+    """A batch of 1, images of 224 x 224 and sequences of 128, unless an input like it is given."""
     if port.shape is None:
         raise ArgumentError(f"the model does not say what shape {port.name!r} has", "Give one.")
-    usual = [1, 3, 224, 224] if len(port.shape) == 4 else [1] + [128] * len(port.shape)
+    rank = len(port.shape)
+    usual = [1, 3, 224, 224] if rank == 4 else [1] + [128] * rank
+    # Exporters name a mask's sizes apart from those of its ids.
+    like = next((shape for shape in given.values() if len(shape) == rank), usual)
     return [
         size if isinstance(size, int) else symbols.get(size, default)
-        for size, default in zip(port.shape, usual, strict=False)
+        for size, default in zip(port.shape, like, strict=False)
     ]

@@ -32,6 +32,8 @@ class Op:
     unread: tuple[int, ...]
     #: Whether it is arithmetic, which takes float16 and bfloat16 in float32.
     widens: bool
+    #: Whether it is a product, which is arithmetic but takes a matrix of weights as it is.
+    accumulates: bool
 
 
 OPS: dict[str, Op] = {}
@@ -43,13 +45,14 @@ def op(
     static: Sequence[int] = (),
     unread: Sequence[int] = (),
     widens: bool = False,
+    accumulates: bool = False,
     passes_to: Callable[..., Any] = lambda: None,
 ) -> Callable[[_Function], _Function]:
     """`passes_to` is the function that takes the attributes which this one does not name."""
 
     def register(function: _Function) -> _Function:
         names = (n for its in (function, passes_to) for n in inspect.signature(its).parameters)
-        OPS[name] = Op(function, frozenset(names), (*static,), (*unread,), widens)
+        OPS[name] = Op(function, frozenset(names), (*static,), (*unread,), widens, accumulates)
         return function
 
     return register

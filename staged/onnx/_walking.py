@@ -14,23 +14,40 @@ import staged.numpy as snp
 from staged.errors import ModelError, StagedError
 from staged.frontend import Array, SourceLine, attributed_to, bind_constant
 from staged.onnx._definitions import resolved, schema_body, standard_op
-from staged.onnx._graph import Function, Graph, Node
+from staged.onnx._graph import DTYPES, Function, Graph, Node
 from staged.onnx._reading import Functions
 from staged.onnx._table import Op, static
 from staged.precision.scopes import named_scope
 
 _NARROW = (np.dtype(snp.float16), np.dtype(snp.bfloat16))
+_MOVES = frozenset(
+    [
+        "Expand",
+        "Flatten",
+        "Identity",
+        "Reshape",
+        "Slice",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+        "Where",
+    ]
+)
 
 
 class _Unrounded(NamedTuple):
     """A float16 or bfloat16 tensor that arithmetic has left in float32.
 
-    It is rounded where anything but arithmetic reads it. So a norm that an exporter has written
-    out as separate nodes cannot overflow in its squares.
+    It is rounded where anything but arithmetic or a view reads it. So a norm that an exporter has
+    written out as separate nodes cannot overflow in its squares.
     """
 
     wide: Array
     dtype: np.dtype[Any]
+
+    @property
+    def ndim(self) -> int:
+        return int(self.wide.ndim)
 
 
 def _rounded(value: Any) -> Any:
@@ -45,6 +62,17 @@ def _widened(value: Any) -> Any:
 
 def _is_narrow(value: Any) -> bool:
     return hasattr(value, "dtype") and value.dtype in _NARROW
+
+
+def _treatment(op: Op, node: Node, inputs: list[Any]) -> tuple[np.dtype[Any] | None, bool]:
+    """The dtype that a wide result stands for, and whether the inputs are taken wide."""
+    if node.op in _MOVES:
+        narrow = next((x.dtype for x in inputs if isinstance(x, _Unrounded)), None)
+        return narrow, narrow is not None
+    if not ((op.widens or op.accumulates) and _is_narrow(inputs[0])):
+        return None, op.widens
+    # Attention's products are cheap, and are where float16's range is most easily left.
+    return inputs[0].dtype, op.widens or inputs[1].ndim > 2
 
 
 @dataclass(frozen=True)
@@ -116,11 +144,13 @@ class Walker:
         return self.graph(graph, ChainMap(own, outer))
 
     def _apply(self, op: Op, node: Node, inputs: list[Any], options: dict[str, Any]) -> list[Any]:
-        narrow = inputs[0].dtype if op.widens and _is_narrow(inputs[0]) else None
+        if node.op == "Cast" and DTYPES.get(options["to"]) == inputs[0].dtype:
+            return inputs
+        narrow, widens = _treatment(op, node, inputs)
         inputs = [
             static(_rounded(x))
             if at in op.static and at not in op.unread and x is not None
-            else (_widened if op.widens else _rounded)(x)
+            else (_widened if widens else _rounded)(x)
             for at, x in enumerate(inputs)
         ]
         while inputs and inputs[-1] is None:

@@ -10,6 +10,7 @@ import numpy as np
 
 import staged.numpy as snp
 from staged import nn
+from staged.errors import UnsupportedError
 from staged.frontend import Array, bind_constant
 from staged.onnx._ops.convolution import padding, spans
 from staged.onnx._ops.indexing import flat_positions
@@ -109,6 +110,12 @@ def _average_pool(
     strides: Any = None,
 ) -> Array:
     windows = _Windows(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if count_include_pad and windows.is_dilated and windows.widths != windows.asked:
+        # They differ on whether what a window overhangs is counted.
+        raise UnsupportedError(
+            "AveragePool with dilations, ceil_mode and count_include_pad is ambiguous here: "
+            "ONNX's reference and ONNX Runtime disagree"
+        )
     factors = math.prod(kernel_shape) / np.maximum(windows.counts(bool(count_include_pad)), 1)
     if (factors == 1).all():
         return windows.mean(x)

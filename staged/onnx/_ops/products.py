@@ -6,11 +6,16 @@ import staged.numpy as snp
 from staged.frontend import Array
 from staged.onnx._table import op
 
-op("MatMul")(lambda a, b: snp.matmul(a, b))
 op("Einsum")(lambda *xs, equation: snp.astype(snp.einsum(equation, *xs), xs[0].dtype))
 
 
-@op("Gemm")
+@op("MatMul", accumulates=True)
+def _matmul(a: Array, b: Array) -> Array:
+    is_half = a.dtype in (snp.float16, snp.bfloat16)
+    return snp.matmul(a, b, preferred_element_type=snp.float32 if is_half else None)
+
+
+@op("Gemm", accumulates=True)
 def _gemm(
     a: Array,
     b: Array,
@@ -23,6 +28,9 @@ def _gemm(
     def scaled(x: Array, factor: float) -> Array:
         return x if factor == 1 else snp.multiply(x, factor)
 
-    y = snp.matmul(snp.matrix_transpose(a) if transA and a.ndim > 1 else a, snp.transpose(b) if transB else b)
-    y = scaled(y, alpha) if c is None or not beta else snp.add(scaled(y, alpha), scaled(c, beta))
-    return snp.astype(y, a.dtype)
+    a = snp.matrix_transpose(a) if transA and a.ndim > 1 else a
+    product = _matmul(a, snp.transpose(b) if transB else b)
+    y = scaled(product, alpha)
+    if c is not None and beta:
+        y = snp.add(y, scaled(snp.astype(c, product.dtype), beta))
+    return snp.astype(y, product.dtype)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import staged
 from benchmarks import output
-from benchmarks.sections import SECTIONS, SHAPES
+from benchmarks.contenders import SHAPES
+from benchmarks.sections import SECTIONS
 from benchmarks.vulkan import driver
 
 _PACKAGES = ("llvmlite", "numpy", "onnxruntime", "openvino", "jax", "ncnn")
@@ -37,6 +38,7 @@ def main():
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
 
+    os.environ["STAGED_CACHE_DIR"] = "off"  # So that a cold start is one.
     stored = options.out / "results.json"
     results = json.loads(stored.read_text()) if stored.exists() else {}
     for name in options.sections or SECTIONS:

@@ -20,11 +20,17 @@ def model_inputs(name, shape):
 
 
 def with_staged(name, shape, precision, target="cpu", on_overflow="raise"):
-    model, inputs = staged.models.load(name), model_inputs(name, shape)
+    options = {"target": target, "precision": precision, "on_overflow": on_overflow}
+    return _compiling(staged.models.load(name), model_inputs(name, shape), **options)
 
+
+def with_staged_from_onnx(name, shape, path, precision):
+    return _compiling(staged.onnx.load(path), model_inputs(name, shape), precision=precision)
+
+
+def _compiling(model, inputs, **options):
     def start():
-        params = staged.freeze(model.params)
-        f = staged.compile(model.apply, target=target, precision=precision, on_overflow=on_overflow)
+        params, f = staged.freeze(model.params), staged.compile(model.apply, **options)
         return lambda: f(params, *inputs)
 
     return start
@@ -46,7 +52,7 @@ def with_jax(name, shape):
     return start
 
 
-def with_onnxruntime(name, shape, folder, threads):
+def with_onnxruntime(name, shape, path, threads):
     import onnxruntime
 
     inputs, options = model_inputs(name, shape), onnxruntime.SessionOptions()
@@ -57,21 +63,21 @@ def with_onnxruntime(name, shape, folder, threads):
             options.add_free_dimension_override_by_name(axis, size)
 
     def start():
-        session = onnxruntime.InferenceSession(folder / f"{name}.onnx", options)
+        session = onnxruntime.InferenceSession(path, options)
         feed = {its.name: x for its, x in zip(session.get_inputs(), inputs, strict=True)}
         return lambda: session.run(None, feed)
 
     return start
 
 
-def with_openvino(name, shape, folder, threads, precision):
+def with_openvino(name, shape, path, threads, precision):
     sys.modules["openvino_telemetry"] = None  # So that it cannot be imported, and sends nothing.
     import openvino
 
     inputs, core = model_inputs(name, shape), openvino.Core()
 
     def start():
-        model = core.read_model(folder / f"{name}.onnx")
+        model = core.read_model(path)
         model.reshape({its.any_name: list(shape) for its in model.inputs})
         settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": threads}
         request = core.compile_model(model, "CPU", settings).create_infer_request()

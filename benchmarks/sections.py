@@ -3,27 +3,20 @@
 import itertools
 import math
 import statistics
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import staged
 from benchmarks import engines, output, pieces
-from benchmarks.contest import PEER_TOLERANCE, TOLERANCES, Contender, contest
+from benchmarks.contenders import SHAPES, onnxruntime, openvino, ours
+from benchmarks.contest import PEER_TOLERANCE, Contender, contest
 from benchmarks.hexagon import hexagon
+from benchmarks.imported import imported
+from benchmarks.serving import crowding, soak, start
 from benchmarks.vulkan import vulkan
 from staged import host
 from staged.program import Launch, Space
 
-#: The usual shape, an odd one, and a batch of 8.
-SHAPES = {
-    "resnet50": [(1, 3, 224, 224), (3, 3, 200, 312), (8, 3, 224, 224)],
-    "bert": [(1, 128), (3, 45), (8, 128)],
-    "minilm": [(1, 128), (3, 45), (8, 128)],
-    "gpt2": [(1, 64), (3, 45), (8, 64)],
-    "detr": [(1, 3, 480, 640), (3, 3, 200, 312), (8, 3, 224, 224)],
-}
 #: (rows, depth, columns), from the transformers.
 MATMULS = [
     (128, 768, 768), (128, 768, 3072), (128, 3072, 768), (45, 384, 1536), (64, 768, 50257),
@@ -41,20 +34,6 @@ def _spelled(shape):
     return " x ".join(map(str, shape))
 
 
-def _ours(name, shape, precision, threads, *more):
-    return Contender(
-        engines.with_staged, (name, shape, precision, *more), threads, TOLERANCES[precision]
-    )
-
-
-def _onnxruntime(options, name, shape, threads):
-    if not (options.onnx / f"{name}.onnx").exists():
-        options.onnx.mkdir(parents=True, exist_ok=True)
-        script = Path(__file__).with_name("export_onnx.py")
-        subprocess.run([sys.executable, script, options.onnx, name], check=True)
-    return Contender(engines.with_onnxruntime, (name, shape, options.onnx, threads), threads)
-
-
 def _with_mean(rows, columns):
     means = {c: statistics.geometric_mean(row[c] for row in rows) for c in columns if c in rows[0]}
     return [*rows, {next(iter(rows[0])): "Geometric mean", **means}]
@@ -65,18 +44,18 @@ def models(options):
     has_bfloat16 = bool({"avx512bf16", "amx-bf16", "bf16"} & set(host.processor()[2]))
     for name in options.models:
         for shape in SHAPES[name][: options.shapes]:
-            case, openvino = f"{name} {_spelled(shape)}", (name, shape, options.onnx, threads)
+            case = f"{name} {_spelled(shape)}"
             contenders = {
-                "ONNX Runtime": _onnxruntime(options, name, shape, threads),
-                "OpenVINO": Contender(engines.with_openvino, (*openvino, "f32"), threads),
+                "ONNX Runtime": onnxruntime(options, name, shape, threads),
+                "OpenVINO": openvino(options, name, shape),
                 "jax.jit": Contender(engines.with_jax, (name, shape), threads),
-                "float32": _ours(name, shape, "float32", threads),
-                "float16": _ours(name, shape, "float16", threads),
+                "float32": ours(name, shape, "float32", threads),
+                "float16": ours(name, shape, "float16", threads),
             }
             if has_bfloat16:
-                contenders["bfloat16"] = _ours(name, shape, "bfloat16", threads)
-                contenders["OpenVINO bfloat16"] = Contender(
-                    engines.with_openvino, (*openvino, "bf16"), threads, PEER_TOLERANCE
+                contenders["bfloat16"] = ours(name, shape, "bfloat16", threads)
+                contenders["OpenVINO bfloat16"] = openvino(
+                    options, name, shape, "bf16", PEER_TOLERANCE
                 )
             found = contest(contenders, options.rounds)
             ms = {engine: result.seconds * 1e3 for engine, result in found.items()}
@@ -114,12 +93,12 @@ def threads(options):
     for name in options.models:
         shape, contenders = SHAPES[name][0], {}
         for count in (1, options.threads):
-            contenders["peer", count] = _onnxruntime(options, name, shape, count)
-            contenders["ours", count] = _ours(name, shape, "float32", count)
+            contenders["peer", count] = onnxruntime(options, name, shape, count)
+            contenders["ours", count] = ours(name, shape, "float32", count)
         found = contest(contenders, options.rounds)
-        ours, peer = (found[e, 1].over(found[e, options.threads]) for e in ("ours", "peer"))
+        own, peer = (found[e, 1].over(found[e, options.threads]) for e in ("ours", "peer"))
         title = f"Speed-up on {options.threads} threads"
-        rows.append({title: name, "staged": ours, "ONNX Runtime": peer, "Ratio": ours / peer})
+        rows.append({title: name, "staged": own, "ONNX Runtime": peer, "Ratio": own / peer})
     return [_with_mean(rows, ["Ratio"])]
 
 
@@ -128,7 +107,7 @@ def guard(options):
     for name in ("resnet50", "bert"):
         # Where a process's memory lands moves its time by a few percent, so each side has several.
         contenders = {
-            (action, copy): _ours(name, SHAPES[name][0], "float16", options.threads, "cpu", action)
+            (action, copy): ours(name, SHAPES[name][0], "float16", options.threads, "cpu", action)
             for copy in range(4)
             for action in ("ignore", "raise")
         }
@@ -143,9 +122,9 @@ def calibration(options):
     model = staged.models.load("bert")
     args = staged.freeze(model.params), *model.example_inputs()
     before = staged.precision_report(model.apply, *args)
-    start = time.perf_counter()
+    began = time.perf_counter()
     policy = staged.calibrate(model.apply, [args], tolerance=before.outputs[0].error / 2)
-    seconds = time.perf_counter() - start
+    seconds = time.perf_counter() - began
     after = staged.precision_report(model.apply, *args, precision=policy)
     widened = sum(site.flops for site in after.sites if site.dtype == "float32")
     row = {
@@ -231,22 +210,22 @@ def layers(options):
 def functions(options):
     shape, bandwidth, fused, plain = (4096, 1024), _bandwidth(options), [], []
     for name in pieces.MEMORY_BOUND:
-        ours, peer = _both(options, pieces.memory_bound, "jax", name, shape)
+        own, peer = _both(options, pieces.memory_bound, "jax", name, shape)
         moved = 4 * math.prod(shape) * (1 if name == "column sums" else 2)
         fused.append(
             {
                 f"On {_spelled(shape)}": name,
-                "ms": ours * 1e3,
-                "Over jax.jit": ours / peer,
-                "Over memory's read bandwidth, %": 100 * moved / ours / bandwidth,
+                "ms": own * 1e3,
+                "Over jax.jit": own / peer,
+                "Over memory's read bandwidth, %": 100 * moved / own / bandwidth,
             }
         )
     for side in (16, 64, 128, 256, 512, 1000, 2048):
-        ours, peer = _both(options, pieces.matmul, "numpy", side, side, side)
-        row = {"staged, µs": ours * 1e6, "NumPy, µs": peer * 1e6, "Ratio": ours / peer}
+        own, peer = _both(options, pieces.matmul, "numpy", side, side, side)
+        row = {"staged, µs": own * 1e6, "NumPy, µs": peer * 1e6, "Ratio": own / peer}
         plain.append({"A matmul of plain arrays": _spelled([side] * 2), **row})
-    ours, peer = _both(options, pieces.small_call, "jax")
-    call = {"staged, µs": ours * 1e6, "jax.jit, µs": peer * 1e6, "Ratio": ours / peer}
+    own, peer = _both(options, pieces.small_call, "jax")
+    call = {"staged, µs": own * 1e6, "jax.jit, µs": peer * 1e6, "Ratio": own / peer}
     return [fused, plain, [{"A call": "two small arrays", **call}]]
 
 
@@ -290,6 +269,10 @@ SECTIONS = {
         memory,
         guard,
         calibration,
+        imported,
+        start,
+        crowding,
+        soak,
         vulkan,
         hexagon,
     )

@@ -1,5 +1,6 @@
 """Every shader that a test compiles goes through spirv-val, and runs under validation."""
 
+import gc
 import os
 import subprocess
 
@@ -12,6 +13,8 @@ from tests.harness import tool
 
 # Tests change the compiler's rules and watch its work. Those of the cache give it a folder.
 os.environ["STAGED_CACHE_DIR"] = "off"
+# JAX runs each of its programs once, on a few numbers.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile(
     "quick",
@@ -28,6 +31,12 @@ settings.register_profile(
 settings.load_profile(PROFILE := os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 if PROFILE == "quick":  # Lavapipe then compiles a third faster. Mesa's own optimiser still runs.
     os.environ.setdefault("GALLIVM_PERF", "nopt")
+
+
+def pytest_collection_finish():
+    """With JAX and every test in memory, the collector would take an eighth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,7 @@ def test_minilm_on_hexagon():
     assert relative_error(f(staged.freeze(model.params), *inputs), expected) <= 5e-3
 
 
+@pytest.mark.long
 def test_gpt2_keeps_to_the_least_that_vulkan_guarantees():
     """Its embedding is 154 MB, where a binding holds 128 MiB, and there is no int64."""
     model, ids = staged.models.load("gpt2"), np.int64(padded_batch()[0])

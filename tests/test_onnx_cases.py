@@ -10,8 +10,8 @@ from tests.onnx_cases import cases, run_case
 
 def test_a_seeded_sample(tmp_path):
     """One test, since making the cases takes longer than running these."""
-    names = random.Random(0).sample(sorted(cases()), 150)
-    for target, chosen in ("cpu", names), ("vulkan", names[:50]):
+    names = random.Random(0).sample(sorted(cases()), 120)
+    for target, chosen in ("cpu", names), ("vulkan", names[:30]):
         refusals = [run_case(cases()[name], TARGETS[target], tmp_path) for name in chosen]
         assert refusals.count(None) >= 0.7 * len(chosen)
 

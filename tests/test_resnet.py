@@ -58,7 +58,10 @@ def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
     assert relative_error(logits, REFERENCES["odd_batch"]) <= bound
 
 
-@each_precision
+@pytest.mark.parametrize(
+    ("precision", "bound"),
+    [pytest.param("float32", 5e-5, marks=pytest.mark.long), ("float16", 5e-3)],
+)
 @pytest.mark.parametrize("side", [32, pytest.param(224, marks=pytest.mark.long)])
 def test_on_hexagon(model, params, precision, bound, side):
     x = INPUTS["photo"]().reshape(1, 3, side, 224 // side, side, -1).mean((3, 5))

@@ -20,7 +20,6 @@ from staged.leaves import leaf_key, leaf_names, normalised, static_key, too_deep
 from staged.resident import DeviceArray
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_SUPPORTED = frozenset(dtypes.ALL)
 
 
 @dataclass(frozen=True)
@@ -154,7 +153,7 @@ class Arguments:
 
     def _normalise(self, position: int, name: str) -> Hashable:
         leaf = self.leaves[position]
-        if type(leaf) is np.ndarray and leaf.dtype in _SUPPORTED:
+        if type(leaf) is np.ndarray and dtypes.is_canonical(leaf.dtype):
             return leaf.shape, leaf.dtype
         if isinstance(leaf, Frozen):
             return leaf._signature

@@ -45,11 +45,15 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
     feeds: dict[Var, Feed] = {}
     static: set[Feed] = set()
 
+    # Not recursive: a closure that names itself would keep the arguments until a collection.
+    def thawed(leaf: Any, name: str, feed: Feed) -> Any:
+        if not isinstance(leaf, Frozen):
+            return stand_in(leaf, name, feed)
+        names = enumerate(leaf_names(leaf._structure, name))
+        inner = [stand_in(leaf._leaves[at], its, Feed(feed.leaf, at)) for at, its in names]
+        return leaf._structure.unflatten(inner)
+
     def stand_in(leaf: Any, name: str, feed: Feed) -> Any:
-        if isinstance(leaf, Frozen):
-            names = enumerate(leaf_names(leaf._structure, name))
-            inner = [stand_in(leaf._leaves[at], its, Feed(feed.leaf, at)) for at, its in names]
-            return leaf._structure.unflatten(inner)
         if isinstance(leaf, Static) or is_static(leaf):
             return leaf.value if isinstance(leaf, Static) else leaf
         if isinstance(leaf, np.ndarray | DeviceArray):
@@ -79,7 +83,7 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
     with Trace(nested=False) as trace:
         named = enumerate(zip(arguments.leaves, arguments.names(), strict=True))
         args, kwargs = arguments.structure.unflatten(
-            [stand_in(x, name, Feed(at)) for at, (x, name) in named]
+            [thawed(x, name, Feed(at)) for at, (x, name) in named]
         )
         results, arrays = Results.flatten(function(*args, **kwargs))
         graph = trace.finish(arrays)

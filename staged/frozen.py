@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import optree
 
+from staged.copying import in_shares
 from staged.errors import TracerError
+from staged.host import check_memory
 from staged.ir.tracing import Tracer, snapshot
 from staged.leaves import leaf_key, leaf_names, normalised, too_deep
 
@@ -35,7 +37,10 @@ class Frozen:
     def __init__(self, tree: Any) -> None:
         leaves, self._structure = flatten_thawed(tree, "the tree")
         names = leaf_names(self._structure, "tree")
-        self._leaves = list(map(_snapshot_leaf, leaves, names))
+        leaves = list(map(_checked, leaves, names))
+        sizes = [x.nbytes if isinstance(x, np.ndarray) else 0 for x in leaves]
+        check_memory(sum(sizes), "a snapshot of the tree")
+        self._leaves = in_shares(_snapshots, leaves, sizes)
         self._signature = _Signature(self._structure, *map(leaf_key, self._leaves, names))
         #: Names these values among the prepared weights. Unlike an address, it is never reused.
         self._token = uuid.uuid4().hex
@@ -78,13 +83,16 @@ def flatten_thawed(tree: Any, subject: str) -> tuple[list[Any], optree.PyTreeSpe
         raise too_deep(subject) from None
 
 
-def _snapshot_leaf(leaf: Any, name: str) -> Any:
+def _checked(leaf: Any, name: str) -> Any:
     if isinstance(leaf, Tracer):
         raise TracerError(
             f"freeze needs the value of {leaf}", "Call it outside the compiled function."
         )
-    leaf = normalised(leaf, name)
-    return snapshot(leaf) if isinstance(leaf, np.ndarray) else leaf
+    return normalised(leaf, name)
+
+
+def _snapshots(leaves: Sequence[Any]) -> list[Any]:
+    return [snapshot(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
 
 
 def freeze(tree: Any) -> Frozen:

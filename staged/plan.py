@@ -59,7 +59,7 @@ _RECORDS = (
 #: How to take each type apart and put it together. Reading can make nothing else.
 _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     **{kind: _record(kind) for kind in _RECORDS},
-    **{type(d): (lambda d: [dtypes.name(d)], dtypes.canonical) for d in dtypes.ALL},
+    np.dtype: (lambda dtype: [dtypes.name(dtypes.canonical(dtype))], dtypes.canonical),
     bytes: (lambda data: [base64.b64encode(data).decode()], base64.b64decode),
     range: _record(range, "start", "stop", "step"),
     Space: _record(Space, "value"),
@@ -77,11 +77,10 @@ _MAKERS = {kind.__name__: make for kind, (_, make) in _CODECS.items()}
 def _taken_apart(value: Any) -> Any:
     if isinstance(value, np.integer | np.bool_):
         return value.item()
-    if isinstance(value, np.dtype):
-        value = dtypes.canonical(value)
-    if type(value) not in _CODECS:
-        raise InternalError(f"a {type(value).__name__} has no stored form")
-    return {type(value).__name__: _CODECS[type(value)][0](value)}
+    kind = np.dtype if isinstance(value, np.dtype) else type(value)
+    if kind not in _CODECS:
+        raise InternalError(f"a {kind.__name__} has no stored form")
+    return {kind.__name__: _CODECS[kind][0](value)}
 
 
 def _in_tuples(items: list[Any]) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from staged.ir.interpreter import interpret
 from staged.ir.tracing import replay
 from staged.leaves import leaf_names
 from staged.loading import input_array
-from staged.ops.guard import RANGES
+from staged.ops.guard import range_of
 from staged.precision.calibration import sites_to_widen, with_switches
 from staged.precision.guard import Guard
 from staged.precision.measuring import measure, relative_error
@@ -57,7 +57,7 @@ def precision_report(
     traced = function._trace(arguments)
     capture, arrays = traced._capture, _inputs(traced, arguments)
     decided = decide(capture.graph, policy)
-    narrow = dtypes.BFLOAT16 if policy.dtype == "bfloat16" else dtypes.FLOAT16
+    narrow = dtypes.bfloat16() if policy.dtype == "bfloat16" else dtypes.FLOAT16
     measured, expected = measure(decided.graph, capture.frozen, arrays, narrow)
 
     is_guarded = traced._widening.on_overflow != "ignore"
@@ -66,7 +66,7 @@ def precision_report(
         for site in decided.sites
         if is_guarded and site.is_narrowed
         if (found := measured.get(site.name))
-        if found.high >= RANGES[found.dtype].high or found.low < RANGES[found.dtype].low
+        if found.high >= range_of(found.dtype).high or found.low < range_of(found.dtype).low
     ]
     policy = widened(policy, outside, decided.site_count)
     narrowing = Guard() if is_guarded else Narrowing()

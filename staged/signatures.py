@@ -24,6 +24,7 @@ _log = logging.getLogger("staged.cache")
 _DEFAULT_SIGNATURES = 128
 #: A server may well have this many sizes of batch, less one.
 _SUSPICIOUS_COMPILES = 10
+_SAME_LEAVES = "the same arguments were passed in another way, or its code had been dropped"
 
 
 @dataclass(slots=True)
@@ -123,7 +124,7 @@ class Signatures:
         if rebound:
             changes = {f"the variable {rebound}": "was rebound"}
         why = "; ".join(map(" ".join, changes.items()))
-        unchanged = "this is its first call" if self._latest is None else "it had been dropped"
+        unchanged = "this is its first call" if self._latest is None else _SAME_LEAVES
         _log.info("%s was traced: %s", name, why or unchanged)
         self._latest = described
         self._causes.update(changes.keys())

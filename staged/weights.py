@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from staged import host
+from staged.copying import in_shares
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.interpreter import interpret
@@ -49,7 +50,29 @@ def prepare_weights(
     missing = {key: var for key, var in zip(keys, prepare.outputs, strict=True) if key not in found}
     buffers = storage.allocate([var.type for var in missing.values()])
     unwritten = dict(zip(missing.values(), buffers, strict=True))
-    alarms: list[Alarm] = []
+    needed = Graph.pruned(prepare.inputs, prepare.nodes, unwritten)
+    made = (node for node in needed.nodes if node.primitive is not views.broadcast)
+    largest = max((var.type.nbytes for node in made for var in node.outputs), default=0)
+    host.check_memory(largest, "a value that is computed from constants")
+
+    def compute(share: Sequence[Var]) -> list[Alarm]:
+        return _write_weights(needed, inputs, {var: unwritten[var] for var in share}, storage)
+
+    sizes = [var.type.nbytes * storage.reads_arrays for var in unwritten]  # A device takes turns.
+    alarms = list(dict.fromkeys(in_shares(compute, list(unwritten), sizes)))
+    if alarms:  # Before they are shared, so that a resident weight is one that has passed.
+        raise OutOfRange(alarms, in_weights=True, overwritten=False)
+    found.update(zip(missing, buffers, strict=True))
+    with _lock:
+        _resident.update(found)
+    return [found[key] for key in keys]
+
+
+def _write_weights(
+    prepare: Graph, inputs: Sequence[NDArray], unwritten: dict[Var, Any], storage: Storage
+) -> list[Alarm]:
+    """Each weight is written as soon as it exists, so that few are held twice."""
+    nodes, alarms = Graph.pruned(prepare.inputs, prepare.nodes, unwritten).nodes, []
 
     def keep(variables: Sequence[Var], arrays: Sequence[NDArray]) -> None:
         for var, array in zip(variables, arrays, strict=True):
@@ -57,23 +80,13 @@ def prepare_weights(
                 storage.write(unwritten.pop(var), array)
 
     def inspect(node: Node, results: list[NDArray]) -> None:
-        """Each weight is written as soon as it exists, so that few are held twice."""
         keep(node.outputs, results)
         if node.primitive is watch:
             alarms.extend(check_watch(node.params["fits"], *results))
 
     keep(prepare.inputs, inputs)
-    needed = Graph.pruned(prepare.inputs, prepare.nodes, missing.values())
-    made = (node for node in needed.nodes if node.primitive is not views.broadcast)
-    largest = max((var.type.nbytes for node in made for var in node.outputs), default=0)
-    host.check_memory(largest, "a value that is computed from constants")
-    interpret(Graph(needed.inputs, needed.nodes, ()), inputs, inspect)
-    if alarms:  # Before they are shared, so that a resident weight is one that has passed.
-        raise OutOfRange(alarms, in_weights=True, overwritten=False)
-    found.update(zip(missing, buffers, strict=True))
-    with _lock:
-        _resident.update(found)
-    return [found[key] for key in keys]
+    interpret(Graph(prepare.inputs, nodes, ()), inputs, inspect)
+    return alarms
 
 
 def _digests(graph: Graph, names: Sequence[str]) -> list[bytes]:

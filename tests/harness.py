@@ -22,6 +22,9 @@ from staged.precision.narrowing import Narrowing
 from staged.target import HvxFloats
 
 ROOT = Path(__file__).parent.parent
+BFLOAT16 = dtypes.bfloat16()
+NARROW_FLOATS = dtypes.FLOAT16, BFLOAT16
+ALL_DTYPES = *dtypes.NUMPY_OWN[:-2], BFLOAT16, *dtypes.NUMPY_OWN[-2:]
 _HOST = Target.cpu(threads=2)
 
 #: Tile shapes and caches are data, so other machines' schedules run here, on our instructions.

@@ -12,11 +12,13 @@ import pytest
 
 import staged
 import staged.numpy as snp
-from staged import weights
+from staged import copying, weights
+from staged.errors import PrecisionWarning
 from tests.harness import (
     assert_same,
     normal,
     on_each_target,
+    on_the_quicker_targets,
     small_integers,
 )
 
@@ -92,6 +94,7 @@ def test_the_cache_counts_each_signature():
     assert (f.cache_info().hits, f.cache_info().disk_hits, f.cache_info().misses) == (2, 0, 3)
 
 
+@pytest.mark.filterwarnings("ignore::staged.errors.RecompileWarning")
 @pytest.mark.parametrize("option", [{"static_argnums": 1}, {"static_argnames": "value"}])
 def test_equal_static_values_of_different_types_are_different_entries(option):
     f = staged.compile(lambda x, value: (x, repr(value)), **option)
@@ -178,6 +181,18 @@ def test_frozen_weights_are_a_snapshot_and_share_compiled_code(target):
     assert "exp" not in f.lower(snapshots[0], x).as_text("main")
 
 
+@pytest.mark.parametrize("threads", [2, 3, 8])
+def test_weights_that_threads_copy_and_pack_keep_their_order_and_their_guard(monkeypatch, threads):
+    monkeypatch.setattr(copying, "_FEWEST_BYTES_EACH", 1)
+    monkeypatch.setenv("STAGED_NUM_THREADS", str(threads))
+    tree = [small_integers(8, width, seed=width) for width in (20, 0, 300, 1, 7)]
+    tree[-1][0, 0], x = 2.0**20, small_integers(5, 8)
+    f = staged.compile(lambda tree, x: [x @ w for w in tree], precision="float16")
+    with pytest.warns(PrecisionWarning) as caught:
+        assert_same(f(staged.freeze(tree), x), [x @ w for w in tree])
+    assert len(caught) == len(f.policy.sites) == 1
+
+
 def test_a_snapshot_reads_like_its_tree_and_cannot_be_changed():
     tree, x = dense_params(0), small_integers(5, 8)
     frozen = staged.freeze(tree)
@@ -195,9 +210,27 @@ def test_a_snapshot_reads_like_its_tree_and_cannot_be_changed():
         frozen["w"].flags.writeable = True
 
 
-@on_each_target
-def test_prepared_weights_are_shared_and_freed_with_the_snapshot(target):
+@pytest.fixture
+def no_collector():
     gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@on_the_quicker_targets
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_first_call_keeps_no_argument_alive(target, precision, no_collector):
+    f, tree = staged.compile(dense, target=target, precision=precision), dense_params(0)
+    arguments = [staged.freeze(tree), normal(5, 8)]
+    f(*arguments), f(tree, arguments[1])
+    watched = list(map(weakref.ref, [*arguments, tree["w"]]))
+    del arguments, tree
+    assert [reference() for reference in watched] == [None] * 3
+
+
+@on_each_target
+def test_prepared_weights_are_shared_and_freed_with_the_snapshot(target, no_collector):
     before = set(weights._resident)
     f, frozen = staged.compile(dense, target=target), staged.freeze(dense_params(0))
     f(frozen, normal(5, 8))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import staged
 from staged.ir import dtypes
 from tests.function_table import JAX, OURS, TABLE, TRACED_ONLY, differs_by_design, evaluate
-from tests.harness import TARGETS, assert_same, on
+from tests.harness import ALL_DTYPES, NARROW_FLOATS, TARGETS, assert_same, on
 
 each_group = pytest.mark.parametrize("group", TABLE)
 # A failure names its expression, so shrinking would add little to its minutes of compiling.
@@ -93,7 +93,7 @@ def assert_matches(got, wanted, dtype):
     if dtype.itemsize == 8 and got.dtype.itemsize == 4:  # In 64-bit mode JAX's defaults grow too.
         wanted = wanted.astype(got.dtype) if wanted.dtype.kind == got.dtype.kind else wanted
     # JAX rounds narrow floats at each step of a formula, where staged rounds once.
-    narrow = [its for its in (dtype, got.dtype) if its in dtypes.NARROW_FLOATS]
+    narrow = [its for its in (dtype, got.dtype) if its in NARROW_FLOATS]
     steps = [4 * float(ml_dtypes.finfo(its).eps) for its in narrow]
     assert_same(got, wanted, max([1e-12 if got.dtype == np.float64 else 1e-5, *steps]))
 
@@ -104,7 +104,7 @@ def _value(framework, f, arrays):
 
 @each_group
 @few
-@given(shapes(0), st.sampled_from(dtypes.ALL), SEEDS, st.booleans())
+@given(shapes(0), st.sampled_from(ALL_DTYPES), SEEDS, st.booleans())
 @example((3, 17), dtypes.FLOAT32, 0, True)
 @example((0, 3), dtypes.FLOAT32, 0, False)
 def test_values(group, shape, dtype, seed, special):
@@ -122,7 +122,7 @@ def test_values_on_the_other_targets(target, group):
 
 @pytest.mark.long
 @each_group
-@pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
+@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtypes.name)
 def test_values_in_every_dtype(group, dtype):
     for shape in (3, 8), (2, 0):
         compare(

@@ -11,9 +11,18 @@ from staged.ir import dtypes
 from staged.ir.tracing import bind
 from staged.ops import elementwise
 from staged.target import HexagonTarget, VulkanTarget
-from tests.harness import TARGETS, assert_same, check, on, on_each_instruction_set, on_each_target
+from tests.harness import (
+    ALL_DTYPES,
+    NARROW_FLOATS,
+    TARGETS,
+    assert_same,
+    check,
+    on,
+    on_each_instruction_set,
+    on_each_target,
+)
 
-each_dtype = pytest.mark.parametrize("dtype", dtypes.ALL, ids=dtypes.name)
+each_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtypes.name)
 
 
 def edge_values(dtype):
@@ -57,14 +66,14 @@ def test_exact_ops_match_the_interpreter_bit_for_bit(target, dtype):
 @on_each_instruction_set
 @each_dtype
 def test_conversions_match_the_interpreter_bit_for_bit(target, dtype):
-    check(lambda x: [x.astype(to) for to in dtypes.ALL], edge_values(dtype), target=target)
+    check(lambda x: [x.astype(to) for to in ALL_DTYPES], edge_values(dtype), target=target)
 
 
 @on_each_target
 @each_dtype
 def test_a_cast_there_and_back_is_kept(target, dtype):
     check(
-        lambda x: [x.astype(to).astype(dtype) for to in dtypes.ALL],
+        lambda x: [x.astype(to).astype(dtype) for to in ALL_DTYPES],
         edge_values(dtype),
         target=target,
     )
@@ -109,7 +118,7 @@ def _halfway_cases(narrow, wide):
 
 
 @on_the_native_instruction_sets
-@pytest.mark.parametrize("narrow", dtypes.NARROW_FLOATS, ids=dtypes.name)
+@pytest.mark.parametrize("narrow", NARROW_FLOATS, ids=dtypes.name)
 @pytest.mark.parametrize("wide", [dtypes.FLOAT32, dtypes.FLOAT64], ids=dtypes.name)
 @pytest.mark.parametrize("whole_vectors", [True, False])
 def test_narrowing_rounds_as_numpy_does(target, narrow, wide, whole_vectors):

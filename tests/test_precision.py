@@ -18,6 +18,7 @@ from staged.passes.inline import inline
 from staged.precision.narrowing import Narrowing
 from staged.precision.rule import decide
 from tests.harness import (
+    NARROW_FLOATS,
     assert_same,
     normal,
     on_each_target,
@@ -81,7 +82,7 @@ def test_operands_are_really_narrowed(target):
 
 
 @on_each_target
-@pytest.mark.parametrize("dtype", dtypes.NARROW_FLOATS, ids=dtypes.name)
+@pytest.mark.parametrize("dtype", NARROW_FLOATS, ids=dtypes.name)
 def test_narrow_arrays_accumulate_in_float32(target, dtype):
     f = staged.compile(lambda x: (x.sum(1), x @ x.T, x.mean()), target=target)
     expected = np.full(4, 4096, dtype), np.full((4, 4), 4096, dtype), np.ones((), dtype)
@@ -147,7 +148,7 @@ def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
 @on_the_quicker_targets
 @settings(max_examples=settings.default.max_examples // 2)
 @given(
-    st.sampled_from(dtypes.NARROW_FLOATS),
+    st.sampled_from(NARROW_FLOATS),
     st.sampled_from([2, 7, 64, 1000, 20000]),
     st.integers(0, 99),
     st.booleans(),

@@ -9,11 +9,11 @@ import numpy as np
 import staged
 import staged.numpy as snp
 from staged.ir import dtypes
-from tests.harness import assert_same
+from tests.harness import ALL_DTYPES, assert_same
 
 
 def test_promotion():
-    narrow = [dtype for dtype in dtypes.ALL if dtype.itemsize < 8]
+    narrow = [dtype for dtype in ALL_DTYPES if dtype.itemsize < 8]
     for left, right in itertools.product(narrow, [*narrow, True, 2, 2.5, np.float64(2.5)]):
         x = np.ones(2, left)
         y = np.ones(2, right) if isinstance(right, np.dtype) else right

@@ -14,6 +14,7 @@ from staged.lower.backends.simd import SimdBackend
 from staged.lower.schedules import general
 from staged.lower.schedules.gpu import choice
 from tests.harness import (
+    BFLOAT16,
     assert_same,
     check,
     interpreted,
@@ -322,7 +323,7 @@ def _keys(shape, dtype):
         ((3, 5), bool),
         ((2, 3, 9), np.float16),
         ((33, 64), np.int8),
-        ((2, 257), dtypes.BFLOAT16),
+        ((2, 257), BFLOAT16),
         ((1024,), np.uint64),
         ((2, 1025), np.float32),
     ],

@@ -15,8 +15,17 @@ import staged
 import staged.numpy as snp
 from staged import Target, nn
 from staged.errors import TargetError
-from staged.ir import dtypes
-from tests.harness import PROFILES, TARGETS, assert_same, check, normal, on, shaders, small_integers
+from tests.harness import (
+    BFLOAT16,
+    PROFILES,
+    TARGETS,
+    assert_same,
+    check,
+    normal,
+    on,
+    shaders,
+    small_integers,
+)
 from tests.transformer import block, block_params
 
 on_each_profile = on("vulkan", *PROFILES)
@@ -60,7 +69,7 @@ def test_odd_narrow_and_boolean_shapes(target):
 
 
 @on("vulkan", "minimum")
-@given(st.integers(2, 23), st.integers(0, 5), st.sampled_from([np.float16, dtypes.BFLOAT16]))
+@given(st.integers(2, 23), st.integers(0, 5), st.sampled_from([np.float16, BFLOAT16]))
 def test_16_bit_floats_are_loaded_as_vectors_at_any_shape(target, width, start, dtype):
     def f(x):
         return x[:, start:].astype(snp.float32)

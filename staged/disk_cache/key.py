@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from importlib import resources
 from importlib.resources.abc import Traversable
 
-import ml_dtypes
 import numpy as np
 
 
@@ -32,8 +31,7 @@ def _library() -> str | None:
     except OSError:
         return None
     # Constants are folded by NumPy.
-    others = f"numpy {np.__version__}, ml_dtypes {ml_dtypes.__version__}"
-    return f"staged {digest(sources)[:32]}, {others}" if sources else None
+    return f"staged {digest(sources)[:32]}, numpy {np.__version__}" if sources else None
 
 
 #: Read at import, so that an upgrade on disk is not taken for the code that is running.

@@ -35,7 +35,7 @@ def identifier(name: str) -> str:
 
 def _c_type(dtype: DType) -> str:
     name = dtypes.name(dtype)
-    return "uint16_t" if dtype in dtypes.NARROW_FLOATS else _C_TYPES.get(name, f"{name}_t")
+    return "uint16_t" if dtypes.is_narrow(dtype) else _C_TYPES.get(name, f"{name}_t")
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,18 @@
-"""The element types, and the meaning of a conversion between them."""
+"""The element types, and the meaning of a conversion between them.
+
+bfloat16 comes from ml_dtypes, which takes several times as long to import as the rest of staged.
+So it is made when it is first asked for, and is otherwise known by its kind.
+"""
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from staged.errors import DTypeError
+from staged.locks import delays_fork
 
 DType: TypeAlias = np.dtype[Any]
 NDArray: TypeAlias = np.ndarray[Any, Any]
@@ -23,53 +28,87 @@ UINT16: DType = np.dtype(np.uint16)
 UINT32: DType = np.dtype(np.uint32)
 UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
-NARROW_FLOATS = (FLOAT16, BFLOAT16)
-FLOATS = (*NARROW_FLOATS, FLOAT32, FLOAT64)
-NUMBERS = (*INTEGERS, *FLOATS)
-ALL = (BOOL, *NUMBERS)
+#: Sets of dtypes, by NumPy's letters for their kinds.
+Kinds: TypeAlias = str
+BOOLS, INTEGERS, FLOATS = "b", "iu", "fV"
+NUMBERS = INTEGERS + FLOATS
+ALL = BOOLS + NUMBERS
 
-_NAMES = {dtype: dtype.name for dtype in ALL}  # NumPy computes `name` slowly, in Python.
+NUMPY_OWN = (
+    BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64
+)  # fmt: skip
+_NAMES = {dtype: dtype.name for dtype in NUMPY_OWN}  # NumPy computes `name` slowly, in Python.
 _BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
-_CANONICAL = {dtype: dtype for dtype in ALL}
+_CANONICAL = {dtype: dtype for dtype in NUMPY_OWN}
 _PYTHON_TYPES = {bool: BOOL, int: INT32, float: FLOAT32}
+
+
+def ml_dtypes() -> Any:
+    with delays_fork:
+        import ml_dtypes
+
+    return ml_dtypes
+
+
+@functools.cache
+def bfloat16() -> DType:
+    dtype: DType = np.dtype(ml_dtypes().bfloat16)
+    _CANONICAL[dtype] = dtype
+    return dtype
+
+
+def is_canonical(dtype: DType) -> bool:
+    """False for bfloat16 until that has been made."""
+    return dtype in _CANONICAL
 
 
 def canonical(dtype: Any, subject: str = "") -> DType:
     """The supported, native-order dtype that `dtype` spells. Python's types are 32-bit."""
     if isinstance(dtype, type) and dtype in _PYTHON_TYPES:
         return _PYTHON_TYPES[dtype]
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        return bfloat16()
     try:
-        spelled = np.dtype(dtype)
-        return _CANONICAL[spelled] if spelled in _CANONICAL else _BY_NAME[spelled.name]
+        if (spelled := np.dtype(dtype)) in _CANONICAL:
+            return _CANONICAL[spelled]
+        return bfloat16() if spelled.name == "bfloat16" else _BY_NAME[spelled.name]
     except (TypeError, ValueError, KeyError):
         cause = f"{subject} has the unsupported dtype" if subject else "unsupported dtype"
         raise DTypeError(f"{cause} {dtype}", f"The dtypes are {names(ALL)}.") from None
 
 
 def name(dtype: DType) -> str:
-    return _NAMES[dtype]
+    return "bfloat16" if is_bfloat16(dtype) else _NAMES[dtype]
 
 
-def names(dtypes: tuple[DType, ...]) -> str:
-    return ", ".join(map(name, dtypes))
+def names(kinds: Kinds) -> str:
+    own = [name for dtype, name in _NAMES.items() if dtype.kind in kinds]
+    return ", ".join(own + ["bfloat16"] * ("V" in kinds))
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind in "fV"
+    return dtype.kind in FLOATS
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.kind == "V"
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is float16 or bfloat16."""
+    return dtype.itemsize == 2 and dtype.kind in FLOATS
 
 
 def is_integer(dtype: DType) -> bool:
-    return dtype.kind in "iu"
+    return dtype.kind in INTEGERS
 
 
 def accumulator(dtype: DType) -> DType:
     # Summed in float32: a float16 sum of ones stops growing at 2,048.
-    return FLOAT32 if dtype in NARROW_FLOATS else dtype
+    return FLOAT32 if is_narrow(dtype) else dtype
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
@@ -88,6 +127,7 @@ def cast(array: NDArray, dtype: DType) -> NDArray:
             too_high = wide >= float(high + 1)
             inside = np.where(too_high, 0, np.maximum(wide, float(low))).astype(dtype)
             return np.where(too_high, dtype.type(high), inside)
-        if BFLOAT16 in (array.dtype, dtype) and array.dtype not in (dtype, FLOAT64):
+        has_bfloat16 = is_bfloat16(array.dtype) or is_bfloat16(dtype)
+        if has_bfloat16 and array.dtype not in (dtype, FLOAT64):
             array = array.astype(FLOAT32, copy=False)
         return array.astype(dtype, copy=False)

@@ -17,7 +17,7 @@ class Decision(NamedTuple):
 
     @property
     def narrows(self) -> bool:
-        return self.dtype in dtypes.NARROW_FLOATS
+        return self.dtype is not None and dtypes.is_narrow(self.dtype)
 
 
 FULL_PRECISION = Decision(dtypes.FLOAT32, "full_precision")

@@ -19,7 +19,7 @@ from staged.ir.scalar import Expr
 from staged.lower.fusion import Fused
 from staged.lower.kernel import Buffer, Kernel, Store
 from staged.lower.ordering import Goto, Label, Step
-from staged.ops.guard import RANGES
+from staged.ops.guard import range_of
 from staged.program import ALIGNMENT
 
 _BLOCK = ALIGNMENT // INT32.itemsize
@@ -95,7 +95,7 @@ def _launch(axis: Axis, buffers: list[Var], stores: list[Store], reason: str) ->
 
 def _if_alarm(peak: Expr) -> Expr:
     """The peak if it is out of range, and otherwise 0. bfloat16 records only what overflows."""
-    low, high = (scalar.constant(np.float32(x).view(INT32), INT32) for x in RANGES[FLOAT16])
+    low, high = (scalar.constant(np.float32(x).view(INT32), INT32) for x in range_of(FLOAT16))
     beyond = scalar.make(
         "or", BOOL, scalar.make("lt", BOOL, peak, low), scalar.make("le", BOOL, high, peak)
     )

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from staged.ir import scalar
-from staged.ir.dtypes import FLOAT32, DType
+from staged.ir import dtypes, scalar
+from staged.ir.dtypes import FLOAT32
 from staged.ir.graph import Graph, Node, TensorType, Var
 from staged.ir.index import ceil_div
 from staged.ir.literal import Literal, literal
@@ -69,8 +69,8 @@ def _filter_transform() -> Any:
     return np.kron(line, line).astype(FLOAT32)
 
 
-def use_winograd(graph: Graph, frozen: Collection[Var], speeds: Mapping[DType, float]) -> Graph:
-    """Where it pays. `speeds` has the direct form's speed for each dtype that may use it."""
+def use_winograd(graph: Graph, frozen: Collection[Var], speeds: Mapping[str, float]) -> Graph:
+    """Where it pays. `speeds` has the direct form's speed by each usable dtype's name."""
     candidates = {n for n in graph.nodes if _pays(n, speeds)}
     if not candidates:
         return graph
@@ -87,12 +87,13 @@ def use_winograd(graph: Graph, frozen: Collection[Var], speeds: Mapping[DType, f
     return rewrite(graph, rule)
 
 
-def _pays(node: Node, speeds: Mapping[DType, float]) -> bool:
+def _pays(node: Node, speeds: Mapping[str, float]) -> bool:
     plain = {"strides": (1, 1), "dilations": (1, 1), "groups": 1}
     if node.primitive is not contractions.conv or node.params != plain:
         return False
     *window, channels, features = node.inputs[1].type.shape
-    (count, height, width, _), speed = node.output.type.shape, speeds.get(node.inputs[0].type.dtype)
+    count, height, width, _ = node.output.type.shape
+    speed = speeds.get(dtypes.name(node.inputs[0].type.dtype))
     if window != [3, 3] or not speed or not channels * features * count:
         return False
     tiles = count * ceil_div(height, OUT) * ceil_div(width, OUT)

@@ -40,6 +40,15 @@ def _current_name(name: str) -> str:
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
+def _read_tensors(path: Path) -> Any:
+    load = optional_import("safetensors.numpy").load_file
+    try:
+        return load(path)
+    except TypeError:
+        optional_import("ml_dtypes")  # It teaches NumPy bfloat16.
+        return load(path)
+
+
 class Checkpoint:
     def __init__(self, repository: str, folder: str | os.PathLike[str] | None) -> None:
         if folder is None:
@@ -50,7 +59,7 @@ class Checkpoint:
             )
         safetensors = optional_import("safetensors")
         try:
-            stored = optional_import("safetensors.numpy").load_file(self._weights)
+            stored = _read_tensors(self._weights)
         except (OSError, safetensors.SafetensorError) as error:
             cause = _why_unreadable(self._weights) or error
             raise ModelError(

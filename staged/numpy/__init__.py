@@ -1,14 +1,13 @@
 """NumPy's functions for traced code, with JAX's promotion. Outside a trace they run on NumPy."""
 
 import sys
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any
 
-from ml_dtypes import bfloat16, finfo, iinfo
+import numpy as _numpy
 from numpy import (
     bool,
     bool_,
     broadcast_shapes,
-    dtype,
     e,
     euler_gamma,
     float16,
@@ -28,6 +27,7 @@ from numpy import (
     uint64,
 )
 
+from staged.ir.dtypes import ml_dtypes as _ml_dtypes
 from staged.ir.tracing import Array as ndarray
 from staged.numpy import _methods, linalg
 from staged.numpy._assembling import (
@@ -214,6 +214,10 @@ permute_dims = transpose
 pow = power
 real = conj = conjugate = positive
 true_divide = divide
+
+if TYPE_CHECKING:
+    from ml_dtypes import bfloat16, finfo, iinfo
+    from numpy import dtype
 
 __all__ = [
     "abs",
@@ -434,8 +438,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> NoReturn:
-    refuse(__name__, name, __all__)
+def __getattr__(name: str) -> Any:
+    if name not in ("bfloat16", "dtype", "finfo", "iinfo"):
+        refuse(__name__, name, __all__)
+    module = _ml_dtypes()  # With it imported, NumPy knows the name "bfloat16" too.
+    return globals().setdefault(name, getattr(_numpy if name == "dtype" else module, name))
 
 
 _methods.install(sys.modules[__name__])

@@ -14,12 +14,12 @@ from staged.ir.tracing import Array, Tracer
 from staged.numpy._promotion import is_number, operand, result_dtype
 
 _KINDS = {
-    "bool": (dtypes.BOOL,),
-    "signed integer": dtypes.INTEGERS[:4],
-    "unsigned integer": dtypes.INTEGERS[4:],
+    "bool": dtypes.BOOLS,
+    "signed integer": "i",
+    "unsigned integer": "u",
     "integral": dtypes.INTEGERS,
     "real floating": dtypes.FLOATS,
-    "complex floating": (),
+    "complex floating": "",
     "numeric": dtypes.NUMBERS,
 }
 
@@ -46,9 +46,8 @@ def isdtype(dtype: Any, kind: Any) -> bool:
         raise ArgumentError(
             f"unknown kind {kind!r}", f"The kinds are {', '.join(map(repr, _KINDS))}."
         )
-    return dtypes.canonical(dtype) in (
-        _KINDS[kind] if isinstance(kind, str) else [dtypes.canonical(kind)]
-    )
+    found = dtypes.canonical(dtype)
+    return found.kind in _KINDS[kind] if isinstance(kind, str) else found == dtypes.canonical(kind)
 
 
 def shape(a: Array) -> Shape:

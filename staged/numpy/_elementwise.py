@@ -170,7 +170,7 @@ def power(x: Array, y: Array, /) -> Array:
     base, exponent = _as_numbers(x, y)
     if dtypes.is_float(base.dtype):
         # Each multiplication rounds, so only short chains stay within 4 ulp.
-        if is_number(y) and y in range(-2, 5) and base.dtype not in dtypes.NARROW_FLOATS:
+        if is_number(y) and y in range(-2, 5) and not dtypes.is_narrow(base.dtype):
             return _repeated_product(reciprocal(base) if y < 0 else base, abs(int(y)))
         return _bind_broadcast("power", ops.power, base, exponent)
     if is_number(y) and y >= 0:

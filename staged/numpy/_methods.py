@@ -63,7 +63,7 @@ def _spread(arguments: tuple[Any, ...]) -> Any:
 
 
 def install(namespace: ModuleType) -> None:
-    functions = {name: getattr(namespace, name) for name in namespace.__all__}
+    functions = vars(namespace)
 
     def counterpart(owner: str, name: str, args: Any, options: dict[str, Any]) -> Array:
         """Runs our function in place of NumPy's."""

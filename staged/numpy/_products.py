@@ -55,7 +55,7 @@ def matmul(
     a, b = promote(a, b)
     dtype = a.dtype if preferred_element_type is None else dtypes.canonical(preferred_element_type)
     # Halves accumulate in float32 as they are, so their weights can stay half the size.
-    if dtype != dtypes.FLOAT32 or a.dtype not in (dtypes.FLOAT16, dtypes.BFLOAT16):
+    if dtype != dtypes.FLOAT32 or not dtypes.is_narrow(a.dtype):
         a, b = in_preferred_dtype([a, b], dtype)
     _check_contractible("matmul", a, b)
     if b.ndim <= 2:

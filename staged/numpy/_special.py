@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from staged.ir import dtypes
@@ -102,7 +101,7 @@ def nan_to_num(
     x = operand(x)
     if not dtypes.is_float(x.dtype):
         return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+    largest = float((dtypes.ml_dtypes() if dtypes.is_bfloat16(x.dtype) else np).finfo(x.dtype).max)
     ends = where(
         greater(x, 0),
         operand(largest if posinf is None else posinf, x.dtype),

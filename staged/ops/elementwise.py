@@ -14,7 +14,19 @@ import numpy as np
 
 from staged.errors import DTypeError, ShapeError
 from staged.ir import dtypes, scalar
-from staged.ir.dtypes import ALL, BOOL, FLOAT64, FLOATS, INTEGERS, NUMBERS, DType, NDArray, Shape
+from staged.ir.dtypes import (
+    ALL,
+    BOOL,
+    BOOLS,
+    FLOAT64,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    DType,
+    Kinds,
+    NDArray,
+    Shape,
+)
 from staged.ir.graph import TensorType
 from staged.ir.primitive import Element, Kind, Operand, Primitive
 from staged.ir.tracing import Array, bind
@@ -34,9 +46,9 @@ def _common_shape(name: str, types: Sequence[TensorType]) -> Shape:
     return shapes.pop() if shapes else ()
 
 
-def _common_dtype(name: str, types: Sequence[TensorType], allowed: tuple[DType, ...]) -> DType:
+def _common_dtype(name: str, types: Sequence[TensorType], allowed: Kinds) -> DType:
     dtype = types[0].dtype
-    if dtype not in allowed or any(type.dtype != dtype for type in types):
+    if dtype.kind not in allowed or any(type.dtype != dtype for type in types):
         raise DTypeError(
             f"{name} does not take {' and '.join(map(str, types))}",
             f"It takes {dtypes.names(allowed)}. Convert with x.astype(dtype).",
@@ -80,7 +92,7 @@ def _elementwise(
 def _arithmetic(
     name: str,
     function: Callable[..., Any],
-    allowed: tuple[DType, ...],
+    allowed: Kinds,
     *partials: Partial | None,
     cost: int = 1,
     widens: bool = True,
@@ -118,7 +130,7 @@ def _comparison(name: str, function: Callable[..., Any]) -> Primitive:
 
 
 def _select_type(condition: TensorType, *choices: TensorType) -> TensorType:
-    _common_dtype("select", [condition], (BOOL,))
+    _common_dtype("select", [condition], BOOLS)
     shape = _common_shape("select", [condition, *choices])
     return TensorType(shape, _common_dtype("select", choices, ALL))
 
@@ -149,7 +161,7 @@ def _share_of_extreme(xp: Any, t: Array, out: Array, own: Array, other: Array) -
 
 
 _EXTREME = (_share_of_extreme, lambda xp, t, out, x, y: _share_of_extreme(xp, t, out, y, x))
-_BITS = (BOOL, *INTEGERS)
+_BITS = BOOLS + INTEGERS
 
 # fmt: off
 add = _arithmetic("add", np.add, ALL, _unchanged, _unchanged)

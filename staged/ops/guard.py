@@ -23,11 +23,13 @@ class Range(NamedTuple):
     high: float
 
 
+_FLOAT16 = Range(2.0**-14, 65520.0)
 # bfloat16 has float32's exponents, so only the very largest values are out of its range.
-RANGES = {
-    dtypes.FLOAT16: Range(2.0**-14, 65520.0),
-    dtypes.BFLOAT16: Range(0.0, 2.0**128 - 2.0**119),
-}
+_BFLOAT16 = Range(0.0, 2.0**128 - 2.0**119)
+
+
+def range_of(narrow: DType) -> Range:
+    return _BFLOAT16 if dtypes.is_bfloat16(narrow) else _FLOAT16
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +64,7 @@ def row_peaks(x: NDArray, axes: Shape | None) -> NDArray:
 
 def out_of_range(peaks: NDArray, dtype: DType) -> float:
     """The largest peak that `dtype` cannot hold, or 0."""
-    low, high = RANGES[dtype]
+    low, high = range_of(dtype)
     return float(np.max(peaks, initial=0, where=(peaks < low) | (peaks >= high)))
 
 

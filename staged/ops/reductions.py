@@ -23,7 +23,7 @@ def _reduction(name: str, combiner: str, ufunc: np.ufunc) -> Primitive:
     rounds = combiner in ("add", "mul")
 
     def infer(x: TensorType, axes: Shape) -> TensorType:
-        if rounds and x.dtype in dtypes.NARROW_FLOATS:
+        if rounds and dtypes.is_narrow(x.dtype):
             raise DTypeError(f"{name} of {x} must accumulate in float32")
         if not rounds and not math.prod(x.shape[axis] for axis in axes):
             raise ShapeError(f"{x} has no {combiner} along {axes}: there are no elements")

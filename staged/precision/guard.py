@@ -11,7 +11,7 @@ from staged.ir.literal import literal_value
 from staged.ir.primitive import Kind
 from staged.ir.scope import Decision
 from staged.ops import contractions, elementwise, reductions, views
-from staged.ops.guard import RANGES, Watch, element_axes, watch
+from staged.ops.guard import Watch, element_axes, range_of, watch
 from staged.passes.rewrite import Rewriter
 from staged.passes.simplify import convert_before, views_before, widened_from
 from staged.precision.narrowing import Narrowing, row_axes
@@ -45,7 +45,7 @@ class Guard(Narrowing):
         narrow, inverses = [], []
         for at, var in enumerate(operands):
             axes = row_axes(node, at)
-            if static[at] and RANGES[decision.dtype].low:
+            if static[at] and range_of(decision.dtype).low:
                 var, inverse = self._scaled(new, var, axes, node)
                 inverses.append(_along_result(new, inverse, node, at))
                 narrow.append(var if self._probing else new.convert(var, decision.dtype))
@@ -61,7 +61,7 @@ class Guard(Narrowing):
     ) -> Var:
         """Before the views that lead to `var`, so that its producer checks and narrows it."""
         dtype, passed = _dtype_of(site), []
-        row = _row_of(var, axes) if RANGES[dtype].low and not static else ZERO
+        row = _row_of(var, axes) if range_of(dtype).low and not static else ZERO
         for view in views_before(new, var):
             earlier = _row_before(new, view, row)
             if earlier is None or len(earlier.key) > _LONGEST_ROW_INDEX:
@@ -100,7 +100,7 @@ class Guard(Narrowing):
         kept = tuple(1 if at in axes else size for at, size in enumerate(var.type.shape))
         peaks = self._watch(new, new.reshape(peaks, kept), ZERO, site)
         exponents = apply("maximum", apply("floor", apply("log2", peaks)), -_LARGEST_SCALE_EXPONENT)
-        is_tiny = apply("less", peaks, RANGES[_dtype_of(site)].low)
+        is_tiny = apply("less", peaks, range_of(_dtype_of(site)).low)
         is_tiny = apply("bitwise_and", is_tiny, apply("less", 0, peaks))
         inverse = apply("select", is_tiny, apply("power", 2, exponents), 1)
         scale = new.emit(views.broadcast, apply("div", 1, inverse), shape=var.type.shape)

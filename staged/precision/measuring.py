@@ -14,7 +14,7 @@ from staged.ir.graph import Graph, Node, Var
 from staged.ir.interpreter import interpret
 from staged.ir.primitive import Kind, Primitive
 from staged.ir.scope import Decision
-from staged.ops.guard import RANGES, row_peaks
+from staged.ops.guard import range_of, row_peaks
 from staged.passes.rewrite import Rewriter
 from staged.precision.narrowing import Narrowing, row_axes
 
@@ -57,8 +57,8 @@ class Measurement:
     def _rounded(self, x: NDArray, axes: tuple[int, ...], static: bool) -> NDArray:
         wide = x.astype(dtypes.accumulator(x.dtype), copy=False)
         peaks, scale = np.expand_dims(row_peaks(wide, axes), axes), np.ones((), wide.dtype)
-        tiny = (peaks > 0) & (peaks < RANGES[self.dtype].low)
-        if static and tiny.any() and (peaks >= RANGES[self.dtype].low).any():
+        tiny = (peaks > 0) & (peaks < range_of(self.dtype).low)
+        if static and tiny.any() and (peaks >= range_of(self.dtype).low).any():
             self.scaled_rows += int(tiny.sum())
             scale, peaks = np.ldexp(1.0, np.where(tiny, -np.frexp(peaks)[1], 0)), peaks[~tiny]
         self.high = max(self.high, float(peaks.max(initial=0)))

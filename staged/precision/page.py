@@ -7,12 +7,12 @@ from html import escape
 from typing import TYPE_CHECKING
 
 from staged.ir.dtypes import FLOAT16
-from staged.ops.guard import RANGES
+from staged.ops.guard import range_of
 
 if TYPE_CHECKING:
     from staged.precision.report import PrecisionReport, SiteReport
 
-_LIMITS = RANGES[FLOAT16]
+_LIMITS = range_of(FLOAT16)
 _FIRST_DECADE, _LAST_DECADE = -10, 8
 _STYLE = """
 .staged-report { font: 14px/1.4 system-ui, sans-serif; color: #1c2430; background: #fff;

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from staged.files import write_atomically
 from staged.ir import dtypes
-from staged.ops.guard import RANGES
+from staged.ops.guard import range_of
 from staged.precision import page
 from staged.precision.measuring import Measurement
 from staged.precision.policy import Policy
@@ -47,7 +47,7 @@ def site_report(site: Site, measured: Measurement | None, widened: bool) -> Site
     dtype, reason = dtypes.name(decision.dtype), decision.reason
     span = headroom = error = None
     if measured is not None and measured.runs:
-        error, limits = measured.error, RANGES[measured.dtype]
+        error, limits = measured.error, range_of(measured.dtype)
         if measured.high:
             span = measured.low, measured.high
             below = measured.low / limits.low if limits.low else math.inf

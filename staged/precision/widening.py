@@ -13,7 +13,7 @@ from staged.ir import dtypes
 from staged.ir.dtypes import DType
 from staged.ir.graph import Graph
 from staged.locks import freed_by_fork
-from staged.ops.guard import RANGES, Alarm
+from staged.ops.guard import Alarm, range_of
 from staged.precision.guard import Watched
 from staged.precision.policy import Policy, widened
 from staged.precision.rule import Decided, decide
@@ -30,7 +30,7 @@ class Offence(NamedTuple):
     magnitude: float
 
     def __str__(self) -> str:
-        low, name = RANGES[self.dtype].low, dtypes.name(self.dtype)
+        low, name = range_of(self.dtype).low, dtypes.name(self.dtype)
         if self.magnitude < low:
             return (
                 f"{self.site} underflows {name}: a row's largest magnitude is "

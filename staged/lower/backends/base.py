@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from staged.ir.dtypes import DType
 from staged.ir.graph import Node
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
@@ -18,7 +17,7 @@ class Backend(Protocol):
     #: The forms that `text` can print, from the earliest to the last.
     forms: tuple[str, ...]
     #: For each dtype that may use Winograd's algorithm, the relative speed of doing without.
-    direct_speeds: Mapping[DType, float]
+    direct_speeds: Mapping[str, float]
     block_rows: BlockRows
     bindings: Bindings
 

@@ -10,7 +10,6 @@ from dataclasses import replace
 from staged import machine_code
 from staged.errors import TargetError
 from staged.ir import dtypes
-from staged.ir.dtypes import DType
 from staged.ir.graph import Node
 from staged.lower.builder import NeedsScalars, VectorFloats
 from staged.lower.fusion.attention import BlockRows
@@ -36,7 +35,7 @@ class SimdBackend:
 
     def __init__(self, target: SimdTarget) -> None:
         self._target = target
-        self.direct_speeds: Mapping[DType, float] = {}
+        self.direct_speeds: Mapping[str, float] = {}
         self.block_rows: BlockRows = functools.partial(blocking.attention_rows, target)
 
     def panel(self, node: Node, frozen: bool) -> Panel:
@@ -81,9 +80,9 @@ class CpuBackend(SimdBackend):
             row_cache=target.l2_bytes // 32,
         )
         self.direct_speeds = {
-            dtypes.FLOAT32: 1,
-            dtypes.FLOAT16: 1,
-            dtypes.BFLOAT16: 1.8 if target.multiplies_bfloat16 else 1,
+            "float32": 1,
+            "float16": 1,
+            "bfloat16": 1.8 if target.multiplies_bfloat16 else 1,
         }
 
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:

@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from staged.errors import TargetError
 from staged.ir import dtypes
-from staged.ir.dtypes import DType
 from staged.ir.graph import Node
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
@@ -44,7 +43,7 @@ class VulkanBackend:
 
     def __init__(self, profile: VulkanProfile, tuner: Tuner | None = None) -> None:
         self._profile, self._tuner = profile, tuner
-        self.direct_speeds: Mapping[DType, float] = {}
+        self.direct_speeds: Mapping[str, float] = {}
         self.block_rows: BlockRows = functools.partial(choice.attention_rows, profile)
         self.bindings = Bindings(profile.bindings, profile.binding_bytes // ALIGNMENT * ALIGNMENT)
         self._writers: dict[str, ShaderWriter] = {}

@@ -10,7 +10,7 @@ import enum
 import math
 
 from staged.ir import dtypes
-from staged.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType
+from staged.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, is_bfloat16
 from staged.lower.loops import Value, register_dtype
 from staged.lower.numerics.bits import bits, is_nan, magnitude, sign_bit
 
@@ -29,7 +29,7 @@ class HalfSupport(enum.Enum):
 
 
 def memory_dtype(dtype: DType, half: HalfSupport) -> DType:
-    if dtype == BFLOAT16 or (dtype == FLOAT16 and half is HalfSupport.NONE):
+    if is_bfloat16(dtype) or (dtype == FLOAT16 and half is HalfSupport.NONE):
         return dtypes.UINT16
     return dtypes.UINT8 if dtype == BOOL else dtype
 
@@ -40,7 +40,7 @@ def decoded(loaded: Value, dtype: DType) -> Value:
         return loaded
     if dtype == BOOL:
         return loaded.ne(0)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return (loaded << 16).bitcast(FLOAT32)
     if loaded.lanes == 1 and loaded.builder.keeps_subnormals:
         moved = ((loaded << 16).bitcast(dtypes.INT32) >> 3).bitcast(UINT32) & 0x8FFFE000
@@ -59,7 +59,7 @@ def encoded(value: Value, dtype: DType, memory: DType) -> Value:
         return value
     if dtype == BOOL:
         return value.select(value.builder.constant(1, UINT32), 0)
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return bits(value) >> 16
     size = bits(magnitude(value))
     normal = (size - (size < _INFINITY).select(size.like(_HALF_REBIAS), 2 * _HALF_REBIAS)) >> 13
@@ -86,7 +86,7 @@ def rounded(value: Value, dtype: DType, half: HalfSupport) -> Value:
     if dtypes.is_integer(dtype):
         spare = 32 - 8 * dtype.itemsize
         return (value << spare) >> spare
-    if dtype == BFLOAT16:
+    if is_bfloat16(dtype):
         return is_nan(value).select(math.nan, _drop_bits(bits(value), 16).bitcast(FLOAT32))
     if half is HalfSupport.ROUNDING:
         return value.builder.apply("round_half", value)
@@ -106,7 +106,7 @@ def converted(value: Value, source: DType, dtype: DType, half: HalfSupport) -> V
         return value.select(value.builder.constant(1, register), 0)
     if dtypes.is_float(source) and dtypes.is_integer(dtype):
         return _saturated(value, dtype)
-    if source == FLOAT64 and dtype in dtypes.NARROW_FLOATS:
+    if source == FLOAT64 and dtypes.is_narrow(dtype):
         value = _float32_rounded_to_odd(value)
     same_bits = dtypes.is_integer(register) and register.itemsize == value.dtype.itemsize
     return rounded(value.bitcast(register) if same_bits else value.convert(register), dtype, half)

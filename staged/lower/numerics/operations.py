@@ -39,7 +39,7 @@ def _shift(x: Value, count: Value, left: bool) -> Value:
 
 
 def _next_after(x: Value, toward: Value, dtype: DType) -> Value:
-    narrow = dtype in dtypes.NARROW_FLOATS
+    narrow = dtypes.is_narrow(dtype)
     word = encoded(x, dtype, dtypes.UINT16) if narrow else bits.bits(x)
     from_zero = bits.is_negative(toward).select(word.like(1 << (8 * dtype.itemsize - 1) | 1), 1)
     word = x.eq(0).select(from_zero, ((toward > x) ^ (x > 0)).select(word - 1, word + 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from staged.ir.dtypes import BFLOAT16
+from staged.ir.dtypes import is_bfloat16
 from staged.ir.graph import Node
 from staged.ir.index import ceil_div
 from staged.lower.kernel import Buffer, Panel
@@ -28,7 +28,7 @@ def choose_panel(target: SimdTarget, node: Node, frozen: bool) -> Panel:
     _, rows, columns, _ = contractions.extents(node)
     lanes, left = target.lanes(node.output.type.dtype), node.inputs[0].type
     run = node.inputs[1].type.shape[-2] if node.primitive is contractions.conv else left.shape[-1]
-    pairs = target.multiplies_bfloat16 and left.dtype == BFLOAT16 and not run % 2
+    pairs = target.multiplies_bfloat16 and is_bfloat16(left.dtype) and not run % 2
     width = min(target.tile(node.output.type.dtype).vectors, ceil_div(columns, lanes)) * lanes
     if node.primitive is winograd:
         return Panel(width, winograd=(node.output.type.shape[1], node.output.type.shape[2]))

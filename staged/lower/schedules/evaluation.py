@@ -19,7 +19,7 @@ from staged.lower.loops import Memory, Operand, Value, register_dtype
 from staged.lower.numerics import formats, operations
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules.watching import check_range
-from staged.ops.guard import RANGES
+from staged.ops.guard import range_of
 
 _INDEPENDENT_SUMS = 4  # Enough to hide the latency of an addition.
 _SCALAR_SUMS = 16  # As many as the narrowest vectors give, so that a long sum rounds no worse.
@@ -221,7 +221,7 @@ class Point:
                     self.read(self.writer.buffers[expr.detail], index), expr.dtype
                 )
             if expr.op == "watch":
-                x, limits = self.value(expr.args[0]), RANGES[expr.args[1].dtype]
+                x, limits = self.value(expr.args[0]), range_of(expr.args[1].dtype)
                 check_range(self, x, self.writer.buffers[expr.detail], index, limits)
                 return x
             if expr.op == "within":

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from staged.ir.dtypes import BFLOAT16, UINT16
+from staged.ir.dtypes import UINT16, bfloat16
 from staged.ir.index import ZERO, Index, ceil_div, unravel
 from staged.lower.builder import Builder
 from staged.lower.loops import Value
@@ -187,7 +187,7 @@ class _Task:
 
             def copy(at: Index, lanes: Lanes) -> None:
                 value = product.left(self._batch, first_row + row, segment, at, lanes)
-                value = formats.encoded(value, BFLOAT16, UINT16) if product.pairs else value
+                value = formats.encoded(value, bfloat16(), UINT16) if product.pairs else value
                 self._writer.at({}, lanes).write(rows, start + at, value)
 
             span = ceil_div(plan.run, self._lanes) * self._lanes

@@ -28,7 +28,7 @@ def test_a_page(page, capsys):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.parametrize("name", ["numpy", "nn", "errors", "models", "stages"])
+@pytest.mark.parametrize("name", ["numpy", "nn", "errors", "models", "onnx", "stages"])
 def test_the_reference_lists_every_public_name(name):
     words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
     assert {*staged.__all__, *getattr(staged, name).__all__} <= words

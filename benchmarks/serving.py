@@ -114,7 +114,8 @@ def _usage():
 
 
 def _soaked(target):
-    x, w = np.ones((64, 256), np.float32), np.ones((256, 256), np.float32)
+    size = 256 if target == "cpu" else 32  # Work for the CPU's threads; a software driver is slow.
+    x, w = np.ones((size // 4, size), np.float32), np.ones((size, size), np.float32)
 
     def compiled(number):
         f = staged.compile(

@@ -76,3 +76,20 @@ def test_the_memory_of_a_large_result_is_reused_only_once_no_view_of_it_is_left(
     del view
     result = f(x, 3.0)
     assert result.ctypes.data == address and result.flags.writeable and (result == 3).all()
+
+
+def test_dropped_code_leaves_no_memory_behind():
+    done = run_python("""
+        import os, staged
+        from staged.runtime.cpu.jit import Library
+        code = staged.machine_code.object_file("define void @f() { ret void }", staged.Target.cpu())
+
+        def resident_after(count):
+            for _ in range(count):
+                Library(code, ["f"])
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+        before = resident_after(50)
+        print((resident_after(500) - before) // 500)
+    """)
+    assert int(done.stdout) < 2000, done.stderr

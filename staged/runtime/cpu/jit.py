@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 from staged.errors import InternalError
 from staged.machine_code import llvm
-
-_library_numbers = itertools.count()
-
-
-@functools.cache
-def _linker() -> Any:
-    # The older linker maps each section by itself, and aborts if they land 2 GiB apart.
-    return llvm().create_lljit_compiler(use_jit_link=sys.platform == "linux", suppress_errors=True)
 
 
 class Library:
@@ -27,9 +16,13 @@ class Library:
         builder = llvm().JITLibraryBuilder().add_object_img(object_file)
         for symbol in symbols:
             builder.export_symbol(symbol)
-        self._linker = _linker()
+        # A shared linker would keep 8 KB of each library for ever. The tracker keeps this one.
+        # Without JITLink each section is mapped by itself, and aborts if they land 2 GiB apart.
+        linker = llvm().create_lljit_compiler(
+            use_jit_link=sys.platform == "linux", suppress_errors=True
+        )
         try:
-            self._tracker = builder.link(self._linker, f"staged{next(_library_numbers)}")
+            self._tracker = builder.link(linker, "staged")
         except RuntimeError as error:
             raise InternalError(f"the generated code does not link: {error}") from error
 

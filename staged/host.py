@@ -11,6 +11,7 @@ from typing import Any
 
 from staged import cgroups
 from staged.errors import SizeError, TargetError
+from staged.interrupts import uninterrupted
 from staged.locks import delays_fork, wait_before_fork
 from staged.settings import integer_setting
 
@@ -22,7 +23,7 @@ _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "
 @functools.cache
 def load_llvm() -> Any:
     """llvmlite's binding. Loading it is slow, so importing staged does not."""
-    with delays_fork:
+    with uninterrupted(), delays_fork:
         import llvmlite.binding as llvm
 
         wait_before_fork(llvm.ffi.lib._lock._lock)
@@ -30,6 +31,7 @@ def load_llvm() -> Any:
 
 
 @functools.cache
+@uninterrupted()
 def processor() -> tuple[str, str, tuple[str, ...]]:
     """The architecture, and LLVM's names for the model and for the features that it has."""
     llvm, architecture = load_llvm(), _ARCHITECTURES.get(platform.machine().lower())

@@ -70,12 +70,21 @@ def test_forking_while_other_threads_compile_and_call():
 
 def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
     done = run_python("""
-        import os, signal, threading, time, numpy as np, staged
+        import os, signal, sys, threading, time, numpy as np, staged
         from concurrent.futures import ThreadPoolExecutor
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
 
-        def interrupted(seconds, action):
+        def press_after(seconds):
             threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+        def press_again(dropped):  # Python drops an interrupt that lands in a finalizer.
+            if dropped.exc_type is KeyboardInterrupt:
+                press_after(0.01)
+
+        sys.unraisablehook = press_again
+
+        def interrupted(seconds, action):
+            press_after(seconds)
             try:
                 while True:
                     action()
@@ -98,6 +107,34 @@ def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
         time.sleep(0.05)
     """)
     assert (done.returncode, done.stdout) == (0, "0 0 0 0\n"), done.stderr
+
+
+def test_a_signal_at_any_call_into_llvm_waits_until_llvm_is_done():
+    done = run_python("""
+        import itertools, signal, sys, traceback, staged
+        from staged.runtime.cpu.jit import Library
+        target, text = staged.Target.cpu(), "define void @f() { ret void }"
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        staged.machine_code.llvm()
+
+        def watch(frame, event, _):
+            if "llvmlite" in frame.f_code.co_filename and next(events) == chosen:
+                signal.raise_signal(signal.SIGALRM if chosen % 2 else signal.SIGINT)
+
+        for chosen in itertools.count(0, 7):
+            events = itertools.count()
+            sys.setprofile(watch)
+            try:
+                kept = Library(staged.machine_code.object_file(text, target), ["f"])
+                break
+            except KeyboardInterrupt as interrupt:
+                assert "llvmlite" not in str(traceback.format_exception(interrupt))
+            finally:
+                sys.setprofile(None)
+        print(chosen > 100, signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True True\n", "")
 
 
 def test_a_call_that_pauses_for_signals_goes_on_where_it_was(monkeypatch):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 from staged import disk_cache, host
 from staged.disk_cache import Key, digest
 from staged.errors import InternalError
+from staged.interrupts import uninterrupted
 from staged.machine_code import compiler
 from staged.machine_code.isolation import compile_apart
 from staged.target import HexagonTarget, SimdTarget
@@ -17,6 +19,8 @@ __all__ = ["assembly", "cache_key", "llvm", "object_file", "support_code", "trip
 _HEXAGON_PASSES = ("always_inliner", "global_dead_code_eliminate", "simplify_cfg")
 
 
+@functools.cache
+@uninterrupted()
 def llvm() -> Any:
     host.load_llvm()
     return compiler.llvm()
@@ -26,6 +30,7 @@ def _is_native(target: SimdTarget) -> bool:
     return target.architecture == host.processor()[0]
 
 
+@uninterrupted()
 def triple(target: SimdTarget) -> str:
     if isinstance(target, HexagonTarget):
         return "hexagon-unknown-linux-musl"
@@ -33,6 +38,7 @@ def triple(target: SimdTarget) -> str:
     return llvm().get_process_triple() if is_native else f"{target.architecture}-unknown-linux-gnu"
 
 
+@uninterrupted()
 def _features(target: SimdTarget) -> str:
     flags = dict.fromkeys(target.features, True)
     if isinstance(target, HexagonTarget):
@@ -61,7 +67,8 @@ def _compile(text: str, target: SimdTarget, as_text: bool) -> bytes:
     request = text, triple(target), target.model, _features(target), passes, as_text
     try:
         if _is_native(target):
-            return compiler.compile_module(*request)
+            with uninterrupted():
+                return compiler.compile_module(*request)
         return compile_apart(_options(target), request)
     except RuntimeError as error:
         raise InternalError(f"LLVM refused the generated code: {error}") from error

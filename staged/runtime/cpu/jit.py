@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Iterable
 
 from staged.errors import InternalError
+from staged.interrupts import uninterrupted
 from staged.machine_code import llvm
 
 
 class Library:
     """Code that stays mapped while this object lives. It may call nothing outside itself."""
 
+    @uninterrupted()
     def __init__(self, object_file: bytes, symbols: Iterable[str]) -> None:
         builder = llvm().JITLibraryBuilder().add_object_img(object_file)
         for symbol in symbols:
@@ -25,6 +28,7 @@ class Library:
             self._tracker = builder.link(linker, "staged")
         except RuntimeError as error:
             raise InternalError(f"the generated code does not link: {error}") from error
+        weakref.finalize(self, uninterrupted()(self._tracker.close)).atexit = False
 
     def address(self, symbol: str) -> int:
         return int(self._tracker[symbol])

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 
+from staged import trees
 from staged.errors import ArgumentError, StagedError
 from staged.frozen import Frozen
 from staged.ir import dtypes
 from staged.ir.tracing import Tracer, refuse_escaped, type_of
-from staged.leaves import leaf_key, leaf_names, normalised, static_key, too_deep
+from staged.leaves import leaf_key, normalised, static_key, too_deep
 from staged.resident import DeviceArray
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -142,7 +142,7 @@ class Arguments:
         self.leaves: list[Any]
         tree: Any = parameters.mark_static(args, kwargs)
         try:
-            self.leaves, self.structure = optree.tree_flatten(tree)
+            self.leaves, self.structure = trees.flatten(tree)
         except RecursionError:
             raise too_deep("an argument") from None
         try:
@@ -209,5 +209,7 @@ class Arguments:
         roots = [*map(self._parameters.name, range(positional.num_children)), *keywords.entries()]
         parts = [*positional.children(), *keywords.children()]
         return [
-            name for part, root in zip(parts, roots, strict=True) for name in leaf_names(part, root)
+            name
+            for part, root in zip(parts, roots, strict=True)
+            for name in trees.leaf_names(part, root)
         ]

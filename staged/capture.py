@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from staged import trees
 from staged.arguments import Arguments, Feed, Static
 from staged.frozen import Frozen, freeze
 from staged.ir.dtypes import DType, NDArray
 from staged.ir.graph import Graph, TensorType, Var
 from staged.ir.tracing import Trace, Tracer, type_of
-from staged.leaves import is_static, leaf_names
+from staged.leaves import is_static
 from staged.numpy._promotion import is_weak, number_dtype
 from staged.resident import DeviceArray
 from staged.results import Results
@@ -49,7 +50,7 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
     def thawed(leaf: Any, name: str, feed: Feed) -> Any:
         if not isinstance(leaf, Frozen):
             return stand_in(leaf, name, feed)
-        names = enumerate(leaf_names(leaf._structure, name))
+        names = enumerate(trees.leaf_names(leaf._structure, name))
         inner = [stand_in(leaf._leaves[at], its, Feed(feed.leaf, at)) for at, its in names]
         return leaf._structure.unflatten(inner)
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import optree
 
+from staged import trees
 from staged.copying import in_shares
 from staged.errors import TracerError
 from staged.host import check_memory
 from staged.ir.tracing import Tracer, snapshot
-from staged.leaves import leaf_key, leaf_names, normalised, too_deep
+from staged.leaves import leaf_key, normalised, too_deep
 
 
 class _Signature:
@@ -36,7 +37,7 @@ class Frozen:
 
     def __init__(self, tree: Any) -> None:
         leaves, self._structure = flatten_thawed(tree, "the tree")
-        names = leaf_names(self._structure, "tree")
+        names = trees.leaf_names(self._structure, "tree")
         leaves = list(map(_checked, leaves, names))
         sizes = [x.nbytes if isinstance(x, np.ndarray) else 0 for x in leaves]
         check_memory(sum(sizes), "a snapshot of the tree")
@@ -78,7 +79,7 @@ def _thawed(value: Any) -> Any:
 def flatten_thawed(tree: Any, subject: str) -> tuple[list[Any], optree.PyTreeSpec]:
     """A snapshot within `tree` counts as the tree that it was made from."""
     try:
-        return optree.tree_flatten(optree.tree_map(_thawed, tree))
+        return trees.flatten(trees.map_leaves(_thawed, tree))
     except RecursionError:
         raise too_deep(subject) from None
 

@@ -70,8 +70,3 @@ def static_key(value: Any, name: str, depth: int = 0) -> tuple[Any, Any]:
             "Pass a hashable value, such as a tuple or a frozen dataclass.",
         ) from None
     return type(value), value
-
-
-def leaf_names(structure: optree.PyTreeSpec, root: str) -> list[str]:
-    """Each leaf as Python would spell it, such as `params['w']`."""
-    return [accessor.codify(root) for accessor in structure.accessors()]

@@ -1,7 +1,8 @@
-"""Locks for a process that may fork while another thread holds them."""
+"""Locks for a process that may fork or exit while another thread holds them."""
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import threading
@@ -13,7 +14,7 @@ _Lock = TypeVar("_Lock")
 _Value = TypeVar("_Value")
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
-#: Held around work that a child could not take over half done. A fork waits for it.
+#: Held around work that a child could not take over half done. A fork or an exit waits for it.
 delays_fork = threading.RLock()
 _awaited = [delays_fork]
 
@@ -54,5 +55,22 @@ def _in_child() -> None:
         lock._at_fork_reinit()
 
 
+class _Exit:
+    """Keeps daemon threads out of LLVM, where they would crash as its globals are destroyed.
+
+    It acts as it is dropped, after the last exit handler, which may still wait for those threads.
+    """
+
+    has_begun = False
+
+    def begin(self) -> None:
+        self.has_begun = True
+
+    def __del__(self) -> None:
+        if self.has_begun:  # multiprocessing drops a child's handlers without running them.
+            _before()
+
+
+atexit.register(_Exit().begin)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from staged import trees
 from staged.api import CompiledFunction, compile
 from staged.arguments import Arguments
 from staged.errors import ArgumentError
@@ -17,7 +18,6 @@ from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph, Var
 from staged.ir.interpreter import interpret
 from staged.ir.tracing import replay
-from staged.leaves import leaf_names
 from staged.loading import input_array
 from staged.ops.guard import range_of
 from staged.precision.calibration import sites_to_widen, with_switches
@@ -72,7 +72,7 @@ def precision_report(
     narrowing = Guard() if is_guarded else Narrowing()
     actual = interpret(narrowing.graph(decide(capture.graph, policy).graph, capture.frozen), arrays)
 
-    names = enumerate(leaf_names(capture.results.structure, "result"))
+    names = enumerate(trees.leaf_names(capture.results.structure, "result"))
     outputs = [
         OutputReport(name, str(var.type), relative_error(got, wanted))
         for name, var, got, wanted in zip(

@@ -8,9 +8,10 @@ from typing import Any
 
 import optree
 
+from staged import trees
 from staged.frozen import flatten_thawed
 from staged.ir.tracing import Array, Tracer
-from staged.leaves import is_static, leaf_names, normalised
+from staged.leaves import is_static, normalised
 from staged.numpy._promotion import operand
 
 
@@ -26,7 +27,7 @@ class Results:
         leaves, structure = flatten_thawed(returned, "the result")
         arrays = [
             leaf if isinstance(leaf, Tracer) else operand(normalised(leaf, name))
-            for leaf, name in zip(leaves, leaf_names(structure, "the result"), strict=True)
+            for leaf, name in zip(leaves, trees.leaf_names(structure, "the result"), strict=True)
             if not is_static(leaf)
         ]
         return Results(structure, {at: x for at, x in enumerate(leaves) if is_static(x)}), arrays

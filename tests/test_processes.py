@@ -68,6 +68,33 @@ def test_forking_while_other_threads_compile_and_call():
     assert (done.returncode, done.stdout) == (0, "111111"), done.stderr
 
 
+def test_exit_while_daemon_threads_take_arguments_apart_and_compile():
+    done = run_python(
+        """
+        import atexit, collections, threading, time
+        atexit.register(time.sleep, 0.05)  # Runs after staged's handlers.
+        import numpy as np, staged
+        f, tree = staged.compile(lambda tree: tree[0]), [np.ones(1)] * 200
+        pair = collections.namedtuple("Pair", "a b")(np.ones((9, 99)), 1.0)
+        f(tree)
+
+        def call():
+            while True:
+                f(tree)
+
+        def compile():
+            while True:
+                staged.compile(lambda pair: staged.nn.softmax(pair.a))(pair)
+
+        for work in call, call, compile:
+            threading.Thread(target=work, daemon=True).start()
+        time.sleep(0.1)
+    """,
+        STAGED_CACHE_DIR="off",
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
 def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
     done = run_python("""
         import os, signal, sys, threading, time, numpy as np, staged

@@ -9,6 +9,7 @@ from typing import Any
 import optree
 
 import staged.numpy as snp
+from staged import trees
 from staged.errors import ArgumentError, DTypeError, ShapeError
 from staged.frozen import _thawed
 from staged.ir import dtypes
@@ -24,7 +25,6 @@ from staged.ir.tracing import (
     type_of,
     with_weak_type,
 )
-from staged.leaves import leaf_names
 from staged.numpy._promotion import as_integers, is_several, is_weak, operand
 from staged.ops import elementwise
 from staged.transforms.derivatives import pull_back, push_forward, zeros_if_none
@@ -39,7 +39,7 @@ def stop_gradient(x: Any) -> Any:
             return leaf
         return with_weak_type(bind(elementwise.stop_gradient, leaf), leaf.weak_type)
 
-    return optree.tree_map(stopped, x)
+    return trees.map_leaves(stopped, x)
 
 
 class _Linearised:
@@ -82,11 +82,11 @@ def _matching(
 ) -> list[Array]:
     """The leaves of a tangent or a cotangent, checked against the values that they belong to."""
     try:
-        leaves = structure.flatten_up_to(optree.tree_map(_thawed, tree))
+        leaves = trees.flatten_up_to(structure, trees.map_leaves(_thawed, tree))
     except ValueError:
         raise ShapeError(f"the {what} must have the structure {structure}") from None
     found: list[Array] = []
-    for leaf, type, name in zip(leaves, types, leaf_names(structure, what), strict=True):
+    for leaf, type, name in zip(leaves, types, trees.leaf_names(structure, what), strict=True):
         if not dtypes.is_float(type.dtype):
             found.append(None)
             continue

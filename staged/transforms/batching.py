@@ -6,9 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import optree
-
 import staged.numpy as snp
+from staged import trees
 from staged.errors import ArgumentError, ShapeError
 from staged.frozen import _thawed
 from staged.ir.graph import Graph, Node, TensorType
@@ -36,8 +35,8 @@ def vmap(
 
     def compute(args: Any, kwargs: Any) -> Any:
         tree: Any = (args, kwargs)
-        tree = optree.tree_map(_thawed, tree)
-        leaves, structure = optree.tree_flatten(tree)
+        tree = trees.map_leaves(_thawed, tree)
+        leaves, structure = trees.flatten(tree)
         axes = _axis_of_each_leaf(
             tuple(in_axes) if isinstance(in_axes, list) else in_axes, tree[0], "in_axes"
         )
@@ -85,15 +84,13 @@ def vmap(
 
 
 def _axis_of_each_leaf(axes: Any, tree: Any, option: str) -> list[Any]:
-    given, structure = optree.tree_flatten(axes, is_leaf=lambda axis: axis is None)
+    given, structure = trees.flatten(axes, none_is_leaf=True)
     try:
-        subtrees = structure.flatten_up_to(tree)
+        subtrees = trees.flatten_up_to(structure, tree)
     except ValueError:
-        raise ArgumentError(
-            f"{option}={axes!r} does not match {optree.tree_structure(tree)}"
-        ) from None
+        raise ArgumentError(f"{option}={axes!r} does not match {trees.flatten(tree)[1]}") from None
     return [
-        axis for axis, part in zip(given, subtrees, strict=True) for _ in optree.tree_leaves(part)
+        axis for axis, part in zip(given, subtrees, strict=True) for _ in trees.flatten(part)[0]
     ]
 
 

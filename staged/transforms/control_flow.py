@@ -8,11 +8,11 @@ from typing import Any
 import optree
 
 import staged.numpy as snp
+from staged import trees
 from staged.errors import ArgumentError, DTypeError, ShapeError
 from staged.ir.dtypes import BOOL
 from staged.ir.graph import Graph, TensorType, Var
 from staged.ir.tracing import Array, Tracer, bind, type_of, with_weak_type
-from staged.leaves import leaf_names
 from staged.numpy._promotion import as_integer, as_shape, is_weak, operand, promote, result_dtype
 from staged.ops import control
 from staged.transforms.functions import Nested, check_callable, flatten_arrays, in_a_trace
@@ -39,7 +39,7 @@ def _require_alike(
 ) -> None:
     if structures[0] != structures[1]:
         raise ShapeError(f"{subject} differ in structure: {structures[0]} and {structures[1]}")
-    for name, first, second in zip(leaf_names(structures[0], "value"), *types, strict=False):
+    for name, first, second in zip(trees.leaf_names(structures[0], "value"), *types, strict=False):
         if first != second:
             raise (ShapeError if first.shape != second.shape else DTypeError)(
                 f"{subject} differ in {name}: {first} and {second}",

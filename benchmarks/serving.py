@@ -57,9 +57,11 @@ def start(options):
             mock.patch.dict(os.environ, STAGED_CACHE_DIR=cache),
         ):
             row = {"First result, s": name, "Cold": contest({"": cold}, 0)[""].cold_start}
+            # The first finds memory that the last process left warm, so they take turns.
+            orders = (pair, dict(reversed(pair.items()))) * options.rounds
             samples = [
-                {engine: result.cold_start for engine, result in contest(pair, 0).items()}
-                for _ in range(options.rounds)
+                {engine: result.cold_start for engine, result in contest(order, 0).items()}
+                for order in orders
             ]
         row |= {e: statistics.median(sample[e] for sample in samples) for e in ("Warm", "OpenVINO")}
         rows.append({**row, "Warm over OpenVINO": _median_ratio(samples, "Warm", "OpenVINO")})

@@ -1,11 +1,13 @@
-"""Shares large copies among threads. NumPy makes them without the GIL."""
+"""Makes large copies quickly: in blocks, and on several threads, as NumPy drops the GIL."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from staged import host
 
@@ -13,6 +15,19 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _FEWEST_BYTES_EACH = 8 << 20
 _MOST_THREADS = 8  # By then, memory is the limit.
+_ROWS_AT_ONCE = 64
+_FITS_THE_CACHE = 1 << 20
+
+
+def copy_into(destination: np.ndarray[Any, Any], source: np.ndarray[Any, Any]) -> None:
+    """For equal shapes. A transposed source is read a few rows at a time, which stay cached."""
+    is_large = source.nbytes > _FITS_THE_CACHE and source.size > source.shape[-1] * _ROWS_AT_ONCE
+    if not is_large or source.strides[-1] <= source.itemsize:
+        destination[...] = source
+        return
+    for start in range(0, source.shape[-1], _ROWS_AT_ONCE):
+        block = np.s_[..., start : start + _ROWS_AT_ONCE]
+        destination[block] = source[block]
 
 
 def in_shares(

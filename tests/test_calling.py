@@ -239,3 +239,9 @@ def test_prepared_weights_are_shared_and_freed_with_the_snapshot(target, no_coll
     assert prepared and set(weights._resident) - before == prepared
     del frozen
     assert not set(weights._resident) - before
+
+
+def test_a_large_transposed_weight_and_a_wide_folded_product_arrive_whole():
+    w, left, x = small_integers(1000, 333), small_integers(5, 333), small_integers(7, 333)
+    f = staged.compile(lambda p, x: (x @ p[0].T, p[1] @ p[0].T + x[0, 0]))
+    assert_same(f(staged.freeze((w, left)), x), (x @ w.T, left @ w.T + x[0, 0]))

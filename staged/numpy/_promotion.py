@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -77,7 +78,7 @@ def operand(value: Any, dtype: DType | None = None) -> Array:
 
 def native_array(value: Any, subject: str = "an array") -> dtypes.NDArray:
     """Anything array-like as a plain `ndarray` of a supported dtype, copied only if it must be."""
-    if isinstance(value, np.ma.MaskedArray):
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):  # It is slow to load.
         raise DTypeError(f"{subject} is a masked array", "Pass x.filled(value) instead.")
     if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__array__"):
         array = np.asarray(value)

@@ -21,6 +21,7 @@ from staged.ops.rules import Batched, all_batched, dilate, replaced
 from staged.ops.views import window_count, windows
 
 Factors = list[tuple[int, Role]]
+_COLUMNS_AT_ONCE = 768  # So that the float64 values of a weight's transform stay in the cache.
 
 
 def extents(node: Node) -> tuple[int, int, int, int]:
@@ -79,11 +80,13 @@ def _dot_type(lhs: TensorType, rhs: TensorType, batch: int) -> TensorType:
 
 def _dot(lhs: NDArray, rhs: NDArray, batch: int) -> NDArray:
     shared, rows, columns = lhs.shape[:batch], lhs.shape[batch:-1], rhs.shape[batch + 1 :]
-    product: NDArray = np.matmul(
-        _widened(lhs).reshape(*shared, math.prod(rows), lhs.shape[-1]),
-        _widened(rhs).reshape(*shared, lhs.shape[-1], math.prod(columns)),
-    )
-    return product.reshape((*shared, *rows, *columns)).astype(dtypes.accumulator(lhs.dtype))
+    left = _widened(lhs).reshape(*shared, math.prod(rows), lhs.shape[-1])
+    right = rhs.reshape(*shared, lhs.shape[-1], math.prod(columns))
+    product = np.empty((*left.shape[:-1], right.shape[-1]), dtypes.accumulator(lhs.dtype))
+    for start in range(0, right.shape[-1], _COLUMNS_AT_ONCE):
+        block = np.s_[..., start : start + _COLUMNS_AT_ONCE]
+        product[block] = np.matmul(left, _widened(right[block]))
+    return product.reshape((*shared, *rows, *columns))
 
 
 def _dot_index(element: Element, lhs: Operand, rhs: Operand, batch: int) -> Expr:

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from staged.copying import copy_into
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import TensorType
 from staged.linking.packing import Block
@@ -48,7 +49,7 @@ class HostMemory:
         return block.views(aligned_bytes(block.nbytes))
 
     def write(self, buffer: NDArray, array: NDArray) -> None:
-        buffer[...] = array
+        copy_into(buffer, array)
 
     def download(self, buffer: NDArray, type: TensorType) -> NDArray:
         return buffer.copy()

@@ -79,6 +79,33 @@ def test_a_cast_there_and_back_is_kept(target, dtype):
     )
 
 
+def check_conversion_then_constant(target, source, dtype):
+    """Drivers have rules that move an op to before a conversion, or simplify it for a constant."""
+    ops = [snp.less, snp.greater, snp.less_equal, snp.equal, snp.maximum, snp.minimum]
+    if dtypes.is_integer(dtype):
+        ops += [snp.multiply, snp.floor_divide, snp.remainder, snp.right_shift, snp.bitwise_and]
+    values = edge_values(dtype)
+    constants = values[:: len(values) // 7 + 1]
+    rows = np.tile(edge_values(source), (len(constants), 1))  # A shared conversion would be stored.
+
+    def results(rows, op):
+        return snp.stack([op(row.astype(dtype), c) for row, c in zip(rows, constants, strict=True)])
+
+    for op in ops:
+        check(lambda rows, op=op: results(rows, op), rows, target=target)
+
+
+def test_a_widened_integer_meets_a_constant_on_vulkan():
+    check_conversion_then_constant("vulkan", dtypes.INT32, dtypes.INT64)
+
+
+@pytest.mark.long
+@each_dtype
+def test_every_conversion_meets_a_constant_on_vulkan(dtype):
+    for source in ALL_DTYPES:
+        check_conversion_then_constant("vulkan", source, dtype)
+
+
 @on_each_target
 @each_dtype
 def test_literals_of_every_dtype_go_through_the_emitter(target, dtype):

@@ -257,7 +257,14 @@ class ShaderWriter:
         result = self._op(name, type, value)
         if name not in ("SConvert", "UConvert"):  # Or a driver may delete a round trip.
             self.module.decorate(result, "NoContraction")
+        elif name == "SConvert" and dtype.itemsize == 8:
+            # Mesa 22.3 compares it with a constant wrongly if it can see that it was narrower.
+            zero = self._convert(self._unknown_zero, UINT32, dtype, 1)
+            return self._op("BitwiseXor", type, result, self._in_each_lane(zero, type, lanes))
         return result
+
+    def _in_each_lane(self, scalar: Id, type: Id, lanes: int) -> Id:
+        return self._op("CompositeConstruct", type, *[scalar] * lanes) if lanes > 1 else scalar
 
     def _hiding_zero(self, value: Value) -> Id:
         """Drivers fold `NaN * 0` to 0 whatever they are told, unless they cannot see the 0."""
@@ -275,8 +282,4 @@ class ShaderWriter:
         zero = self._op("Bitcast", self.module.type(FLOAT32), word)
         if value.dtype == FLOAT64:
             zero = self._convert(zero, FLOAT32, FLOAT64, 1)
-        return (
-            self._op("CompositeConstruct", self._type(value), *[zero] * value.lanes)
-            if value.lanes > 1
-            else zero
-        )
+        return self._in_each_lane(zero, self._type(value), value.lanes)

@@ -1,9 +1,6 @@
-"""Embeds batches of token ids on a Dask cluster: python batch_inference.py [SCHEDULER_ADDRESS]
+"""Embeds batches of token ids on a Dask cluster. It needs `pip install distributed`."""
 
-Without an address, it starts two local workers. It needs `pip install distributed`.
-"""
-
-import sys
+import argparse
 
 import numpy as np
 from distributed import Client
@@ -28,8 +25,11 @@ def mean_pooled(function, weights, ids):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scheduler", nargs="?", help="its address; two local workers by default")
+    address = parser.parse_args().scheduler
     local = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
-    with Client(sys.argv[1]) if sys.argv[1:] else Client(**local) as client:
+    with Client(address) if address else Client(**local) as client:
         batches = np.random.default_rng(0).integers(1000, 9000, (12, *SHAPE), np.int32)
         embeddings, function = embed(client, staged.models.load("minilm"), batches)
         print(f"{len(embeddings)} embeddings of {embeddings.shape[1]} numbers")

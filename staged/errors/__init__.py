@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from staged.source import SourceLine, user_line
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from staged.errors.source import SourceLine, user_line
 
 __all__ = [
     "ArgumentError",
@@ -24,17 +27,29 @@ __all__ = [
 ]
 
 
+@dataclass
+class Details:
+    """What an error says after its cause. Code that an error passes through may add to it."""
+
+    source: SourceLine | None
+    hints: list[str]
+
+
 class StagedError(Exception):
     """The base of every error that staged raises."""
 
     def __init__(self, cause: str, hint: str = "", source: SourceLine | None = None) -> None:
         super().__init__(cause)
-        self._source = source or user_line()
-        self._hints = [hint] if hint else []
+        self._details = Details(source or user_line(), [hint] if hint else [])
 
     def __str__(self) -> str:
-        place = [f"at {self._source.with_text()}"] if self._source else []
-        return "\n  ".join([self.args[0], *place, *self._hints])
+        place = [f"at {source.with_text()}"] if (source := self._details.source) else []
+        return "\n  ".join([self.args[0], *place, *self._details.hints])
+
+
+def details(error: StagedError) -> Details:
+    """A function and not an attribute, so that it stays out of the public interface."""
+    return error._details
 
 
 class ShapeError(StagedError, ValueError, IndexError):
@@ -100,3 +115,12 @@ class InternalError(StagedError, AssertionError):
         self, cause: str, hint: str = "This is a bug in staged. Please report it."
     ) -> None:
         super().__init__(cause, hint)
+
+
+def check_choice(
+    what: str, value: object, choices: Collection[str], error: type[StagedError] = ArgumentError
+) -> None:
+    """Raises `error`, and lists the choices, unless `value` is one of them."""
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise error(f"unknown {what} {value!r}", f"The choices are {listed}.")

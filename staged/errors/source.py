@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import linecache
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 # The bundled networks are written on the public interface, so their lines count as a user's.
 _NETWORKS = frozenset(
-    f"staged.models.{name}" for name in ("bert", "detr", "gpt2", "resnet", "ssd", "t5")
+    f"staged.models.{name}" for name in ("bert", "detr", "gpt2", "llama", "resnet", "ssd", "t5")
 )
 _LIBRARY_PACKAGES = frozenset({"staged", "numpy", "optree", "contextlib", "functools", "runpy"})
 
 
 class SourceLine(NamedTuple):
+    """A place in the user's program: a line of Python, or a node of an ONNX file."""
+
     file: str
     line: int
     #: In a file that has no lines, the name of a node and what it does.
@@ -37,6 +39,8 @@ class SourceLine(NamedTuple):
 
 
 class _Attribution(threading.local):
+    """The place that this thread reports in place of the stack's, if there is one."""
+
     source: SourceLine | None = None
 
 
@@ -54,8 +58,7 @@ def attributed_to(source: SourceLine | None) -> Iterator[None]:
 
 
 def _user_frame() -> tuple[FrameType | None, int]:
-    frame: FrameType | None = sys._getframe(2)
-    depth = 1
+    frame, depth = inspect.currentframe(), -1  # Its caller's caller has the depth 1.
     while frame is not None:
         spec = frame.f_globals.get("__spec__")
         module = str(getattr(spec, "name", None) or frame.f_globals.get("__name__"))

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from staged.errors import DTypeError
-from staged.locks import delays_fork
+from staged.support.locks import delays_fork
 
 DType: TypeAlias = np.dtype[Any]
 NDArray: TypeAlias = np.ndarray[Any, Any]
@@ -61,7 +61,7 @@ def bfloat16() -> DType:
 
 
 def is_canonical(dtype: DType) -> bool:
-    """False for bfloat16 until that has been made."""
+    """Whether `dtype` is supported as it is. For bfloat16, false until `bfloat16()` has run."""
     return dtype in _CANONICAL
 
 
@@ -112,7 +112,7 @@ def accumulator(dtype: DType) -> DType:
 
 
 def extremes(dtype: DType) -> tuple[Any, Any]:
-    """The values that no other value of `dtype` is below, and above."""
+    """The least and the greatest value of `dtype`, which for floats are the infinities."""
     if is_integer(dtype):
         return np.iinfo(dtype).min, np.iinfo(dtype).max
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)

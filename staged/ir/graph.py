@@ -1,52 +1,19 @@
-"""Graphs in immutable SSA form."""
+"""Graphs in immutable SSA form, and how they print."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from staged.ir import dtypes
-from staged.ir.dtypes import DType, Shape
+from staged.errors.source import SourceLine
+from staged.ir.primitive import Primitive
 from staged.ir.scope import OUTERMOST, Scope
-from staged.source import SourceLine
-
-if TYPE_CHECKING:
-    from staged.ir.primitive import Primitive
+from staged.ir.tensor_type import TensorType
 
 
-@dataclass(frozen=True)
-class TensorType:
-    shape: Shape
-    dtype: DType
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{dtypes.name(self.dtype)}[{','.join(map(str, self.shape))}]"
-
-
-def broadcast_shapes(*shapes: Shape) -> Shape | None:
-    """NumPy's rule, without its limits on rank and size. None where the shapes do not fit."""
-    result = []
-    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        others = set(sizes) - {1}
-        if len(others) > 1:
-            return None
-        result.append(others.pop() if others else 1)
-    return tuple(reversed(result))
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Var:
     """A value, known by its identity. Only a graph's inputs have names."""
 
@@ -54,8 +21,10 @@ class Var:
     name: str = ""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Node:
+    """One use of a primitive: its operands, params and results, and where the user wrote it."""
+
     primitive: Primitive
     inputs: tuple[Var, ...]
     params: Mapping[str, Any]
@@ -82,8 +51,15 @@ class Node:
         return only
 
     @property
+    def sizes(self) -> tuple[Any, ...]:
+        """Whatever in it may hold a size, in nested tuples."""
+        return *(var.type for var in (*self.inputs, *self.outputs)), *self.params.values()
+
+    @property
     def subgraphs(self) -> dict[str, Graph]:
-        return {name: value for name, value in self.params.items() if isinstance(value, Graph)}
+        if not self.params:
+            return {}
+        return {name: value for name, value in self.params.items() if type(value) is Graph}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -105,7 +81,55 @@ class Graph:
                 needed.update(node.inputs)
         return Graph(tuple(inputs), tuple(reversed(kept)), outputs)
 
-    def __repr__(self) -> str:
-        from staged.ir.printing import format_graph  # The printer imports this module.
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        return *(var.type for var in self.inputs), *self.nodes
 
-        return format_graph(self)
+    def with_sizes(self, replace: Callable[[Any], Any]) -> Graph:
+        """The same graph, with `replace` applied to every type and param."""
+        new = {var: Var(replace(var.type), var.name) for var in self.inputs}
+        nodes = []
+        for node in self.nodes:
+            new.update((var, Var(replace(var.type))) for var in node.outputs)
+            inputs, outputs = (tuple(new[v] for v in its) for its in (node.inputs, node.outputs))
+            params = MappingProxyType({name: replace(x) for name, x in node.params.items()})
+            nodes.append(Node(node.primitive, inputs, params, outputs, node.source, node.scope))
+        inputs, outputs = (tuple(new[v] for v in its) for its in (self.inputs, self.outputs))
+        return Graph(inputs, tuple(nodes), outputs)
+
+    def __repr__(self) -> str:
+        return "\n".join(_lines(self, "graph"))
+
+
+def name_values(graph: Graph) -> dict[Var, str]:
+    """Arguments keep the user's names. Everything else is numbered."""
+    names: dict[Var, str] = {}
+    taken: set[str] = set()
+    for position, var in enumerate(graph.inputs):
+        names[var] = var.name if var.name and var.name not in taken else f"${position}"
+        taken.add(names[var])
+    results = (var for node in graph.nodes for var in node.outputs)
+    names.update((var, f"%{position}") for position, var in enumerate(results))
+    return names
+
+
+def _lines(graph: Graph, title: str) -> Iterator[str]:
+    names = name_values(graph)
+
+    def declare(variables: tuple[Var, ...]) -> list[str]:
+        return [f"{names[var]}: {var.type}" for var in variables]
+
+    inputs = declare(graph.inputs)
+    if len(inputs) <= 4:
+        yield f"{title}({', '.join(inputs)}):"
+    else:
+        yield from [f"{title}(", *(f"    {line}," for line in inputs), "):"]
+    for node in graph.nodes:
+        operands = [names[var] for var in node.inputs]
+        operands += [f"{k}={v}" for k, v in node.params.items() if not isinstance(v, Graph)]
+        line = f"  {', '.join(declare(node.outputs))} = {node.primitive}({', '.join(operands)})"
+        remark = f"{node.source or ''} {node.scope}".strip()
+        yield f"{line}  # {remark}" if remark else line
+        for name, subgraph in node.subgraphs.items():
+            yield from (f"    {nested}" for nested in _lines(subgraph, name))
+    yield f"  return {', '.join(names[var] for var in graph.outputs)}"

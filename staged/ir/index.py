@@ -1,20 +1,34 @@
 """A small algebra of bounded integers, for array coordinates and addresses.
 
 An `Index` is a constant plus multiples of atoms. Every atom knows its range, so that the
-divisions and clamps that views introduce disappear wherever the ranges allow.
+divisions and clamps that views introduce disappear wherever the ranges allow. Constants, factors
+and ranges may be sizes that vary.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from staged.ir.sizes import (
+    common_factor,
+    is_below,
+    is_within,
+    key_of,
+    least,
+    maximum,
+    minimum,
+    most,
+    moves,
+    varies,
+)
+
 
 class _Term:
-    """Compared by a canonical spelling, which also orders terms the same way in every run."""
+    """An index or an atom. Its canonical spelling, `key`, compares and orders it in every run."""
 
     __slots__ = ("axes", "high", "key", "low")
     key: str
@@ -36,12 +50,16 @@ class Axis(_Term):
 
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
-        self.key, self.low, self.high = f"{name}<{size}", 0, size - 1
+        self.key, self.low, self.high = f"{name}<{key_of(size)}", 0, size - 1
         self.axes = frozenset({self})
 
     @property
     def index(self) -> Index:
-        return _single(self) if self.size > 1 else ZERO
+        return _single(self) if self.moves else ZERO
+
+    @property
+    def moves(self) -> bool:
+        return moves(self.size)
 
     def __repr__(self) -> str:
         return self.name
@@ -54,14 +72,14 @@ class Quotient(_Term):
 
     def __init__(self, inner: Index, divisor: int) -> None:
         self.inner, self.divisor, self.axes = inner, divisor, inner.axes
-        self.key = f"({inner.key})/{divisor}"
+        self.key = f"({inner.key})/{key_of(divisor)}"
         self.low, self.high = inner.low // divisor, inner.high // divisor
 
     def applied_to(self, inner: Index) -> Index:
         return inner // self.divisor
 
     def __repr__(self) -> str:
-        return f"({self.inner.grouped()}//{self.divisor})"
+        return f"({self.inner.grouped()}//{_grouped(self.divisor)})"
 
 
 class Remainder(_Term):
@@ -71,13 +89,13 @@ class Remainder(_Term):
 
     def __init__(self, inner: Index, divisor: int) -> None:
         self.inner, self.divisor, self.axes = inner, divisor, inner.axes
-        self.key, self.low, self.high = f"({inner.key})%{divisor}", 0, divisor - 1
+        self.key, self.low, self.high = f"({inner.key})%{key_of(divisor)}", 0, divisor - 1
 
     def applied_to(self, inner: Index) -> Index:
         return inner % self.divisor
 
     def __repr__(self) -> str:
-        return f"({self.inner.grouped()}%{self.divisor})"
+        return f"({self.inner.grouped()}%{_grouped(self.divisor)})"
 
 
 class Clamp(_Term):
@@ -87,7 +105,7 @@ class Clamp(_Term):
 
     def __init__(self, inner: Index, low: int, high: int) -> None:
         self.inner, self.axes, self.low, self.high = inner, inner.axes, low, high
-        self.key = f"({inner.key})[{low},{high}]"
+        self.key = f"({inner.key})[{key_of(low)},{key_of(high)}]"
 
     def applied_to(self, inner: Index) -> Index:
         return inner.clamp(self.low, self.high)
@@ -100,6 +118,8 @@ Atom: TypeAlias = Axis | Quotient | Remainder | Clamp
 
 
 class Index(_Term):
+    """A constant plus integer multiples of atoms, whose value lies from `low` to `high`."""
+
     __slots__ = ("constant", "terms")
 
     def __init__(self, terms: Iterable[tuple[Atom, int]] = (), constant: int = 0) -> None:
@@ -107,13 +127,17 @@ class Index(_Term):
         self.constant = self.low = self.high = constant
         self.axes = frozenset()
         for atom, factor in self.terms:
-            self.low += factor * (atom.low if factor > 0 else atom.high)
-            self.high += factor * (atom.high if factor > 0 else atom.low)
+            low, high = factor * atom.low, factor * atom.high
+            if least(factor) < 0:
+                is_negative = most(factor) <= 0
+                low, high = (high, low) if is_negative else (minimum(low, high), maximum(low, high))
+            self.low, self.high = self.low + low, self.high + high
             self.axes |= atom.axes
-        self.key = "".join([f"{factor}*{atom.key}+" for atom, factor in self.terms]) + str(constant)
+        parts = [f"{key_of(factor)}*{atom.key}" for atom, factor in self.terms]
+        self.key = "+".join([*parts, key_of(constant)])
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.constant + other) if other else self
         return weighted_sum([(self, 1), (other, 1)])
 
@@ -132,7 +156,7 @@ class Index(_Term):
 
     def __floordiv__(self, divisor: int) -> Index:
         whole, rest = self._separate(divisor)
-        if rest.high < divisor:
+        if is_below(rest.high, divisor):
             return whole
         if coarser := rest._coarsen(divisor):
             step, steps, _ = coarser
@@ -147,7 +171,7 @@ class Index(_Term):
 
     def __mod__(self, divisor: int) -> Index:
         _, rest = self._separate(divisor)
-        if rest.high < divisor:
+        if is_below(rest.high, divisor):
             return rest
         if coarser := rest._coarsen(divisor):
             step, steps, within = coarser
@@ -158,10 +182,23 @@ class Index(_Term):
         return _single(Remainder(rest, divisor))
 
     def clamp(self, low: int, high: int) -> Index:
-        if low <= self.low and self.high <= high:
+        if is_within(low, self.low) and is_within(self.high, high):
             return self
-        low, high = (min(max(end, low), high) for end in (self.low, self.high))
+        if is_within(self.high, low) or is_within(high, self.low):
+            return Index((), low if is_within(self.high, low) else high)
+        if is_within(low, self.low) and is_within(self.low, high):
+            low = self.low
+        if is_within(self.high, high) and is_within(low, self.high):
+            high = self.high
         return Index((), low) if low == high else _single(Clamp(self, low, high))
+
+    def is_inside(self, size: int) -> bool:
+        """Whether it is always from 0 to `size - 1`."""
+        return least(self.low) >= 0 and is_below(self.high, size)
+
+    def is_outside(self, size: int) -> bool:
+        """Whether it is never from 0 to `size - 1`."""
+        return most(self.high) < 0 or is_within(size, self.low)
 
     def stride(self, axis: Axis) -> int | None:
         """The change for one step along `axis`, or None where that is not constant."""
@@ -194,8 +231,29 @@ class Index(_Term):
                 parts.append((atom.applied_to(atom.inner.substitute(values)), factor))
         return weighted_sum(parts, self.constant)
 
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """All the numbers in it, in nested tuples."""
+        inner = [
+            (a.high, getattr(a, "divisor", a.low), getattr(a, "inner", 0)) for a, _ in self.terms
+        ]
+        return self.constant, *(factor for _, factor in self.terms), *inner
+
+    def with_sizes(self, replace: Callable[[int], int]) -> Index:
+        parts = []
+        for atom, factor in self.terms:
+            if isinstance(atom, Axis):
+                part = Axis(atom.name, replace(atom.size)).index
+            elif isinstance(atom, Clamp):
+                part = atom.inner.with_sizes(replace).clamp(replace(atom.low), replace(atom.high))
+            else:
+                inner, divisor = atom.inner.with_sizes(replace), maximum(replace(atom.divisor), 1)
+                part = inner // divisor if isinstance(atom, Quotient) else inner % divisor
+            parts.append((part, replace(factor)))
+        return weighted_sum(parts, replace(self.constant))
+
     def evaluate(self, positions: Mapping[Axis, Any]) -> Any:
-        """Its value where the axes have these, which may be arrays."""
+        """The index's value where its axes are at `positions`, which may be arrays."""
         total = self.constant
         for atom, factor in self.terms:
             if isinstance(atom, Axis):
@@ -216,10 +274,11 @@ class Index(_Term):
 
     def _coarsen(self, divisor: int) -> tuple[int, Index, Index] | None:
         """Splits into `steps * step + within`, for a factor of `divisor` that `within` is below."""
-        for step in sorted({math.gcd(factor, divisor) for _, factor in self.terms}, reverse=True):
-            if step > 1:
+        shared = dict.fromkeys(common_factor(factor, divisor) for _, factor in self.terms)
+        for step in sorted(shared, key=most, reverse=True):
+            if moves(step) and step != divisor:
                 steps, within = self._separate(step)
-                if within.high < step:
+                if is_below(within.high, step):
                     return step, steps, within
         return None
 
@@ -228,8 +287,10 @@ class Index(_Term):
         return repr(self) if alone else f"({self})"
 
     def __repr__(self) -> str:
-        ordered = sorted(self.terms, key=lambda term: -abs(term[1]))
-        parts = [repr(atom) if factor == 1 else f"{factor}*{atom}" for atom, factor in ordered]
+        ordered = sorted(self.terms, key=lambda term: -most(abs(term[1])))
+        parts = [
+            repr(atom) if factor == 1 else f"{_grouped(factor)}*{atom}" for atom, factor in ordered
+        ]
         if self.constant or not parts:
             parts.append(str(self.constant))
         return " + ".join(parts).replace("+ -", "- ")
@@ -237,6 +298,10 @@ class Index(_Term):
 
 ZERO = Index()
 Coords: TypeAlias = tuple[Index, ...]
+
+
+def _grouped(size: int) -> str:
+    return f"({size})" if varies(size) and not str(size).isidentifier() else str(size)
 
 
 def _single(atom: Atom) -> Index:
@@ -290,7 +355,3 @@ def axes_of(coords: Iterable[Index]) -> frozenset[Axis]:
 
 def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
-
-
-def ceil_div(total: int, step: int) -> int:
-    return -(-total // step)

@@ -3,22 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import Graph, Node
+from staged.ir.graph import Graph, Node, Var
+from staged.support.deferred import DeferredArray, fetched
+
+#: The value of a graph's input.
+Argument = NDArray | DeferredArray
 
 
 def interpret(
     graph: Graph,
-    arguments: Sequence[NDArray],
+    arguments: Sequence[Argument],
     inspect: Callable[[Node, list[NDArray]], None] | None = None,
 ) -> list[NDArray]:
-    """`inspect` is shown the results of each node, but not of those in nested graphs."""
-    values = dict(zip(graph.inputs, arguments, strict=True))
+    """The graph's results. `inspect` is shown each node's, but not those within nested graphs.
+
+    A deferred argument is in memory only from the first node that reads it to the last.
+    """
+    values: dict[Var, Any] = dict(zip(graph.inputs, arguments, strict=True))
     last_use = {var: node for node in graph.nodes for var in (*node.inputs, *node.outputs)}
     for var in graph.outputs:
         last_use.pop(var, None)
     for node in graph.nodes:
+        for var in node.inputs:
+            values[var] = fetched(values[var])
         results = node.primitive.run([values[var] for var in node.inputs], node.params)
         if inspect is not None:
             inspect(node, results)
@@ -26,4 +36,4 @@ def interpret(
         for var in (*node.inputs, *node.outputs):
             if last_use.get(var) is node:
                 values.pop(var, None)
-    return [values[var] for var in graph.outputs]
+    return [fetched(values[var]) for var in graph.outputs]

@@ -8,8 +8,9 @@ import numpy as np
 
 from staged.ir import scalar
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import Node, TensorType
+from staged.ir.graph import Node
 from staged.ir.primitive import Kind, Primitive
+from staged.ir.tensor_type import TensorType
 
 #: The most elements that a literal may have. Larger constants are handled as frozen weights.
 LARGEST_LITERAL = 1024

@@ -12,13 +12,14 @@ import numpy as np
 
 from staged.errors import InternalError, ShapeError
 from staged.ir.dtypes import NDArray, Shape
-from staged.ir.graph import TensorType
 from staged.ir.index import Axis, Coords
 from staged.ir.scalar import Expr
+from staged.ir.sizes import most
+from staged.ir.tensor_type import TensorType
 
 _MOST_AXES = 64  # NumPy's limit.
 _MOST_ELEMENTS = 2**56  # So that every byte offset fits in 64 bits.
-#: By name, which is how a stored graph refers to them.
+#: Every primitive, by the name that a stored graph refers to it by.
 PRIMITIVES: dict[str, Primitive] = {}
 
 
@@ -30,6 +31,7 @@ class Kind(enum.Enum):
     VIEW = "picks elements of its operands without arithmetic"
     REDUCTION = "combines elements along axes"
     SORT = "orders the elements along the last axis"
+    MIXING = "combines the elements within each block of the last axis"
     CONTRACTION = "sums products of two operands"
     UPDATE = "changes some elements of its first operand"
     CALL = "runs nested graphs"
@@ -69,13 +71,15 @@ class Operand:
 
 
 def no_meaning(*args: Any, **params: Any) -> NoReturn:
-    """The `evaluate` of what only lowering introduces, and never interprets."""
+    """The `evaluate` rule of primitives that only lowering introduces, which are never run."""
     raise InternalError("a primitive that has no meaning of its own was interpreted")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
-    """Every rule takes the node's params as keywords, after the arguments shown here.
+    """One operation of the graph IR, with all of its rules.
+
+    Every rule takes the node's params as keywords, after the arguments shown here.
 
     Params are hashable and known while tracing. A param that is a `Graph` is a nested graph,
     which the printer, the verifier and the passes enter by themselves. Whatever is known only
@@ -103,7 +107,8 @@ class Primitive:
     #: For a contraction: (*operand types) -> its result's shape as (size, role) factors.
     factors: Callable[..., Sequence[tuple[int, Role]]] | None = None
     #: (xp, position, tangent, result, *operands) -> what the tangent of the operand at `position`
-    #: adds to the result's. `xp` is `staged.numpy`. None where the derivative is zero.
+    #: adds to the result's. `xp` is `staged.numpy`. None where the derivative is zero, and for
+    #: an update, whose one rule takes all the tangents.
     derivative: Callable[..., Any] | None = None
     #: (xp, position, cotangent, result, *operands) -> the cotangent of the operand at `position`.
     pullback: Callable[..., Any] | None = None
@@ -123,7 +128,8 @@ class Primitive:
         inferred = self.infer(*types, **params)
         results = tuple(inferred) if self.several_results else (inferred,)
         for type in results:
-            if len(type.shape) > _MOST_AXES or math.prod(filter(None, type.shape)) > _MOST_ELEMENTS:
+            largest = math.prod(filter(None, map(most, type.shape)))
+            if len(type.shape) > _MOST_AXES or largest > _MOST_ELEMENTS:
                 raise ShapeError(
                     f"{self.name} would give {type}, which is too large",
                     f"An array has at most {_MOST_AXES} axes and 2^56 elements.",

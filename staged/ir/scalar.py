@@ -13,7 +13,7 @@ import numpy as np
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
 from staged.ir.index import Axis, Index
-from staged.locks import freed_by_fork
+from staged.support.locks import freed_by_fork
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +29,9 @@ class Expr:
         reduce     `args[0]` over all of `bound`, combined by the elementwise op `detail`
         order      the place along `bound[0]` of the `index`-th least of `args[0]`, or with `detail`
                    of the `index`-th greatest
+        hadamard   `args[0]`, transformed in blocks of `detail` along the kernel's last axis
+        dot        the sum of products of the small integers in two words, as `detail` describes
+        bitcast    the bits of `args[0]`
         lookup     `args[1]`, with `bound[0]` set to the run-time value `args[0]`, clamped
         watch      `args[0]`, checked against the range of the dtype of `args[1]`. Its row's peak
                    is element `index` of the buffer numbered `detail`
@@ -88,16 +91,16 @@ def convert(expr: Expr, dtype: DType) -> Expr:
 
 def select_within(index: Index, size: int, inside: Expr, outside: Expr) -> Expr:
     """`inside` where `0 <= index < size`, else `outside`."""
-    if index.low >= 0 and index.high < size:
+    if index.is_inside(size):
         return inside
-    if index.high < 0 or index.low >= size:
+    if index.is_outside(size):
         return outside
     within = make("within", dtypes.BOOL, index=index, detail=size)
     return make("select", inside.dtype, within, inside, outside)
 
 
 def reduce(combiner: str, axes: Sequence[Axis], body: Expr) -> Expr:
-    bound = tuple(axis for axis in axes if axis.size > 1)
+    bound = tuple(axis for axis in axes if axis.moves)
     return make("reduce", body.dtype, body, bound=bound, detail=combiner) if bound else body
 
 

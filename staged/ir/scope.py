@@ -9,11 +9,26 @@ from staged.ir.dtypes import DType
 
 
 class Decision(NamedTuple):
-    """The dtype that a node's operands are to have."""
+    """The precision rule's choice for a node: the dtype that its operands are to have, and why."""
 
     dtype: DType
     reason: str
     site: str = ""
+    #: Whether each row of its operands is scaled into range by a power of two, at every call.
+    scales: bool = False
+    #: For a product that was written in 16 bits, whether the guard checks its result's rounding.
+    watches_result: bool = False
+    #: If not 0, the operand at the position `weights` is rounded to integers of this many bits.
+    #: `dtype` then serves only if that operand turns out not to be frozen.
+    bits: int = 0
+    weights: int = 1
+    #: Whether those weights are a table's too, and so must be stored as a table is.
+    shares_table: bool = False
+
+    @property
+    def rung(self) -> str:
+        """Its place on the ladder, by the name that a policy gives that."""
+        return f"int{self.bits}" if self.bits else dtypes.name(self.dtype)
 
     @property
     def narrows(self) -> bool:
@@ -24,20 +39,23 @@ FULL_PRECISION = Decision(dtypes.FLOAT32, "full_precision")
 
 
 class Scope(NamedTuple):
-    """Relative to the node's own graph: that of a nested graph starts from nothing."""
+    """The `named_scope`s around a node, and its precision if that has been decided.
+
+    It is relative to the node's own graph: the scopes in a nested graph start from nothing.
+    """
 
     names: tuple[str, ...] = ()
     decision: Decision | None = None
 
     def around(self, inner: Scope) -> Scope:
-        """The inner decision stands, except that nothing is narrowed within `full_precision`."""
+        """`inner` nested in this scope. Its decision wins, unless this one is `full_precision`."""
         if self is OUTERMOST:
             return inner
         decision = self.decision if self.decision == FULL_PRECISION else inner.decision
         return Scope(self.names + inner.names, decision or self.decision)
 
     def for_derivatives(self) -> Scope:
-        """Tangents and cotangents have scales of their own, so a narrowing is not inherited."""
+        """This scope without a narrowing, since derivatives have magnitudes of their own."""
         return Scope(self.names) if self.decision and self.decision.narrows else self
 
     def __str__(self) -> str:

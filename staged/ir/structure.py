@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from staged.ir.graph import Graph, Node, TensorType, Var
+from staged.ir.graph import Graph, Node, Var
+from staged.ir.tensor_type import TensorType
 
 
 @dataclass(frozen=True)
 class Structure:
-    """Equal for graphs that differ only in names and source lines. Values are numbered."""
+    """A graph with numbered values. Graphs that differ only in names and lines have equal ones."""
 
     inputs: tuple[TensorType, ...]
-    #: Each is a primitive, a scope, its operands, and its params as pairs.
+    #: Each node as (primitive, scope, its operands' numbers, *its params as (name, value) pairs).
     nodes: tuple[tuple[Any, ...], ...]
     outputs: tuple[int, ...]
 
@@ -34,7 +35,7 @@ class Structure:
         return Structure(inputs, tuple(nodes), tuple(numbers[var] for var in graph.outputs))
 
     def graph(self) -> Graph:
-        """One that computes the same, and has no scopes."""
+        """A graph with this structure, but without the scopes."""
         values, nodes = list(map(Var, self.inputs)), []
         for primitive, _, operands, *pairs in self.nodes:
             params = {name: x.graph() if isinstance(x, Structure) else x for name, x in pairs}

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
-from staged.errors import SizeError, StagedError, TracerError
-from staged.host import check_memory
+from staged.errors import SizeError, StagedError, TracerError, details
+from staged.errors.source import SourceLine, attributed_to, user_line
 from staged.ir.dtypes import DType, NDArray, Shape
-from staged.ir.graph import Graph, Node, TensorType, Var
+from staged.ir.graph import Graph, Node, Var
 from staged.ir.literal import LARGEST_LITERAL, Literal, literal
 from staged.ir.primitive import Primitive
 from staged.ir.scope import OUTERMOST, Scope
-from staged.source import SourceLine, attributed_to, user_line
+from staged.ir.tensor_type import TensorType
+from staged.support.deferred import DeferredArray
+from staged.support.host import check_memory
+from staged.support.spilling import Spilled
 
 #: A `Tracer` inside a trace, a NumPy array outside one.
 Array: TypeAlias = Any
-#: Passes enter nested graphs by recursion, which Python limits.
+#: How deep graphs may nest. Passes enter them by recursion, which Python limits.
 DEEPEST_NESTING = 40
 
 
 class Tracer:
-    """Stands for an array while a function is traced. `staged.numpy` adds its operators.
+    """Stands for an array while a function is traced: it has a shape and a dtype, but no values.
 
-    A weak tracer came from Python numbers, and takes on the dtype of the arrays that it meets.
-    For one that is an argument, `in_dtype` has the caller pass the number in another dtype,
+    It cannot be changed in place. `staged.numpy` adds its operators, its indexing, and the methods
+    that are that module's functions.
+
+    `weak_type` is true if it came from Python numbers, and so takes on the dtype of the arrays that
+    it meets. If such a number is an argument, `in_dtype` has the caller pass it in that dtype too,
     which avoids rounding it twice.
     """
 
@@ -47,46 +54,69 @@ class Tracer:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis: a Python integer, or under `shapes` a size that varies."""
         return self._var.type.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements, as a NumPy dtype."""
         return self._var.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._var.type.size
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
+
+    @property
+    def device(self) -> None:
+        """None, for the array API's sake: the compiled function's target decides the device."""
+
+    def to_device(self, device: Any, *, stream: Any = None) -> Tracer:
+        """The array itself, for the array API's sake. The arguments are ignored."""
+        return self
+
+    def item(self) -> NoReturn:
+        """Raises `TracerError`, since a traced array has no value yet."""
+        refuse_concrete(self, "item()", "Return the value from the function.")
 
     def __repr__(self) -> str:
         return f"Traced<{self._var.type}>"
 
-    def _refuse(self, use: str, hint: str) -> NoReturn:
-        raise TracerError(f"{use} needs the value of {self}, which is unknown while tracing", hint)
-
     def __bool__(self) -> bool:
-        self._refuse(
+        refuse_concrete(
+            self,
             "a Python condition",
             "Write snp.where, staged.cond or staged.while_loop, or use static_argnums.",
         )
 
     def __float__(self) -> float:
-        self._refuse("float()", "Write x.astype(snp.float32), or return the value.")
+        refuse_concrete(self, "float()", "Write x.astype(snp.float32), or return the value.")
 
     def __int__(self) -> int:
-        self._refuse("int()", "Write x.astype(snp.int32), or name the argument in static_argnums.")
+        refuse_concrete(
+            self, "int()", "Write x.astype(snp.int32), or name the argument in static_argnums."
+        )
 
     def __index__(self) -> int:
-        self._refuse(
+        refuse_concrete(
+            self,
             "a size, an axis or a Python index",
             "Name the argument in static_argnums, or use snp.take or snp.dynamic_slice.",
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NDArray:
-        self._refuse(
+        refuse_concrete(
+            self,
             "conversion to a NumPy array",
             "Use staged.numpy in place of numpy. To index a NumPy array, write "
             "snp.asarray(array)[index].",
@@ -97,7 +127,19 @@ class Tracer:
         def __getattr__(self, name: str) -> Any: ...
 
 
+def origin(value: Tracer) -> tuple[Trace, Var]:
+    """The trace that a tracer belongs to, and the value that it stands for there."""
+    return value._trace, value._var
+
+
+def is_plain_tracer(value: Any) -> bool:
+    """Whether it is a tracer that its type and its weakness describe in full."""
+    return type(value) is Tracer and value._in_dtype is None
+
+
 class _Current(threading.local):
+    """The trace that is running on this thread, if any."""
+
     trace: Trace | None = None
 
 
@@ -123,13 +165,15 @@ class Trace:
             )
         self.inputs: list[Var] = []
         self.captured: dict[Var, Array] = {}
-        #: For a call's own inputs: gives the value, and makes it a part of the signature.
+        #: For each argument of the call, a function that reads its value and so makes it static.
         self.readers: dict[Var, Callable[[], NDArray]] = {}
-        self._nodes: list[Node] = []
-        #: The last is in force.
+        self.nodes: list[Node] = []
+        #: A stack of scopes. New nodes get the last.
         self._scopes = [OUTERMOST]
         self._outer_vars: dict[Var, Var] = {}
         self._seen_arrays: dict[int, Var] = {}
+        #: The body of each composite so far, and which of its arguments are that body's inputs.
+        self.composites: dict[Hashable, tuple[Graph, list[int]]] = {}
         #: Runs the graph, if this trace is a transform's outside any compiled function.
         self.runner: Callable[[Graph, list[NDArray]], list[NDArray]] | None = None
 
@@ -156,7 +200,7 @@ class Trace:
         return self._outer_vars[value._var]
 
     def _capture_array(self, array: NDArray) -> Var:
-        # The address only suggests a match: the function may have changed the array since.
+        # An equal id only suggests a match: the function may have changed the array since.
         var = self._seen_arrays.get(id(array))
         if var is None or not _same_contents(self.captured[var], array):
             var = self._seen_arrays[id(array)] = Var(type_of(array))
@@ -172,21 +216,25 @@ class Trace:
         except StagedError as error:
             name_arguments(error, operands)
             raise
-        self._nodes.append(node)
+        self.nodes.append(node)
         return [Tracer(self, var, node.source) for var in node.outputs]
 
     def finish(self, results: Sequence[Array]) -> Graph:
         outputs = [self.var_of(result) for result in results]
-        return Graph.pruned([*self.inputs, *self.captured], self._nodes, outputs)
+        return Graph.pruned([*self.inputs, *self.captured], self.nodes, outputs)
 
 
 def is_tracing() -> bool:
     return _current.trace is not None
 
 
+def current_trace() -> Trace:
+    assert _current.trace is not None
+    return _current.trace
+
+
 def outermost_trace() -> Trace:
-    trace = _current.trace
-    assert trace is not None
+    trace = current_trace()
     while trace.parent is not None:
         trace = trace.parent
     return trace
@@ -204,7 +252,7 @@ def leave_scope() -> None:
 
 @contextmanager
 def on_behalf_of(node: Node, derivative: bool = False) -> Iterator[None]:
-    """What a transform binds for a node keeps that node's source line and scope."""
+    """Within it, new nodes take the source line and scope of `node`, which is being transformed."""
     enter_scope(node.scope.for_derivatives() if derivative else node.scope)
     try:
         with attributed_to(node.source):
@@ -216,7 +264,11 @@ def on_behalf_of(node: Node, derivative: bool = False) -> Iterator[None]:
 def trace_function(
     function: Callable[..., Sequence[Array]], like: Sequence[TensorType], weak: Sequence[bool] = ()
 ) -> tuple[Graph, list[Array]]:
-    """A nested graph, and the values for the inputs that it has after those in `like`."""
+    """Traces `function` on inputs of the types in `like`, as a nested graph.
+
+    It also returns the values that the function closed over, which the graph takes as further
+    inputs.
+    """
     with Trace() as trace:
         source, flags = user_line(), weak or [False] * len(like)
         inputs = [trace.new_input(type, "") for type in like]
@@ -243,7 +295,7 @@ def bind(primitive: Primitive, *operands: Array, **params: Any) -> Array:
 
 
 def bind_constant(array: NDArray) -> Array:
-    """A value that is part of the program's text, and so may be folded."""
+    """`array` as a literal, which may be folded. If large or not tracing, it stays an array."""
     if not is_tracing() or array.size > LARGEST_LITERAL:
         return array
     return bind(literal, value=Literal.of(array))
@@ -264,7 +316,7 @@ def with_weak_type(value: Array, weak: bool) -> Array:
 
 
 def passed_in_dtype(value: Array, dtype: DType) -> Tracer | None:
-    """A Python number argument, converted by the caller. None for any other value."""
+    """If `value` is a Python number argument, an input that the caller passes it to in `dtype`."""
     if isinstance(value, Tracer) and value._in_dtype is not None:
         _check_alive(value)
         return value._in_dtype(dtype)
@@ -279,42 +331,58 @@ def replay(graph: Graph, arguments: Sequence[Array]) -> list[Array]:
     for node in graph.nodes:
         inputs = [copies[var] for var in node.inputs]
         scope = trace._scopes[-1].around(node.scope)
-        trace._nodes.append(Node.create(node.primitive, inputs, node.params, node.source, scope))
-        copies.update(zip(node.outputs, trace._nodes[-1].outputs, strict=True))
+        trace.nodes.append(Node.create(node.primitive, inputs, node.params, node.source, scope))
+        copies.update(zip(node.outputs, trace.nodes[-1].outputs, strict=True))
     source = user_line()
     return [Tracer(trace, copies[var], source) for var in graph.outputs]
 
 
-def name_arguments(error: StagedError, operands: Sequence[Array]) -> None:
-    """Tells the user which of their arguments the failing operands are."""
+def extend_results(result: Tracer, **params: Any) -> list[Array]:
+    """Gives the node that made `result` other params, under which it has further results.
+
+    It returns those. The node must be in the running trace, and its old results must not change.
+    """
+    trace, var = origin(result)
+    at = next(at for at in reversed(range(len(trace.nodes))) if var in trace.nodes[at].outputs)
+    old = trace.nodes[at]
+    new = Node.create(old.primitive, old.inputs, {**old.params, **params}, old.source, old.scope)
+    further = new.outputs[len(old.outputs) :]
+    trace.nodes[at] = replace(new, outputs=old.outputs + further)
+    return [Tracer(trace, var, old.source) for var in further]
+
+
+def name_arguments(error: StagedError, operands: Sequence[Array]) -> StagedError:
+    """Adds hints to `error` that say which of the user's arguments the failing operands are."""
     for operand in operands:
         if isinstance(operand, Tracer) and operand._var.name:
-            error._hints.append(f"The {operand._var.type} is the argument {operand._var.name}.")
+            var = operand._var
+            details(error).hints.append(f"The {var.type} is the argument {var.name}.")
+    return error
 
 
 class _Sealed(np.ndarray[Any, Any]):
-    """The memory of a snapshot."""
+    """Owns a snapshot's memory. Its type is how `is_snapshot` recognises one."""
 
 
 def snapshot(array: NDArray) -> NDArray:
-    """A row-major copy that nothing can change. A snapshot is its own snapshot."""
-    if _is_snapshot(array):
+    """A row-major copy that nothing can change. A snapshot or a deferred array is its own."""
+    if isinstance(array, DeferredArray) or is_snapshot(array):
         return array
     check_memory(array.nbytes, f"a snapshot of {type_of(array)}")
-    # In NumPy's memory, which it takes in huge pages, behind a view that cannot be made writeable.
+    # NumPy allocates it, since that uses huge pages. The view on it cannot be made writeable.
     owner = _Sealed(array.nbytes, np.uint8)
     np.asarray(owner).view(array.dtype).reshape(array.shape)[...] = array
     return np.frombuffer(owner.data.toreadonly(), array.dtype).reshape(array.shape)
 
 
-def _is_snapshot(array: NDArray) -> bool:
+def is_snapshot(array: NDArray) -> bool:
     owner: Any = array
     while isinstance(owner, np.ndarray):
         if owner.flags.writeable:  # Unpickled arrays write into their bytes object.
             return False
         owner = owner.base
     is_sealed = isinstance(owner, memoryview) and isinstance(owner.obj, _Sealed)
-    return (is_sealed or isinstance(owner, bytes)) and array.flags.c_contiguous
+    return (is_sealed or isinstance(owner, bytes | Spilled)) and array.flags.c_contiguous
 
 
 def _same_contents(kept: NDArray, array: NDArray) -> bool:
@@ -329,6 +397,10 @@ def _check_alive(value: Array) -> None:
         trace = trace.parent
     if trace is None:
         refuse_escaped(value)
+
+
+def refuse_concrete(value: Tracer, use: str, hint: str) -> NoReturn:
+    raise TracerError(f"{use} needs the value of {value}, which is unknown while tracing", hint)
 
 
 def refuse_escaped(value: Tracer) -> NoReturn:

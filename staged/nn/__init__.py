@@ -1,10 +1,15 @@
-"""Layers and activations for traced code. Outside a trace they run on NumPy."""
+"""Layers and activations for traced code. Outside a trace they run on NumPy.
+
+Norms, softmax and the smooth activations compute float16 and bfloat16 in float32, and round the
+result once. They give floats for integers.
+"""
 
 from typing import NoReturn
 
 from staged.nn._activations import (
     celu,
     elu,
+    erf,
     gelu,
     glu,
     hard_sigmoid,
@@ -18,6 +23,7 @@ from staged.nn._activations import (
     relu,
     relu6,
     selu,
+    sigmoid,
     silu,
     soft_sign,
     softmax,
@@ -28,9 +34,8 @@ from staged.nn._norms import batch_norm, group_norm, layer_norm, rms_norm
 from staged.nn._resize import resize
 from staged.nn._selection import one_hot, top_k
 from staged.nn._spatial import avg_pool, conv, conv_transpose, max_pool
-from staged.numpy._elementwise import erf, tanh
-from staged.numpy._elementwise import logistic as sigmoid
-from staged.numpy._refusal import refuse
+from staged.numpy import tanh
+from staged.ops.refusal import refuse
 
 hard_swish = hard_silu
 swish = silu

@@ -7,9 +7,8 @@ from typing import Any
 import staged.numpy as snp
 from staged.errors import ShapeError
 from staged.ir.tracing import Array, type_of
-from staged.numpy._promotion import as_axis, as_integer
-from staged.numpy._reductions import widened
 from staged.ops.calls import composite
+from staged.ops.operands import as_axis, as_integer, widened
 from staged.ops.rules import replaced
 
 
@@ -31,7 +30,11 @@ def layer_norm(
     axis: Any = -1,
     epsilon: float = 1e-5,
 ) -> Array:
-    """Gives `x` mean 0 and variance 1 along `axis`. `scale` and `bias` broadcast against it."""
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, with statistics along `axis`.
+
+    `axis` is one axis or several. `scale` and `bias` broadcast against `x`, and a float `x` keeps
+    its dtype.
+    """
     x, dtype = widened(snp.asarray(x))
     centred = x - snp.mean(x, axis, keepdims=True)
     variance = snp.mean(centred * centred, axis, keepdims=True)
@@ -42,7 +45,10 @@ def layer_norm(
 def rms_norm(
     x: Array, scale: Array | None = None, *, axis: Any = -1, epsilon: float = 1e-6
 ) -> Array:
-    """Divides `x` by its root mean square along `axis`. `scale` broadcasts against it."""
+    """`x / sqrt(mean(x * x) + epsilon) * scale`, with the mean along `axis`.
+
+    `axis` is one axis or several. `scale` broadcasts against `x`, and a float `x` keeps its dtype.
+    """
     x, dtype = widened(snp.asarray(x))
     mean_square = snp.mean(x * x, axis, keepdims=True)
     return _affine(x * _inverse_root(mean_square, epsilon), scale, None, dtype)
@@ -70,7 +76,11 @@ def group_norm(
     axis: int = 1,
     epsilon: float = 1e-5,
 ) -> Array:
-    """Layer norm of each sample's groups of channels. `scale` and `bias` are one per channel."""
+    """Layer norm within each of `groups` runs of channels, separately for each sample.
+
+    The first axis holds the samples, and `axis` the channels. A group's statistics cover all the
+    other axes too. `scale` and `bias` are [channels].
+    """
     x, dtype = widened(snp.asarray(x))
     axis, groups = as_axis(axis, x.ndim), as_integer(groups, "groups")
     if not axis or groups < 1 or x.shape[axis] % groups:
@@ -81,9 +91,8 @@ def group_norm(
     within = [at for at in range(1, grouped.ndim) if at != axis]
     normed = snp.reshape(layer_norm(grouped, axis=within, epsilon=epsilon), x.shape)
     scale = None if scale is None else per_channel(scale, x, axis, "scale")
-    return _affine(
-        normed, scale, None if bias is None else per_channel(bias, x, axis, "bias"), dtype
-    )
+    bias = None if bias is None else per_channel(bias, x, axis, "bias")
+    return _affine(normed, scale, bias, dtype)
 
 
 @composite
@@ -97,14 +106,18 @@ def batch_norm(
     axis: int = 1,
     epsilon: float = 1e-5,
 ) -> Array:
-    """Batch norm at inference. The others hold one value for each channel along `axis`."""
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`: batch norm at inference.
+
+    `axis` is the channel axis of `x`, and the other arrays are [channels]. It computes no
+    statistics of its own.
+    """
     x, dtype = widened(snp.asarray(x))
     axis = as_axis(axis, x.ndim)
 
     def channels(values: Array, name: str) -> Array:
         return snp.astype(per_channel(values, x, axis, name), x.dtype)
 
-    # With frozen statistics, all but one subtraction, product and sum per element is prepared.
+    # With frozen statistics the gain is invariant, so a call only subtracts, multiplies and adds.
     gain = _inverse_root(channels(variance, "variance"), epsilon)
     if scale is not None:
         gain = gain * channels(scale, "scale")

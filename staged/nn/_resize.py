@@ -5,25 +5,29 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 import staged.numpy as snp
 from staged.errors import ArgumentError, ShapeError
+from staged.ir.sizes import ceil_div, maximum
 from staged.ir.tracing import Array, type_of
-from staged.numpy._promotion import as_shape
-from staged.numpy._reductions import widened
 from staged.ops.calls import composite
+from staged.ops.operands import as_shape, widened
 
 _METHODS = ("nearest", "linear", "bilinear", "trilinear")
 
 
 @composite
 def resize(image: Array, shape: Any, method: str = "bilinear", antialias: bool = True) -> Array:
-    """`shape` has a size for every axis. With `antialias`, shrinking averages over a wider span."""
+    """`image` resampled to `shape`, which has a size for every axis, batch and channels included.
+
+    `method` is "nearest", which keeps the dtype, or "linear", which gives floats. "bilinear" and
+    "trilinear" are other names for that, and JAX's cubic and Lanczos methods are not supported.
+    Pixel centres lie at halves. With `antialias`, linear shrinking averages over a wider span. A
+    NaN or an infinity reaches only its neighbours, where JAX spreads it over its whole line.
+    """
     x, shape = snp.asarray(image), as_shape(shape)
     if method not in _METHODS:
         raise ArgumentError(f"unknown method {method!r}", f"The methods are {', '.join(_METHODS)}.")
-    if len(shape) != x.ndim or (math.prod(shape) and not x.size):
+    if len(shape) != x.ndim or (x.size < 1 and math.prod(shape) > 0):
         raise ShapeError(f"cannot resize {type_of(x)} to {shape}", "Give a size for every axis.")
     x, dtype = (x, x.dtype) if method == "nearest" else widened(x)
     if not math.prod(shape):
@@ -38,20 +42,24 @@ def _nearest(x: Array, axis: int, size: int) -> Array:
     old = x.shape[axis]
     if not size % old:
         return snp.repeat(x, size // old, axis)
-    return snp.take(x, ((2 * np.arange(size) + 1) * old // (2 * size)).astype(np.int32), axis)
+    return snp.take(x, _centres(old, size) // (2 * size), axis)
+
+
+def _centres(old: int, size: int) -> Array:
+    """Each new pixel's centre in the old ones, times `2 * size`, so that it is an exact integer."""
+    return (
+        2 * snp.arange(size, dtype=snp.int32 if 8 * old * size < 2**31 else snp.int64) + 1
+    ) * old
 
 
 def _linear(x: Array, axis: int, size: int, antialias: bool) -> Array:
-    """A weighted sum of taps. As a matrix product, it would be narrowed and mostly zeros."""
-    old = x.shape[axis]
-    centres = (np.arange(size)[:, None] + 0.5) * old / size - 0.5
-    reach = max(old / size, 1) if antialias else 1
-    taps = (
-        np.floor(centres - reach).astype(np.int32)
-        + 1
-        + np.arange(math.ceil(2 * reach), dtype=np.int32)
-    )
-    weights = np.maximum(1 - np.abs(taps - centres) / reach, 0) * ((taps >= 0) & (taps < old))
-    weights = (weights / weights.sum(1, keepdims=True)).astype(x.dtype)
-    weights = weights.reshape(weights.shape + (1,) * (x.ndim - axis - 1))
-    return snp.sum(snp.multiply(snp.take(x, taps.clip(0, old - 1), axis), weights), axis + 1)
+    """Resizes one axis by weighted sums of taps. A matrix would be narrowed, and mostly zeros."""
+    old, unit = x.shape[axis], 2 * size
+    reach = 2 * maximum(old, size) if antialias else unit
+    centres = _centres(old, size)[:, None] - size
+    taps = (centres - reach) // unit + 1 + snp.arange(ceil_div(reach, size))
+    weights = snp.maximum(reach - abs(taps * unit - centres), 0) * ((taps >= 0) & (taps < old))
+    weights = snp.astype(weights, x.dtype)
+    weights = snp.expand_dims(weights / weights.sum(1, keepdims=True), range(2, x.ndim - axis + 1))
+    taken = snp.take(x, snp.clip(taps, 0, old - 1), axis)
+    return snp.sum(snp.multiply(taken, weights), axis + 1)

@@ -6,25 +6,26 @@ from collections.abc import Callable
 from typing import Any
 
 from staged.ir import dtypes
-from staged.ir.index import ceil_div
+from staged.ir.sizes import ceil_div, most
 from staged.ir.tracing import Array
 from staged.numpy import _elementwise, _reductions
 from staged.numpy._creation import full, ones, tril
-from staged.numpy._promotion import as_axis, as_shape, broadcast, operand, promote
 from staged.numpy._shapes import concatenate, expand_dims, moveaxis, pad, ravel, reshape, slice_axes
 from staged.ops.calls import composite
+from staged.ops.operands import as_axis, as_shape, broadcast, operand, promote
+from staged.ops.runs import Run
 
 _BLOCK = 16
 _Reduction = Callable[..., Array]
 
 
 def _running(x: Array, reduce: _Reduction, combine: _Reduction, neutral: int) -> Array:
-    """Along the last axis: a masked reduction within blocks, and the same on the blocks' totals.
+    """A running reduction along the last axis: masked within blocks, and then on their totals.
 
     That is more arithmetic than one pass, but it is vectorised and parallel on every target.
     """
     *outer, size = x.shape
-    if size <= _BLOCK:
+    if most(size) <= _BLOCK:
         earlier = tril(ones((size, size), dtypes.BOOL))
         return reduce(
             _elementwise.where(earlier, expand_dims(x, -2), full((), neutral, x.dtype)), -1, x.dtype
@@ -36,9 +37,9 @@ def _running(x: Array, reduce: _Reduction, combine: _Reduction, neutral: int) ->
     count = ceil_div(size, _BLOCK)
     blocks = reshape(padded(x, 0, count * _BLOCK - size), (*outer, count, _BLOCK))
     totals = _running(reduce(blocks, -1, x.dtype), reduce, combine, neutral)
-    offsets = padded(slice_axes(totals, {len(outer): range(count - 1)}), 1, 0)
+    offsets = slice_axes(padded(totals, 1, 0), {len(outer): Run.whole(count)})
     running = combine(expand_dims(offsets, -1), _running(blocks, reduce, combine, neutral))
-    return slice_axes(reshape(running, (*outer, count * _BLOCK)), {len(outer): range(size)})
+    return slice_axes(reshape(running, (*outer, count * _BLOCK)), {len(outer): Run.whole(size)})
 
 
 def _cumulative(a: Array, axis: Any, dtype: Any, initial: bool, *how: Any) -> Array:
@@ -56,6 +57,11 @@ def _cumulative(a: Array, axis: Any, dtype: Any, initial: bool, *how: Any) -> Ar
 def cumulative_sum(
     x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
+    """The running sums along `axis`. `include_initial` puts a 0 before them.
+
+    With `axis=None`, `x` is flattened first, whatever its rank. The dtypes are those of `sum`. It
+    adds in blocks, so floats may round differently than they do in one pass.
+    """
     return _cumulative(x, axis, dtype, include_initial, _reductions.sum, _elementwise.add, 0)
 
 
@@ -63,6 +69,10 @@ def cumulative_sum(
 def cumulative_prod(
     x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Array:
+    """The running products along `axis`. `include_initial` puts a 1 before them.
+
+    With `axis=None`, `x` is flattened first, whatever its rank. The dtypes are those of `prod`.
+    """
     return _cumulative(x, axis, dtype, include_initial, _reductions.prod, _elementwise.multiply, 1)
 
 
@@ -73,16 +83,27 @@ def _own_dtype(a: Array, dtype: Any) -> Any:
 
 
 def cumsum(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    """The running sums along `axis`. With `axis=None`, `a` is flattened first.
+
+    As in JAX, and unlike `cumulative_sum` and NumPy, small integers keep their dtype and may wrap
+    around. Booleans give int32.
+    """
     return cumulative_sum(a, axis=axis, dtype=_own_dtype(a, dtype))
 
 
 def cumprod(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
+    """The running products along `axis`, with the flattening and the dtypes of `cumsum`."""
     return cumulative_prod(a, axis=axis, dtype=_own_dtype(a, dtype))
 
 
 def diff(
     a: Array, n: int = 1, axis: int = -1, prepend: Array = None, append: Array = None
 ) -> Array:
+    """Each element minus the one before it along `axis`, `n` times over. Booleans use `!=`.
+
+    `prepend` and `append` are first joined to the ends of that axis, and may be scalars. Each round
+    shortens it by one.
+    """
     a = operand(a)
     axis, (times,) = as_axis(axis, a.ndim), as_shape(n)
     edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
@@ -91,6 +112,6 @@ def diff(
         a = concatenate([x if x.ndim else broadcast(x, edge) for x in parts], axis)
     step = _elementwise.not_equal if a.dtype == dtypes.BOOL else _elementwise.subtract
     for _ in range(times):
-        positions = range(a.shape[axis])
-        a = step(slice_axes(a, {axis: positions[1:]}), slice_axes(a, {axis: positions[:-1]}))
+        runs = Run.of(a.shape[axis], 1), Run.of(a.shape[axis], stop=-1)
+        a = step(*(slice_axes(a, {axis: run}) for run in runs))
     return a

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from staged.errors import ArgumentError
 from staged.ir import dtypes
 from staged.ir.dtypes import DType, Shape
-from staged.ir.graph import TensorType
+from staged.ir.sizes import Symbolic
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, Tracer
-from staged.numpy._promotion import is_number, operand, result_dtype
+from staged.ops.operands import is_number, operand, result_dtype
 
 _KINDS = {
     "bool": dtypes.BOOLS,
@@ -25,8 +27,13 @@ _KINDS = {
 
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
+    """The dtype that these arrays, dtypes and Python numbers promote to, by JAX's rules.
+
+    Unlike in NumPy, an integer with a float gives that float's dtype, however narrow it is.
+    """
+
     def stand_in(x: Any) -> Any:
-        if is_number(x) or isinstance(x, Tracer):
+        if is_number(x) or isinstance(x, Tracer | Symbolic):
             return x
         is_array = hasattr(x, "shape") and not isinstance(x, type | np.dtype)
         return TensorType((), dtypes.canonical(x.dtype if is_array else x))
@@ -35,11 +42,16 @@ def result_type(*arrays_and_dtypes: Any) -> DType:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether promotion leads from one to the other."""
+    """Whether `from_` with `to` promotes to `to`. Values may be lost: int64 to float16 is true."""
     return result_type(from_, to) == dtypes.canonical(to)
 
 
 def isdtype(dtype: Any, kind: Any) -> bool:
+    """Whether `dtype` is of `kind`: a dtype, the name of a kind, or a tuple of those.
+
+    The kinds are "bool", "signed integer", "unsigned integer", "integral", "real floating",
+    "complex floating" (which nothing is) and "numeric".
+    """
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)
     if isinstance(kind, str) and kind not in _KINDS:
@@ -51,12 +63,15 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 
 def shape(a: Array) -> Shape:
+    """The size of each axis of an array, a number or a nested list."""
     return tuple(operand(a).shape)
 
 
 def ndim(a: Array) -> int:
+    """The number of axes of an array, a number or a nested list."""
     return len(shape(a))
 
 
 def size(a: Array, axis: int | None = None) -> int:
-    return int(operand(a).size if axis is None else shape(a)[axis])
+    """The number of elements of `a`, or its size along one `axis`."""
+    return math.prod(shape(a)) if axis is None else shape(a)[axis]

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from staged.errors import ArgumentError, ShapeError
+from staged.ir.sizes import most
 from staged.ir.tracing import Array
 from staged.numpy import _reductions
 from staged.numpy._assembling import diagonal
 from staged.numpy._products import contract, in_preferred_dtype
-from staged.numpy._promotion import broadcast, promote
 from staged.numpy._shapes import reshape, transpose
+from staged.ops.operands import broadcast, promote
 
 _MOST_FOR_EXHAUSTIVE_SEARCH = 5
 _Term = tuple[Array, list[str]]
@@ -29,7 +30,15 @@ def einsum(
     precision: Any = None,
     preferred_element_type: Any = None,
 ) -> Array:
-    """The order of contraction is always optimised. `optimize` and `precision` are ignored."""
+    """Sums of products over labelled axes: "bij,bjk->bik" is a batch of matrix products.
+
+    Labels that the result lacks are summed, one that is repeated in an operand takes a diagonal,
+    and `...` stands for axes that broadcast. Without `->`, the result has the labels that appear
+    once, in sorted order. NumPy's form with lists of axes is not supported.
+
+    The operands are converted to `preferred_element_type` if it is given. The order of contraction
+    is always optimised, so `optimize` is ignored, as is JAX's `precision`.
+    """
     arrays = in_preferred_dtype(promote(*operands), preferred_element_type)
     written, result = _parse(subscripts, [array.ndim for array in arrays])
     sizes: dict[str, int] = {}
@@ -37,7 +46,7 @@ def einsum(
         for label, size in zip(labels, array.shape, strict=True):
             if sizes.setdefault(label, size) == 1:
                 sizes[label] = size
-            elif size not in (1, sizes[label]):
+            elif size != 1 and size != sizes[label]:
                 raise ShapeError(
                     f"einsum {subscripts!r} gives one axis the sizes {sizes[label]} and {size}"
                 )
@@ -60,7 +69,10 @@ def _order(terms: list[_Term], result: list[str], labels: list[str]) -> Sequence
         return [range(len(terms))]
     problem: list[Any] = []
     for array, own in terms:
-        problem += [np.broadcast_to(0, array.shape), [labels.index(label) for label in own]]
+        problem += [
+            np.broadcast_to(0, tuple(map(most, array.shape))),
+            [labels.index(label) for label in own],
+        ]
     search = "optimal" if len(terms) <= _MOST_FOR_EXHAUSTIVE_SEARCH else "greedy"
     path, _ = np.einsum_path(*problem, [labels.index(x) for x in result], optimize=(search, 2**62))
     return path[1:]
@@ -76,24 +88,20 @@ def _without_repeats(array: Array, labels: list[str]) -> _Term:
 
 
 def _multiply(first: _Term, second: _Term, later: set[str]) -> _Term:
-    """Contracts the labels that both have and nothing `later` does."""
-    (left, labels), (right, others) = (
-        _sum_out(first, later.union(second[1])),
-        _sum_out(second, later.union(first[1])),
-    )
+    """The product of two terms, summed over the labels that are not needed `later`."""
+    left, labels = _sum_out(first, later.union(second[1]))
+    right, others = _sum_out(second, later.union(first[1]))
     batch = [x for x in labels if x in others and x in later]
     depth = [x for x in labels if x in others and x not in later]
     rows, columns = [x for x in labels if x not in others], [x for x in others if x not in labels]
     shared, down, across = ([[x] for x in part] for part in (batch, rows, columns))
-    left, right = (
-        _grouped(left, labels, [*shared, *down, depth]),
-        _grouped(right, others, [*shared, depth, *across]),
-    )
+    left = _grouped(left, labels, [*shared, *down, depth])
+    right = _grouped(right, others, [*shared, depth, *across])
     return contract(left, right, len(batch)), [*batch, *rows, *columns]
 
 
 def _grouped(array: Array, labels: list[str], groups: list[list[str]]) -> Array:
-    """One axis for each group of labels."""
+    """`array` with each group of its labels merged into one axis."""
     sizes = [math.prod(array.shape[labels.index(x)] for x in group) for group in groups]
     return reshape(transpose(array, [labels.index(x) for group in groups for x in group]), sizes)
 

@@ -12,20 +12,27 @@ import numpy as np
 from staged.errors import ArgumentError, DTypeError, ShapeError, TracerError
 from staged.ir import dtypes
 from staged.ir.dtypes import Shape
+from staged.ir.sizes import Size, maximum
 from staged.ir.tracing import Array, Tracer, bind, type_of
 from staged.numpy._creation import arange
 from staged.numpy._elementwise import add, clip, less, multiply, where
-from staged.numpy._promotion import as_axis, as_integer, as_shape, broadcast, common_shape, operand
 from staged.numpy._shapes import moveaxis, ravel, reshape, slice_axes, squeeze
-from staged.ops import indexing
+from staged.ops import indexing, runs
+from staged.ops.operands import as_axis, as_shape, as_size, broadcast, common_shape, operand
+from staged.ops.runs import Run
+
+
+def _position_dtype(size: int) -> dtypes.DType:
+    return dtypes.INT32 if size < 2**31 else dtypes.INT64
 
 
 def from_start(indices: Array, size: int) -> Array:
+    """`indices` into an axis of `size`, with the negative ones counted from its end."""
     indices = operand(indices)
     if not dtypes.is_integer(indices.dtype):
         raise DTypeError(f"cannot index with {type_of(indices)}", "Indices must be integers.")
-    if indices.dtype.itemsize < 4 or (size >= 2**31 and indices.dtype.itemsize < 8):
-        indices = operand(indices, dtypes.INT32 if size < 2**31 else dtypes.INT64)
+    if indices.dtype.itemsize < _position_dtype(size).itemsize:
+        indices = operand(indices, _position_dtype(size))
     if indices.dtype.kind == "u":
         return indices
     return where(less(indices, 0), add(indices, size), indices)
@@ -37,7 +44,12 @@ def check_mode(mode: str | None) -> None:
 
 
 def take(a: Array, indices: Array, axis: int | None = None, *, mode: str | None = None) -> Array:
-    """The elements of `a` at `indices` along one axis."""
+    """The elements of `a` at `indices` along `axis`, which gives way to the axes of `indices`.
+
+    With `axis=None`, `a` is flattened first. Negative indices count from the end. Those out of
+    range are clamped, where NumPy raises and JAX fills, and so `mode` may only be None, "clip" or
+    "promise_in_bounds", which all do the same.
+    """
     check_mode(mode)
     a = ravel(a) if axis is None else operand(a)
     axis = as_axis(axis or 0, a.ndim)
@@ -47,7 +59,11 @@ def take(a: Array, indices: Array, axis: int | None = None, *, mode: str | None 
 def take_along_axis(
     arr: Array, indices: Array, axis: int | None = -1, *, mode: str | None = None
 ) -> Array:
-    """For each line along `axis`, the elements at that line's own `indices`."""
+    """For each line of `arr` along `axis`, the elements at that line's own `indices`.
+
+    Both have the same rank, and their other axes broadcast. `axis=None`, indices out of range and
+    `mode` are treated as in `take`.
+    """
     check_mode(mode)
     arr, indices = ravel(arr) if axis is None else operand(arr), operand(indices)
     if arr.ndim != indices.ndim:
@@ -70,19 +86,17 @@ def window_positions(x: Array, start: Array, size: int, axis: int) -> Array:
             f"in axis {axis} of {type_of(x)}",
             "The start must be a scalar, and the slice no longer than the axis.",
         )
-    steps = arange(size)
-    return add(
-        operand(
-            clip(start, 0, x.shape[axis] - size),
-            dtypes.INT32 if x.shape[axis] < 2**31 else dtypes.INT64,
-        ),
-        steps,
-    )
+    steps, start = arange(size), clip(start, 0, x.shape[axis] - size)
+    return add(operand(start, _position_dtype(x.shape[axis])), steps)
 
 
 def dynamic_slice_in_dim(
     array: Array, /, start_index: Array, slice_size: int, axis: int = 0
 ) -> Array:
+    """`slice_size` elements along `axis`, from a scalar start that may be traced.
+
+    The start is treated as in `dynamic_slice`. The size must be known while tracing.
+    """
     x = operand(array)
     axis, (size,) = as_axis(axis, x.ndim), as_shape(slice_size)
     positions = window_positions(x, start_index, size, axis)
@@ -92,6 +106,10 @@ def dynamic_slice_in_dim(
 def dynamic_index_in_dim(
     array: Array, /, index: Array, axis: int = 0, keepdims: bool = True
 ) -> Array:
+    """The slice at one `index` along `axis`. The index may be traced, and is clamped into range.
+
+    The axis stays, with size 1, unless `keepdims` is false.
+    """
     taken = dynamic_slice_in_dim(array, index, 1, axis)
     return taken if keepdims else squeeze(taken, axis)
 
@@ -104,7 +122,11 @@ def one_per_axis(x: Array, *sequences: Sequence[Any]) -> None:
 def dynamic_slice(
     array: Array, /, start_indices: Sequence[Array], slice_sizes: Sequence[int]
 ) -> Array:
-    """A slice whose starts may be traced. They are moved as far as they must be for it to fit."""
+    """A block of `slice_sizes`, from one scalar start for each axis. The starts may be traced.
+
+    A negative start counts from the end, and each is then moved as far as it must be for the block
+    to fit. The sizes must be known while tracing.
+    """
     x = operand(array)
     one_per_axis(x, start_indices, slice_sizes)
     for axis, (start, size) in enumerate(zip(start_indices, slice_sizes, strict=True)):
@@ -114,7 +136,7 @@ def dynamic_slice(
 
 @dataclass(frozen=True)
 class Key:
-    """An index with an item for every axis: a range, an integer or an array. None adds an axis."""
+    """An index with an item for every axis: a `Run`, an integer or an array. None adds an axis."""
 
     items: list[Any]
     #: Whether the index arrays' axes stay where they are. By NumPy's rule they go first, unless the
@@ -122,30 +144,25 @@ class Key:
     in_place: bool
 
 
-def _is_integer(item: Any) -> bool:
-    return isinstance(item, int | np.integer)
+def _is_advanced(item: Any) -> bool:
+    return not (item is None or item is ... or isinstance(item, slice))
 
 
 def _expanded(item: Any) -> list[Any]:
-    """A boolean mask that is known while tracing stands for the positions that it selects."""
-    if item is None or item is ... or isinstance(item, slice):
+    """One item of an index, checked. A boolean mask becomes a `_Selected` for each of its axes."""
+    if not _is_advanced(item) or isinstance(item, Size):
         return [item]
-    if isinstance(item, bool | np.bool_) or not (
-        _is_integer(item) or isinstance(item, Tracer | np.ndarray | list | tuple | range)
-    ):
+    if isinstance(item, int | np.integer) and not isinstance(item, bool):
+        return [int(item)]
+    if not isinstance(item, Tracer | np.ndarray | list | tuple | range):
         raise ArgumentError(
             f"cannot index with {item!r}", "Use integers, slices, None, ... and arrays."
         )
-    if _is_integer(item):
-        return [int(item)]
     if isinstance(item, list | tuple | range):
-        known = not any(isinstance(x, Tracer) for x in item)
+        known = not any(isinstance(x, Tracer | Size) for x in item)
         item = np.asarray(item, None if len(item) else int) if known else operand(item)
-        item = (
-            item.astype(dtypes.INT32)
-            if known and item.dtype == dtypes.INT64 and np.abs(item).max(initial=0) < 2**31
-            else item
-        )
+        if known and item.dtype == dtypes.INT64 and np.abs(item).max(initial=0) < 2**31:
+            item = item.astype(dtypes.INT32)
     if item.dtype != dtypes.BOOL:
         return [item]
     if isinstance(item, Tracer):
@@ -161,6 +178,8 @@ def _expanded(item: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Selected:
+    """The positions that a boolean mask selects along one axis, and the mask's size there."""
+
     positions: Array
     mask_size: int
 
@@ -169,11 +188,7 @@ def parse_key(x: Array, key: Any) -> Key:
     items = [
         part for item in (key if isinstance(key, tuple) else [key]) for part in _expanded(item)
     ]
-    advanced = [
-        at
-        for at, item in enumerate(items)
-        if not (item is None or item is ... or isinstance(item, slice))
-    ]
+    advanced = [at for at, item in enumerate(items) if _is_advanced(item)]
     named = sum(item is not None and item is not ... for item in items)
     dots = [at for at, item in enumerate(items) if item is ...] or [len(items)]
     if named > x.ndim or len(dots) > 1:
@@ -189,17 +204,17 @@ def _resolved(item: Any, size: int) -> Any:
         if item.mask_size != size:
             raise ShapeError(f"a boolean mask of {item.mask_size} cannot index an axis of {size}")
         return item.positions
+    if isinstance(item, int | Size):
+        return runs.from_start(item, size)
     if not isinstance(item, slice):
-        return (
-            (item + size if item < 0 else item) if isinstance(item, int) else from_start(item, size)
-        )
+        return from_start(item, size)
     start, stop, step = (
-        None if bound is None else as_integer(bound, "a slice's bound")
+        None if bound is None else as_size(bound, "a slice's bound")
         for bound in (item.start, item.stop, item.step)
     )
     if step == 0:
         raise ArgumentError("a slice's step cannot be 0")
-    return range(size)[start:stop:step]
+    return Run.of(size, start, stop, step)
 
 
 def getitem(x: Array, key: Any) -> Array:
@@ -208,7 +223,7 @@ def getitem(x: Array, key: Any) -> Array:
 
 
 def read(x: Array, key: Key) -> Array:
-    ranges: dict[int, range] = {}
+    taken: dict[int, Run] = {}
     shape: list[int] = []
     arrays: dict[int, Array] = {}
     axes = iter(enumerate(x.shape))
@@ -217,24 +232,27 @@ def read(x: Array, key: Key) -> Array:
             shape.append(1)
             continue
         axis, size = next(axes)
-        if isinstance(item, range):
-            ranges[axis] = item
-            shape.append(len(item))
-        elif isinstance(item, int):
-            position = min(max(item, 0), size - 1)
-            ranges[axis] = range(position, position + 1)
+        if isinstance(item, Run):
+            taken[axis] = item
+            shape.append(item.length)
+        elif isinstance(item, int | Size):
+            if size < 1:
+                raise ShapeError(
+                    f"cannot take an element from the empty axis {axis} of {type_of(x)}"
+                )
+            taken[axis] = Run(runs.clipped(item, 0, size - 1), 1)
         else:
             arrays[len(shape)] = item
             shape.append(size)
-    x = reshape(slice_axes(x, ranges), shape)
+    x = reshape(slice_axes(x, taken), shape)
     return _take_several(x, arrays, min(arrays) if key.in_place else 0) if arrays else x
 
 
 def merged_positions(positions: Sequence[Array], sizes: Shape) -> Array:
     """Row-major positions in `sizes`, from one array for each axis. They are clamped."""
-    dtype = dtypes.INT32 if math.prod(sizes) < 2**31 else dtypes.INT64
+    dtype = _position_dtype(math.prod(sizes))
     merged, *others = (
-        operand(clip(p, 0, max(n - 1, 0)), dtype) for p, n in zip(positions, sizes, strict=True)
+        operand(clip(p, 0, maximum(n - 1, 0)), dtype) for p, n in zip(positions, sizes, strict=True)
     )
     for position, size in zip(others, sizes[1:], strict=True):
         merged = add(multiply(merged, size), position)

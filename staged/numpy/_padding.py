@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from staged.errors import ArgumentError, ShapeError
+from staged.ir.sizes import maximum
 from staged.ir.tracing import Array, Tracer, type_of
 from staged.numpy import _reductions, _shapes
-from staged.numpy._elementwise import rint
+from staged.numpy._creation import arange
+from staged.numpy._elementwise import clip, minimum, remainder, rint
 from staged.numpy._indexing import take
-from staged.numpy._promotion import broadcast, operand
+from staged.ops.operands import broadcast, operand
 from staged.ops.rules import replaced
 
 _COPYING = ("edge", "reflect", "symmetric", "wrap")
@@ -24,7 +26,17 @@ _MODES = ("constant", "empty", *_COPYING, *_STATISTICS)
 
 
 def pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
-    """`pad_width` and `constant_values` are a value, a (before, after) pair, or one per axis."""
+    """`array`, extended at both ends of each axis.
+
+    `pad_width` and `constant_values` are each one value, one (before, after) pair, or a pair for
+    each axis. The widths must be known while tracing. `mode` says what the new elements are:
+
+    "constant", "empty": `constant_values`, which may be traced if it is one value.
+    "edge": the nearest element.
+    "reflect", "symmetric": a mirror image, without and with the edge's own element.
+    "wrap": the elements from the other end.
+    "maximum", "minimum", "mean": that statistic of the whole line.
+    """
     x = operand(array)
     if mode not in _MODES:
         raise ArgumentError(
@@ -42,10 +54,10 @@ def pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values
 
 
 def _pad_axis(x: Array, axis: int, widths: tuple[int, ...], mode: Any, fills: Any) -> Array:
-    if mode != "constant" and not x.shape[axis]:
+    if mode != "constant" and x.shape[axis] < 1:
         raise ShapeError(f"cannot extend the empty axis {axis} of {type_of(x)} with mode={mode!r}")
     if mode in _COPYING:
-        return take(x, operand(np.pad(np.arange(x.shape[axis]), widths, mode).tolist()), axis)
+        return take(x, _copied_positions(x.shape[axis], widths[0], widths[1], mode), axis)
     if mode in _STATISTICS:
         value = _STATISTICS[mode](x, axis, keepdims=True)
         fills = [value if value.dtype == x.dtype else rint(value)] * 2
@@ -54,3 +66,13 @@ def _pad_axis(x: Array, axis: int, widths: tuple[int, ...], mode: Any, fills: An
         for fill, width in zip(fills, widths, strict=True)
     )
     return _shapes.concatenate([before, x, after], axis)
+
+
+def _copied_positions(size: int, before: int, after: int, mode: str) -> Array:
+    """For each position along the padded axis, the one that it is a copy of."""
+    positions = arange(-before, size + after)
+    if mode == "edge":
+        return clip(positions, 0, size - 1)
+    period = {"wrap": size, "symmetric": 2 * size, "reflect": maximum(2 * size - 2, 1)}[mode]
+    phase = remainder(positions, period)
+    return phase if mode == "wrap" else minimum(phase, period - (mode == "symmetric") - phase)

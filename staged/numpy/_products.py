@@ -9,7 +9,9 @@ from staged.errors import ShapeError
 from staged.ir import dtypes
 from staged.ir.tracing import Array, bind, name_arguments, type_of
 from staged.numpy._elementwise import multiply
-from staged.numpy._promotion import (
+from staged.numpy._shapes import expand_dims, moveaxis, ravel, reshape, squeeze
+from staged.ops import contractions
+from staged.ops.operands import (
     as_axes,
     as_integer,
     broadcast,
@@ -18,8 +20,6 @@ from staged.numpy._promotion import (
     operand,
     promote,
 )
-from staged.numpy._shapes import expand_dims, moveaxis, ravel, reshape, squeeze
-from staged.ops import contractions
 
 
 def contract(lhs: Array, rhs: Array, batch: int, dtype: Any = None) -> Array:
@@ -44,17 +44,21 @@ def _check_contractible(name: str, a: Array, b: Array) -> None:
             f"{cause}: {a.shape[-1]} != {depth}",
             f"The right operand's {which} axis must be {a.shape[-1]}.",
         )
-        name_arguments(error, (a, b))
-        raise error
+        raise name_arguments(error, (a, b))
 
 
 def matmul(
     a: Array, b: Array, /, *, precision: Any = None, preferred_element_type: Any = None
 ) -> Array:
-    """`a @ b`, broadcasting over all but the last two axes. JAX's `precision` is ignored."""
+    """`a @ b`: [..., n, k] with [..., k, m] gives [..., n, m], and the leading axes broadcast.
+
+    A vector counts as a row on the left and as a column on the right, and that axis is dropped. The
+    result has the operands' promoted dtype, or `preferred_element_type`, in which the product is
+    then taken. float16 and bfloat16 accumulate in float32. JAX's `precision` is ignored.
+    """
     a, b = promote(a, b)
     dtype = a.dtype if preferred_element_type is None else dtypes.canonical(preferred_element_type)
-    # Halves accumulate in float32 as they are, so their weights can stay half the size.
+    # Narrow floats already accumulate in float32, so widening them would only double the weights.
     if dtype != dtypes.FLOAT32 or not dtypes.is_narrow(a.dtype):
         a, b = in_preferred_dtype([a, b], dtype)
     _check_contractible("matmul", a, b)
@@ -70,7 +74,12 @@ def matmul(
 def dot(
     a: Array, b: Array, /, *, precision: Any = None, preferred_element_type: Any = None
 ) -> Array:
-    """Contracts the last axis of `a` with the second to last, or only, axis of `b`."""
+    """Contracts the last axis of `a` with the second to last, or only, axis of `b`.
+
+    The result has the other axes of `a` and then those of `b`: unlike in `matmul`, none broadcast.
+    A scalar just multiplies. The operands are converted to `preferred_element_type` if it is given,
+    and JAX's `precision` is ignored.
+    """
     a, b = in_preferred_dtype(promote(a, b), preferred_element_type)
     if not a.ndim or not b.ndim:
         return multiply(a, b)
@@ -79,7 +88,11 @@ def dot(
 
 
 def tensordot(a: Array, b: Array, /, axes: Any = 2) -> Array:
-    """Contracts the last `axes` of `a` with the first of `b`, or a pair of sequences of axes."""
+    """Contracts the last `axes` axes of `a` with the first `axes` of `b`.
+
+    `axes` may instead be a pair: the axes of `a`, and those of `b` that they meet. The result has
+    the other axes of `a` and then those of `b`.
+    """
     a, b = promote(a, b)
     left, right = axes if is_several(axes) else (range(-as_integer(axes, "axes"), 0), range(axes))
     left, right = as_axes(left, a.ndim), as_axes(right, b.ndim)
@@ -90,19 +103,18 @@ def tensordot(a: Array, b: Array, /, axes: Any = 2) -> Array:
         )
     a, b = moveaxis(a, left, range(-len(left), 0)), moveaxis(b, right, range(len(right)))
     depth = math.prod(sizes)
-    return contract(
-        reshape(a, (*a.shape[: a.ndim - len(left)], depth)),
-        reshape(b, (depth, *b.shape[len(right) :])),
-        0,
-    )
+    a = reshape(a, (*a.shape[: a.ndim - len(left)], depth))
+    return contract(a, reshape(b, (depth, *b.shape[len(right) :])), 0)
 
 
 def inner(a: Array, b: Array, /) -> Array:
+    """Contracts the last axes of `a` and `b`, and keeps the others. A scalar just multiplies."""
     a, b = promote(a, b)
     return tensordot(a, b, (-1, -1)) if a.ndim and b.ndim else multiply(a, b)
 
 
 def vdot(a: Array, b: Array, /) -> Array:
+    """The inner product of two arrays of equal size, both flattened."""
     return matmul(ravel(a), ravel(b))
 
 
@@ -113,11 +125,13 @@ def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
 
 
 def outer(a: Array, b: Array, /) -> Array:
+    """Each element of `a` times each of `b`, as [a.size, b.size]. Both are flattened first."""
     a, b = promote(a, b)
     return multiply(expand_dims(ravel(a), 1), ravel(b))
 
 
 def kron(a: Array, b: Array, /) -> Array:
+    """The Kronecker product: a block `a[i, j] * b` in place of each element of `a`, in any rank."""
     a, b = promote(a, b)
     rank = max(a.ndim, b.ndim)
     a, b = (expand_dims(x, range(rank - x.ndim)) for x in (a, b))

@@ -43,9 +43,9 @@ from staged.numpy._elementwise import (
     sqrt,
     where,
 )
-from staged.numpy._promotion import as_integer, broadcast, is_weak, operand, promote
+from staged.ops.operands import as_integer, broadcast, is_weak, operand, promote
 
-_LARGE = 1e9  # Beyond this, 1 is lost beside the square of a float64.
+_LARGE = 1e9  # Beyond this, x * x + 1 rounds to x * x even in float64.
 
 
 def _of_floats(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -61,19 +61,30 @@ def _of_floats(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def positive(x: Array, /) -> Array:
+    """`x`, unchanged, as an array. Outside a trace, a NumPy array is not copied.
+
+    With no complex numbers, `real`, `conj` and `conjugate` are this function too. So is `x.copy()`
+    on a traced array, since that never changes.
+    """
     return operand(x)
 
 
 def imag(x: Array, /) -> Array:
+    """Zeros in the shape and dtype of `x`, since there are no complex numbers."""
     x = operand(x)
     return broadcast(operand(0, x.dtype), x.shape)
 
 
 def logical_xor(x: Array, y: Array, /) -> Array:
+    """Whether exactly one of `x` and `y` is nonzero, for each pair of elements."""
     return bitwise_xor(operand(x, dtypes.BOOL), operand(y, dtypes.BOOL))
 
 
 def sign(x: Array, /) -> Array:
+    """-1, 0 or 1 by the sign of each element, in the dtype of `x`, or int32 for booleans.
+
+    NaN stays NaN.
+    """
     x = operand(x)
     below = 0 if x.dtype.kind in "ub" else -1
     # floor keeps zeros and NaN, and has no derivative.
@@ -81,12 +92,16 @@ def sign(x: Array, /) -> Array:
 
 
 def trunc(x: Array, /) -> Array:
+    """Rounds each element towards 0 to a whole number, in the dtype of `x`."""
     x = operand(x)
     return copysign(floor(absolute(x)), x) if dtypes.is_float(x.dtype) else x
 
 
 def round(a: Array, decimals: int = 0) -> Array:
-    """To the nearest, and halves to even."""
+    """Rounds to `decimals` places, with halves to even, in the dtype of `a`.
+
+    A negative `decimals` rounds to tens, hundreds and so on. It must be known while tracing.
+    """
     a, decimals = operand(a), as_integer(decimals, "decimals")
     if not dtypes.is_float(a.dtype) and decimals >= 0:
         return a
@@ -98,21 +113,26 @@ def round(a: Array, decimals: int = 0) -> Array:
 def nan_to_num(
     x: Array, copy: bool = True, nan: Array = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Array:
+    """`x` with `nan`, `posinf` and `neginf` in place of NaN, inf and -inf.
+
+    The last two default to the dtype's extreme finite values. `copy` is ignored: `x` never changes.
+    """
     x = operand(x)
     if not dtypes.is_float(x.dtype):
         return x
     largest = float((dtypes.ml_dtypes() if dtypes.is_bfloat16(x.dtype) else np).finfo(x.dtype).max)
-    ends = where(
-        greater(x, 0),
-        operand(largest if posinf is None else posinf, x.dtype),
-        -largest if neginf is None else neginf,
-    )
+    posinf, neginf = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    ends = where(greater(x, 0), operand(posinf, x.dtype), neginf)
     return where(isnan(x), nan, where(isinf(x), ends, x))
 
 
 def isclose(
     a: Array, b: Array, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
+    """Whether `abs(a - b) <= atol + rtol * abs(b)`, for each pair of elements, taken as floats.
+
+    An infinity is close only to itself. NaN is close to nothing, or with `equal_nan` to NaN.
+    """
     a, b = promote(a, b, to_float=True)
     near = less_equal(absolute(add(a, negative(b))), add(multiply(absolute(b), rtol), atol))
     close = where(logical_or(isinf(a), isinf(b)), equal(a, b), near)
@@ -121,26 +141,31 @@ def isclose(
 
 @_of_floats
 def copysign(x: Array, y: Array, /) -> Array:
+    """The magnitude of `x` with the sign bit of `y`, as a float."""
     return where(signbit(x) ^ signbit(y), -x, x)
 
 
 @_of_floats
 def deg2rad(x: Array, /) -> Array:
+    """Converts angles from degrees to radians."""
     return x * (math.pi / 180)
 
 
 @_of_floats
 def rad2deg(x: Array, /) -> Array:
+    """Converts angles from radians to degrees."""
     return x * (180 / math.pi)
 
 
 @_of_floats
 def exp2(x: Array, /) -> Array:
+    """2 to the power of each element, as a float."""
     return power(2.0, x)
 
 
 @_of_floats
 def hypot(x: Array, y: Array, /) -> Array:
+    """`sqrt(x**2 + y**2)`, without overflow in the squares. It is inf where either is infinite."""
     large, small = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
     ratio = small / where(large == 0, 1, large)
     return where(isinf(x) | isinf(y), math.inf, large * sqrt(1 + ratio * ratio))
@@ -148,6 +173,7 @@ def hypot(x: Array, y: Array, /) -> Array:
 
 @_of_floats
 def logaddexp(x: Array, y: Array, /) -> Array:
+    """`log(exp(x) + exp(y))`, without overflow in the exponentials."""
     large = maximum(x, y)
     infinite = isinf(large)
     gap = where(infinite, 0, minimum(x, y)) - where(infinite, 0, large)
@@ -156,16 +182,19 @@ def logaddexp(x: Array, y: Array, /) -> Array:
 
 @_of_floats
 def atan(x: Array, /) -> Array:
+    """The inverse tangent, in radians from -pi/2 to pi/2."""
     return atan2(x, 1)
 
 
 @_of_floats
 def asin(x: Array, /) -> Array:
+    """The inverse sine, in radians from -pi/2 to pi/2. It is NaN outside [-1, 1]."""
     return atan2(x, sqrt((1 - x) * (1 + x)))
 
 
 @_of_floats
 def acos(x: Array, /) -> Array:
+    """The inverse cosine, in radians from 0 to pi. It is NaN outside [-1, 1]."""
     return atan2(sqrt((1 - x) * (1 + x)), x)
 
 
@@ -183,6 +212,8 @@ def _half_exp(size: Array) -> Array:
 
 @_of_floats
 def sinh(x: Array, /) -> Array:
+    """The hyperbolic sine, `(exp(x) - exp(-x)) / 2`."""
+
     def of_size(size: Array) -> Array:
         grown = expm1(minimum(size, 81))
         return where(size > 80, _half_exp(size), 0.5 * (grown + grown / (grown + 1)))
@@ -192,12 +223,15 @@ def sinh(x: Array, /) -> Array:
 
 @_of_floats
 def cosh(x: Array, /) -> Array:
+    """The hyperbolic cosine, `(exp(x) + exp(-x)) / 2`."""
     grown = exp(minimum(abs(x), 81))
     return where(abs(x) > 80, _half_exp(abs(x)), 0.5 * grown + 0.5 / grown)
 
 
 @_of_floats
 def asinh(x: Array, /) -> Array:
+    """The inverse of `sinh`."""
+
     def of_size(size: Array) -> Array:
         small = minimum(size, 2 * _LARGE)
         near = log1p(small + small * small / (1 + sqrt(1 + small * small)))
@@ -208,6 +242,7 @@ def asinh(x: Array, /) -> Array:
 
 @_of_floats
 def acosh(x: Array, /) -> Array:
+    """The inverse of `cosh` that is not negative. It is NaN below 1."""
     above = minimum(x, 2 * _LARGE) - 1
     near = log1p(above + sqrt(above * (above + 2)))
     return where(x > _LARGE, log(x) + math.log(2), where(x < 1, math.nan, near))
@@ -215,4 +250,5 @@ def acosh(x: Array, /) -> Array:
 
 @_of_floats
 def atanh(x: Array, /) -> Array:
+    """The inverse of `tanh`. It is infinite at -1 and 1, and NaN beyond them."""
     return _odd(lambda size: 0.5 * log1p(2 * size / (1 - size)), x)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from staged.errors import ArgumentError
+from staged.ir.sizes import Size, indicator
 from staged.ir.tracing import Array, bind
 from staged.numpy._creation import arange
 from staged.numpy._elementwise import greater_equal, less, logical_and, negative, where
@@ -19,13 +20,18 @@ from staged.numpy._indexing import (
     read,
     window_positions,
 )
-from staged.numpy._promotion import as_axis, broadcast, operand
 from staged.numpy._shapes import expand_dims, pad, reshape
 from staged.ops import indexing
+from staged.ops.operands import as_axis, broadcast, operand
+from staged.ops.runs import Run
 
 
 class at:
-    """`at(x)[index].set(values)` is `x.at[index].set(values)`, and also works on NumPy arrays."""
+    """Updates by index: `x.at[index].set(values)` is a new array, with `values` at `x[index]`.
+
+    The methods are `get`, `set`, `add`, `subtract`, `multiply`, `min` and `max`. Only traced arrays
+    have `.at`. `at(x)[index]` is the same, and also works on NumPy arrays.
+    """
 
     def __init__(self, x: Array) -> None:
         self._x = operand(x)
@@ -35,7 +41,12 @@ class at:
 
 
 class _Place:
-    """Each method returns a new array. They accept JAX's hints about the indices."""
+    """`x.at[index]`: some elements of an array, to read or to update. `x` itself never changes.
+
+    An update converts `values` to the dtype of `x`, and broadcasts them to the shape of `x[index]`.
+    Updates out of range are dropped, and so `mode` may only be None, "drop" or "promise_in_bounds".
+    JAX's hints `indices_are_sorted` and `unique_indices` are ignored.
+    """
 
     def __init__(self, x: Array, key: Key) -> None:
         self._x, self._key = x, key
@@ -46,27 +57,34 @@ class _Place:
         indices_are_sorted: bool = False,
         unique_indices: bool = False,
     ) -> Array:
+        """`x[index]`. Indices out of range are clamped, and `mode` is as in `take`."""
         check_mode(mode)
         return read(self._x, self._key)
 
     def set(self, values: Array, **hints: Any) -> Array:
+        """A copy of `x` with `values` at the index. Where a position repeats, the last wins."""
         return self._update(values, None, **hints)
 
     def add(self, values: Array, **hints: Any) -> Array:
+        """A copy of `x` with `values` added at the index, once each time a position appears."""
         return self._update(values, "add", **hints)
 
     def subtract(self, values: Array, **hints: Any) -> Array:
+        """A copy of `x` with `values` subtracted at the index, as often as a position appears."""
         return self._update(negative(operand(values, self._x.dtype)), "add", **hints)
 
     def multiply(self, values: Array, **hints: Any) -> Array:
+        """A copy of `x`, times `values` at the index, once each time a position appears."""
         return self._update(values, "mul", **hints)
 
     mul = multiply
 
     def min(self, values: Array, **hints: Any) -> Array:
+        """A copy of `x` in which each indexed element is the least of itself and its `values`."""
         return self._update(values, "min", **hints)
 
     def max(self, values: Array, **hints: Any) -> Array:
+        """A copy of `x` in which each indexed element is the largest of itself and its `values`."""
         return self._update(values, "max", **hints)
 
     def _update(
@@ -82,7 +100,7 @@ class _Place:
                 f"mode={mode!r} is not supported", "Updates out of range are dropped."
             )
         x, items = self._x, self._key.items
-        # Whole axes at either end stay axes of the scatter, where they are vectors and tasks.
+        # Axes taken whole at either end are not flattened, so they can be vectorised or threaded.
         before = _whole_axes(items, x.shape) if self._key.in_place else 0
         after = _whole_axes(items[before:][::-1], x.shape[before:][::-1])
         inner, items = x.shape[before : x.ndim - after], items[before : len(items) - after]
@@ -93,7 +111,8 @@ class _Place:
 
 def _whole_axes(items: Sequence[Any], sizes: Sequence[int]) -> int:
     whole = [
-        isinstance(item, range) and item == range(n) for item, n in zip(items, sizes, strict=False)
+        isinstance(item, Run) and item == Run.whole(n)
+        for item, n in zip(items, sizes, strict=False)
     ]
     return [*whole, False].index(False)
 
@@ -107,8 +126,8 @@ def _positions(sizes: tuple[int, ...], key: Key) -> Array:
     axes, items = iter(sizes), []
     for item in key.items:
         size = 0 if item is None else next(axes)
-        if isinstance(item, int):
-            item = item if 0 <= item < size else size
+        if isinstance(item, int | Size):
+            item = size + (item - size) * indicator(item + 1) * indicator(size - item)
         elif hasattr(item, "shape"):
             item = where(logical_and(greater_equal(item, 0), less(item, size)), item, size)
         items.append(item)
@@ -139,14 +158,20 @@ def _scatter(
 
 
 def dynamic_update_slice(array: Array, /, update: Array, start_indices: Sequence[Array]) -> Array:
-    """`array` with `update` written at starts that may be traced, and are moved to make it fit."""
+    """A copy of `array` with the block `update` written from one scalar start for each axis.
+
+    The starts may be traced, and are treated as in `dynamic_slice`, so the whole block is always
+    written. `update` has the rank of `array`, and is converted to its dtype.
+    """
     x, update = operand(array), operand(update)
     one_per_axis(x, start_indices, update.shape)
-    windows = [
-        window_positions(x, start, update.shape[axis], axis)
-        for axis, start in enumerate(start_indices)
-    ]
     partial = [axis for axis in range(x.ndim) if update.shape[axis] != x.shape[axis]]
+    used = range(partial[0], partial[-1] + 1) if partial else ()
+    windows = {
+        axis: window_positions(x, start, update.shape[axis], axis)
+        for axis, start in enumerate(start_indices)
+        if axis in used or type(start) is not int  # Any other kind of start is to be checked.
+    }
     if not partial:
         return operand(update, x.dtype)
     first, stop = partial[0], partial[-1] + 1
@@ -159,6 +184,7 @@ def dynamic_update_slice(array: Array, /, update: Array, start_indices: Sequence
 def dynamic_update_slice_in_dim(
     array: Array, /, update: Array, start_index: Array, axis: int
 ) -> Array:
+    """`dynamic_update_slice` from `start_index` along `axis`, and from 0 along the other axes."""
     x = operand(array)
     return dynamic_update_slice(
         x, update, [start_index if at == as_axis(axis, x.ndim) else 0 for at in range(x.ndim)]

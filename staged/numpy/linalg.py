@@ -6,13 +6,14 @@ import math
 from typing import Any, NoReturn
 
 from staged.errors import ArgumentError, ShapeError
+from staged.ir.sizes import least
 from staged.ir.tracing import Array
 from staged.numpy import _elementwise as _math
 from staged.numpy import _reductions
 from staged.numpy._products import matmul, outer, tensordot, vecdot
-from staged.numpy._promotion import as_axes, operand
-from staged.numpy._refusal import refuse
 from staged.numpy._shapes import matrix_transpose, squeeze
+from staged.ops.operands import as_axes, operand, widened
+from staged.ops.refusal import refuse
 
 __all__ = [
     "matmul",
@@ -28,12 +29,19 @@ __all__ = [
 
 def _extreme(sizes: Array, ord: float, axis: Any, keepdims: bool) -> Array:
     if ord > 0:
-        return _reductions.max(sizes, axis, keepdims=keepdims, initial=None if sizes.size else 0)
+        return _reductions.max(
+            sizes, axis, keepdims=keepdims, initial=None if least(sizes.size) > 0 else 0
+        )
     return _reductions.min(sizes, axis, keepdims=keepdims)
 
 
 def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
-    x, dtype = _reductions.widened(x)
+    """`sum(abs(x) ** ord) ** (1 / ord)` along one axis, several, or by default all.
+
+    `ord=inf` gives the largest magnitude, `-inf` the smallest, and 0 the number of nonzero
+    elements. The dtypes are those of `mean`.
+    """
+    x, dtype = widened(x)
     if not isinstance(ord, int | float):
         raise ArgumentError(f"a vector norm's order must be a number, got {ord!r}")
     if math.isinf(ord):
@@ -49,7 +57,11 @@ def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: A
 
 
 def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
-    """A vector norm over one axis, or a matrix norm over two: "fro", 1, -1, inf or -inf."""
+    """`vector_norm` if `axis` is one axis, and `matrix_norm` if it is two.
+
+    `axis=None` stands for all the axes. With `ord=None` it is the root of the sum of squares, over
+    any number of them.
+    """
     x = operand(x)
     axes = as_axes(axis, x.ndim)
     if ord is None or (ord == "fro" and len(axes) == 2):
@@ -70,6 +82,12 @@ def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
 
 
 def matrix_norm(x: Array, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+    """A norm of each matrix in the last two axes.
+
+    "fro" is the root of the sum of squares. 1 and -1 are the largest and the smallest sum of a
+    column's magnitudes, and inf and -inf those of a row's. The orders that need singular values (2,
+    -2 and "nuc") are not supported.
+    """
     return norm(x, ord, (-2, -1), keepdims)
 
 

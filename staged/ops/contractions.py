@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,12 @@ import numpy as np
 from staged.errors import DTypeError, ShapeError
 from staged.ir import dtypes, scalar
 from staged.ir.dtypes import DType, NDArray, Shape
-from staged.ir.graph import Node, TensorType
+from staged.ir.graph import Node
 from staged.ir.index import Axis
 from staged.ir.primitive import Element, Kind, Operand, Primitive, Role
 from staged.ir.scalar import Expr
+from staged.ir.sizes import ceil_div, fits
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, bind
 from staged.ops.rules import Batched, all_batched, dilate, replaced
 from staged.ops.views import window_count, windows
@@ -29,7 +32,10 @@ def extents(node: Node) -> tuple[int, int, int, int]:
     assert node.primitive.factors is not None
     factors = node.primitive.factors(*(var.type for var in node.inputs), **node.params)
     batch, rows, columns = (math.prod(n for n, its in factors if its is role) for role in Role)
-    return batch, rows, columns, node.inputs[1].type.size // max(batch * columns, 1)
+    right = node.inputs[1].type.shape
+    shared = node.params.get("batch", 0)
+    depth = right[shared] if node.primitive is dot else math.prod(right[shared:-1])
+    return batch, rows, columns, depth
 
 
 def _contraction(name: str, *basics: Any, **rules: Any) -> Primitive:
@@ -55,9 +61,20 @@ def _sum_of_products(depth: Sequence[Axis], lhs: Expr, rhs: Expr) -> Expr:
     return scalar.reduce("add", depth, product)
 
 
-def _widened(array: NDArray) -> NDArray:
+def _widened(array: NDArray, wide: DType) -> NDArray:
     # Any order of summation is allowed, so the oracle takes the most accurate result.
-    return array.astype(dtypes.FLOAT64) if dtypes.is_float(array.dtype) else array
+    wide = max(wide, array.dtype, key=lambda dtype: dtype.itemsize)
+    return array.astype(wide, copy=False) if dtypes.is_float(array.dtype) else array
+
+
+def _as_floats_if_exact(lhs: NDArray, rhs: NDArray, depth: int) -> tuple[NDArray, NDArray]:
+    """Integers whose sums cannot wrap, as floats, which NumPy multiplies a hundred times faster."""
+    if not dtypes.is_integer(lhs.dtype):
+        return lhs, rhs
+    peaks = (max(int(x.max(initial=0)), -int(x.min(initial=0))) for x in (lhs, rhs))
+    if depth * math.prod(peaks) > min(dtypes.extremes(lhs.dtype)[1], 2**53):
+        return lhs, rhs
+    return lhs.astype(dtypes.FLOAT64), rhs.astype(dtypes.FLOAT64)
 
 
 # dot: lhs[*batch, *rows, k] with rhs[*batch, k, *columns], where `batch` counts the shared axes.
@@ -78,14 +95,15 @@ def _dot_type(lhs: TensorType, rhs: TensorType, batch: int) -> TensorType:
     return TensorType(shape, _result_dtype("dot", lhs, rhs))
 
 
-def _dot(lhs: NDArray, rhs: NDArray, batch: int) -> NDArray:
+def _dot(lhs: NDArray, rhs: NDArray, batch: int, wide: DType = dtypes.FLOAT64) -> NDArray:
     shared, rows, columns = lhs.shape[:batch], lhs.shape[batch:-1], rhs.shape[batch + 1 :]
-    left = _widened(lhs).reshape(*shared, math.prod(rows), lhs.shape[-1])
+    dtype, (lhs, rhs) = dtypes.accumulator(lhs.dtype), _as_floats_if_exact(lhs, rhs, lhs.shape[-1])
+    left = _widened(lhs, wide).reshape(*shared, math.prod(rows), lhs.shape[-1])
     right = rhs.reshape(*shared, lhs.shape[-1], math.prod(columns))
-    product = np.empty((*left.shape[:-1], right.shape[-1]), dtypes.accumulator(lhs.dtype))
+    product = np.empty((*left.shape[:-1], right.shape[-1]), dtype)
     for start in range(0, right.shape[-1], _COLUMNS_AT_ONCE):
         block = np.s_[..., start : start + _COLUMNS_AT_ONCE]
-        product[block] = np.matmul(left, _widened(right[block]))
+        product[block] = np.matmul(left, _widened(right[block], wide))
     return product.reshape((*shared, *rows, *columns))
 
 
@@ -132,11 +150,12 @@ dot = _contraction(
 
 
 # conv: x[n, *space, channels] with filters[*window, channels / groups, features], unpadded.
-# Padding and other layouts are views around it, which fold into its addresses.
+# Padding and other layouts are views around it, which fold into its addresses. `members` says how
+# many members of a `vmap` lie side by side in the channels, which only the range guard needs.
 
 
 def _conv_factors(
-    x: TensorType, filters: TensorType, strides: Shape, dilations: Shape, groups: int
+    x: TensorType, filters: TensorType, strides: Shape, dilations: Shape, groups: int, **_: int
 ) -> Factors:
     space = map(window_count, x.shape[1:-1], filters.shape[:-2], strides, dilations)
     rows = [(size, Role.ROW) for size in (x.shape[0], *space)]
@@ -144,12 +163,12 @@ def _conv_factors(
 
 
 def _conv_type(
-    x: TensorType, filters: TensorType, strides: Shape, dilations: Shape, groups: int
+    x: TensorType, filters: TensorType, strides: Shape, dilations: Shape, groups: int, **_: int
 ) -> TensorType:
     if x.shape[-1] != filters.shape[-2] * groups or filters.shape[-1] % groups:
         raise ShapeError(f"conv cannot apply {filters} to {x} in {groups} groups")
     rows = [size for size, _ in _conv_factors(x, filters, strides, dilations, groups)[:-2]]
-    if min(*rows[1:], *filters.shape[:-2]) < 1:
+    if not all(fits(1, size) for size in (*rows[1:], *filters.shape[:-2])):
         raise ShapeError(
             f"conv's window {filters.shape[:-2]}, dilated by {dilations}, does not fit in "
             f"the padded input {x.shape[1:-1]}",
@@ -158,9 +177,18 @@ def _conv_type(
     return TensorType((*rows, filters.shape[-1]), _result_dtype("conv", x, filters))
 
 
-def _conv(x: NDArray, filters: NDArray, strides: Shape, dilations: Shape, groups: int) -> NDArray:
+def _conv(
+    x: NDArray,
+    filters: NDArray,
+    strides: Shape,
+    dilations: Shape,
+    groups: int,
+    members: int,
+    wide: DType = dtypes.FLOAT64,
+) -> NDArray:
     dtype = dtypes.accumulator(x.dtype)
-    x, filters = _widened(x), _widened(filters)
+    x, filters = _as_floats_if_exact(x, filters, math.prod(filters.shape[:-1]))
+    x, filters = _widened(x, wide), _widened(filters, wide)
     *window, channels, features = filters.shape
     space = list(map(window_count, x.shape[1:-1], window, strides, dilations))
     rows = len(x) * math.prod(space)
@@ -174,7 +202,13 @@ def _conv(x: NDArray, filters: NDArray, strides: Shape, dilations: Shape, groups
 
 
 def _conv_index(
-    element: Element, x: Operand, filters: Operand, strides: Shape, dilations: Shape, groups: int
+    element: Element,
+    x: Operand,
+    filters: Operand,
+    strides: Shape,
+    dilations: Shape,
+    groups: int,
+    members: int,
 ) -> Expr:
     if not filters.type.size:
         return scalar.constant(0, element.type.dtype)
@@ -192,27 +226,57 @@ def _conv_index(
 
 
 def conv_adjoint(
-    xp: Any, y: Array, filters: Array, space: Shape, strides: Shape, dilations: Shape, groups: int
+    xp: Any,
+    y: Array,
+    filters: Array,
+    space: Shape,
+    strides: Shape,
+    dilations: Shape,
+    groups: int,
+    members: int = 1,
 ) -> Array:
     """The transpose of `conv` on inputs of the size `space`, applied to `y`."""
     *window, channels, features = filters.shape
+    sides = zip(window, strides, dilations, strict=True)
+    phases = [stride if gap == 1 and size % stride == 0 else 1 for size, stride, gap in sides]
+    if math.prod(phases) > 1:
+        return _adjoint_by_phases(
+            xp, y, filters, space, strides, dilations, groups, members, phases
+        )
     for axis, size in enumerate(space):
         reach = (window[axis] - 1) * dilations[axis]
         y = dilate(xp, y, axis + 1, strides[axis], reach, size + reach)
-    grouped = xp.flip(filters, range(len(window))).reshape(
-        *window, channels, groups, features // groups
-    )
+    flipped = xp.flip(filters, range(len(window)))
+    grouped = flipped.reshape(*window, channels, groups, features // groups)
     swapped = grouped.swapaxes(-1, -3).reshape(*window, features // groups, groups * channels)
-    steps = (1,) * len(window)
-    return bind(conv, y, swapped.astype(y.dtype), strides=steps, dilations=dilations, groups=groups)
+    params = {"strides": (1,) * len(window), "dilations": dilations, "groups": groups}
+    return bind(conv, y, swapped.astype(y.dtype), **params, members=members)
+
+
+def _adjoint_by_phases(
+    xp: Any, y: Array, filters: Array, space: Shape, strides: Shape, dilations: Shape, groups: int,
+    members: int, phases: list[int],
+) -> Array:  # fmt: skip
+    """Each position within a stride becomes a channel, so no zeros are put between the inputs."""
+    (*window, channels, features), rank = filters.shape, len(phases)
+    taps, rest = (tuple(map(operator.floordiv, sizes, phases)) for sizes in (window, strides))
+    coarse = tuple(map(ceil_div, space, phases))
+    split = filters.reshape(*itertools.chain(*zip(taps, phases, strict=True)), channels, features)
+    split = xp.moveaxis(split, range(1, 2 * rank, 2), range(rank, 2 * rank))
+    merged = split.reshape(*taps, math.prod(phases) * channels, features)
+    x = conv_adjoint(xp, y, merged, coarse, rest, dilations, groups, members)
+    x = x.reshape(y.shape[0], *coarse, groups, *phases, channels)
+    x = xp.moveaxis(x, range(rank + 2, 2 * rank + 2), range(2, 2 * rank + 1, 2))
+    x = x.reshape(y.shape[0], *map(operator.mul, coarse, phases), groups * channels)
+    return x[:, *map(slice, space)]
 
 
 def _conv_pullback(
     xp: Any, at: int, t: Array, out: Array, x: Array, filters: Array, strides: Shape,
-    dilations: Shape, groups: int,
+    dilations: Shape, groups: int, members: int,
 ) -> Array:  # fmt: skip
     if at == 0:
-        return conv_adjoint(xp, t, filters, x.shape[1:-1], strides, dilations, groups)
+        return conv_adjoint(xp, t, filters, x.shape[1:-1], strides, dilations, groups, members)
     *window, channels, features = filters.shape
     spans = tuple((size - 1) * gap + 1 for size, gap in zip(window, dilations, strict=True))
     patches = bind(windows, x, axes=tuple(range(1, x.ndim - 1)), window=spans, strides=strides)
@@ -223,18 +287,16 @@ def _conv_pullback(
     return sums.reshape(filters.shape)
 
 
-def _conv_batch(
-    xp: Any, batched: Batched, x: Array, filters: Array, groups: int, **params: Any
-) -> Array:
+def _conv_batch(xp: Any, batched: Batched, x: Array, filters: Array, **params: Any) -> Array:
     if not batched[1]:
-        y = bind(
-            conv, x.reshape(len(x) * x.shape[1], *x.shape[2:]), filters, groups=groups, **params
-        )
+        samples = x.reshape(math.prod(x.shape[:2]), *x.shape[2:])
+        y = bind(conv, samples, filters, **params)
         return y.reshape(*x.shape[:2], *y.shape[1:])
     # Each member of the batch becomes a group of channels.
-    size, operands = len(filters), all_batched(xp, batched, x, filters)
+    size, operands = filters.shape[0], all_batched(xp, batched, x, filters)
     merged = [xp.moveaxis(a, 0, -2).reshape(*a.shape[1:-1], size * a.shape[-1]) for a in operands]
-    y = bind(conv, *merged, groups=groups * size, **params)
+    params.update(groups=params["groups"] * size, members=params["members"] * size)
+    y = bind(conv, *merged, **params)
     return xp.moveaxis(y.reshape(*y.shape[:-1], size, filters.shape[-1]), -2, 0)
 
 

@@ -1,16 +1,19 @@
-"""Loops and branches, as nodes with nested graphs. What those close over comes last."""
+"""Loops and branches, as nodes with nested graphs. The last operands are what those close over."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from staged.errors import InternalError
 from staged.ir.dtypes import BOOL, NDArray
-from staged.ir.graph import Graph, TensorType, Var
+from staged.ir.graph import Graph, Var
 from staged.ir.interpreter import interpret
 from staged.ir.primitive import Kind, Primitive
+from staged.ir.sizes import Symbol, most, substituted, symbols_in
+from staged.ir.tensor_type import TensorType
+from staged.ir.tracing import Array, bind, is_tracing, trace_function
 
 _FLAG = TensorType((), BOOL)
 
@@ -101,3 +104,33 @@ def _scan(
 
 
 scan = Primitive("scan", Kind.CALL, _scan_type, _scan, several_results=True)
+
+
+# sized(count, *operands): `body` with the symbol in `size` set to `count`. No result's type has it.
+
+
+def _sized_type(count: TensorType, *types: TensorType, size: int, body: Graph) -> list[TensorType]:
+    _require("sized", (types, body.inputs))
+    return _types(body.outputs)
+
+
+def _sized(count: NDArray, *arrays: NDArray, size: int, body: Graph) -> list[NDArray]:
+    return interpret(substituted(body, dict.fromkeys(symbols_in(size), int(count))), arrays)
+
+
+sized = Primitive("sized", Kind.CALL, _sized_type, _sized, several_results=True)
+
+
+def with_size(count: Array, limit: int, function: Callable[[int], Sequence[Array]]) -> list[Array]:
+    """`function(size)`, for a size that is the value of the int32 `count`, from 1 to `limit`.
+
+    `function` must give the same results for any larger size, since `vmap` takes the largest.
+    """
+    if not is_tracing() or most(limit) <= 1:
+        return list(function(limit if is_tracing() else int(count)))
+    return bind_sized(count, Symbol("used", 1, most(limit), limit).size, function)
+
+
+def bind_sized(count: Array, size: int, function: Callable[[int], Sequence[Array]]) -> list[Array]:
+    body, captured = trace_function(lambda: function(size), ())
+    return list(bind(sized, count, *captured, size=size, body=body))

@@ -27,8 +27,8 @@ from staged.ir.dtypes import (
     NDArray,
     Shape,
 )
-from staged.ir.graph import TensorType
 from staged.ir.primitive import Element, Kind, Operand, Primitive
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, bind
 from staged.ops.rules import Batched, batch_size
 
@@ -40,10 +40,10 @@ COSTS: dict[str, int] = {}
 
 
 def _common_shape(name: str, types: Sequence[TensorType]) -> Shape:
-    shapes = {type.shape for type in types if type.shape}
-    if len(shapes) > 1:
+    first, *others = [type.shape for type in types if type.shape] or [()]
+    if any(shape != first for shape in others):
         raise ShapeError(f"{name} needs equal shapes, got {' and '.join(map(str, types))}")
-    return shapes.pop() if shapes else ()
+    return first
 
 
 def _common_dtype(name: str, types: Sequence[TensorType], allowed: Kinds) -> DType:
@@ -235,3 +235,7 @@ convert = _elementwise(
     "convert", lambda type, dtype: TensorType(type.shape, dtype), dtypes.cast, partials=[_unchanged]
 )
 # fmt: on
+
+#: band(scores, first, stop): the scores, with a promise that lets attention skip keys. In each row,
+#: a softmax gives exactly 0 to every key outside `first` to `stop`.
+band = _elementwise("band", lambda x, *_: x, lambda x, *_: x, 0, (_unchanged, None, None))

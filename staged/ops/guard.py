@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from staged.ir.primitive import Element, Kind, Operand, Primitive
 
 
 class Range(NamedTuple):
-    """A row's largest finite magnitude must be 0, or at least `low` and below `high`."""
+    """What a narrow dtype holds: a row's largest finite magnitude must be 0, or in [low, high)."""
 
     low: float
     #: The least magnitude that rounds to infinity.
@@ -34,19 +34,31 @@ def range_of(narrow: DType) -> Range:
 
 @dataclass(frozen=True, repr=False)
 class Watch:
+    """The param of a `watch` node: the narrow dtype that its operand must fit, row by row."""
+
     dtype: DType
     #: The row that each element belongs to, in terms of `element_axes`.
     row: Index
     #: Names this watch, and the int32 buffer in which generated code keeps its findings.
     peaks: Var = field(hash=False)
-    #: If so, it must not be computed along with its operand, which may come before the branch.
+    #: If true, the watch is in a branch, so must not fuse into an operand computed before that.
     in_branch: bool = False
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        return self.row, self.peaks.type
+
+    def with_sizes(self, replace: Callable[[Any], Any]) -> Watch:
+        peaks = Var(replace(self.peaks.type), self.peaks.name)
+        return Watch(self.dtype, replace(self.row), peaks, self.in_branch)
 
     def __repr__(self) -> str:
         return f"{dtypes.name(self.dtype)} in row {self.row}"
 
 
 class Alarm(NamedTuple):
+    """A watch's finding: the largest of its rows' peaks that the narrow dtype cannot hold."""
+
     #: The name of its watch's `peaks`.
     watch: str
     magnitude: float
@@ -69,7 +81,7 @@ def out_of_range(peaks: NDArray, dtype: DType) -> float:
 
 
 def check_watch(fits: Watch, x: NDArray) -> list[Alarm]:
-    """What generated code would find."""
+    """Checks `x` with NumPy, and gives the alarm that generated code would, if any."""
     peaks = row_peaks(x, () if fits.row.axes else None)
     if fits.row.axes:
         grids: tuple[NDArray, ...] = np.indices(x.shape, sparse=True)
@@ -80,16 +92,18 @@ def check_watch(fits: Watch, x: NDArray) -> list[Alarm]:
     return [Alarm(fits.peaks.name, magnitude)] if magnitude else []
 
 
-def read_status(watches: Sequence[str], status: NDArray) -> list[Alarm]:
-    """What generated code has found. `watches` has the owner of each of the status's blocks."""
+def read_status(watches: Sequence[tuple[str, int]], status: NDArray) -> list[Alarm]:
+    """The alarms in the status that generated code wrote. `watches` has each one's words."""
+    owners = [name for name, count in watches for _ in range(count)]
     worst: dict[str, float] = {}
     for block in np.flatnonzero(status).tolist():
-        owner = watches[block % len(watches)]
+        owner = owners[block % len(owners)]
         worst[owner] = max(worst.get(owner, 0), float(status.view(np.float32)[block]))
     return [Alarm(*pair) for pair in worst.items()]
 
 
 def must_stay(node: Node) -> bool:
+    """Whether this is a watch inside a branch, which may not be computed outside it."""
     return node.primitive is watch and node.params["fits"].in_branch
 
 

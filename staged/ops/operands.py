@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import sys
@@ -13,32 +14,43 @@ import numpy as np
 from staged.errors import DTypeError, ShapeError, TracerError
 from staged.ir import dtypes
 from staged.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, Shape
-from staged.ir.graph import broadcast_shapes
+from staged.ir.primitive import Primitive
+from staged.ir.sizes import Formula, Size, Symbolic
+from staged.ir.tensor_type import broadcast_shapes
 from staged.ir.tracing import (
     Array,
     Tracer,
+    as_traced,
     bind,
     bind_constant,
     name_arguments,
+    origin,
     passed_in_dtype,
     type_of,
     with_weak_type,
 )
 from staged.ops import elementwise, views
+from staged.ops.constants import size_value
+from staged.support.deferred import DeferredArray
 
 
 def is_number(value: Any) -> bool:
-    """Whether this is a Python number. NumPy's float64 scalars are Python floats."""
+    """Whether this is a Python number. NumPy's float64 scalars count, as they subclass `float`."""
     return isinstance(value, int | float)
 
 
 def is_weak(value: Any) -> bool:
+    """Whether `value` takes on the dtype of the arrays that it meets, as a Python number does."""
     if isinstance(value, Tracer):
         return value.weak_type
+    if isinstance(value, Symbolic):
+        return not issubclass(value.kind, bool | np.bool_)
     return is_number(value) and not isinstance(value, bool)
 
 
 def number_dtype(value: float) -> DType:
+    if isinstance(value, Formula):
+        return number_dtype(np.asarray(value.kind(1)).item())
     if isinstance(value, float):
         return FLOAT32
     if isinstance(value, bool):
@@ -68,12 +80,35 @@ def operand(value: Any, dtype: DType | None = None) -> Array:
     if is_number(value):
         array = number_as(value, number_dtype(value) if dtype is None else dtype)
         return with_weak_type(bind_constant(array), dtype is None and is_weak(value))
+    if isinstance(value, Symbolic):
+        return _from_sizes(value, dtype)
     if isinstance(value, list | tuple):
         return _from_nested(value, dtype)
+    if isinstance(value, DeferredArray):
+        value = as_traced(value)  # So that a function that closes over it holds no copy.
     if not isinstance(value, Tracer):
         array = native_array(value)
         value = bind_constant(array) if isinstance(value, np.generic) else array
     return value if dtype is None else convert(value, dtype)
+
+
+def _from_sizes(value: Any, dtype: DType | None) -> Array:
+    """A number that follows from varying sizes. Like a Python number, it is weak."""
+    if dtype is None:
+        trace, var = origin(_from_sizes(value, number_dtype(value)))
+        return Tracer(trace, var, None, is_weak(value), functools.partial(_from_sizes, value))
+    if isinstance(value, Size):
+        if (
+            dtypes.is_integer(dtype)
+            and not dtypes.extremes(dtype)[0] <= value <= dtypes.extremes(dtype)[1]
+        ):
+            raise DTypeError(f"the size {value} does not fit in {dtypes.name(dtype)}")
+        return convert(bind(size_value, size=value, dtype=number_dtype(value)), dtype)
+    kinds = [number_dtype(x) for x in (value, *value.operands)]
+    wide = next((kind for kind in kinds if kind == FLOAT32), INT32)
+    wide = FLOAT64 if (wide, dtype) == (FLOAT32, FLOAT64) else wide
+    operands = [_from_sizes(x, wide) if isinstance(x, Symbolic) else x for x in value.operands]
+    return convert(value.function(*operands), dtype)
 
 
 def native_array(value: Any, subject: str = "an array") -> dtypes.NDArray:
@@ -93,11 +128,15 @@ def _from_nested(items: Sequence[Any], dtype: DType | None) -> Array:
     try:
         array = np.asarray(items)
     except TracerError:
+        array = None
+    except ValueError as error:
+        raise ShapeError("a nested list has rows of different lengths") from error
+    if array is None or (
+        array.dtype == object and any(isinstance(x, Symbolic) for x in array.flat)
+    ):
         parts = promote(*(operand(item, dtype) for item in items))
         rows = [bind(views.reshape, part, shape=(1, *part.shape)) for part in parts]
         return bind(views.concatenate, *rows, axis=0)
-    except ValueError as error:
-        raise ShapeError("a nested list has rows of different lengths") from error
     found = dtypes.canonical(array.dtype, "a list")
     if dtype is None:
         first: Any = items
@@ -132,7 +171,8 @@ def result_dtype(*values: Any) -> tuple[DType, bool]:
     """The dtype that arrays and numbers promote to, and whether it is weak."""
     strong = weak = BOOL
     for value in values:
-        dtype = number_dtype(value) if is_number(value) else value.dtype
+        is_scalar = is_number(value) or isinstance(value, Symbolic)
+        dtype = number_dtype(value) if is_scalar else value.dtype
         if is_weak(value):
             weak = _join(weak, dtype)
         else:
@@ -143,9 +183,17 @@ def result_dtype(*values: Any) -> tuple[DType, bool]:
 
 
 def inexact(dtype: DType) -> DType:
+    """The float dtype in which values of `dtype` are computed where floats are needed."""
     if dtypes.is_float(dtype):
         return dtype
     return FLOAT64 if dtype.itemsize == 8 else FLOAT32
+
+
+def widened(a: Array, dtype: Any = None) -> tuple[Array, DType]:
+    """`a` in the dtype that its statistics are computed in, and the dtype that they return in."""
+    a = operand(a)
+    result = inexact(a.dtype if dtype is None else dtypes.canonical(dtype))
+    return operand(a, dtypes.accumulator(result)), result
 
 
 def promote(*values: Any, to_float: bool = False) -> list[Array]:
@@ -171,9 +219,15 @@ def common_shape(name: str, values: Sequence[Array], shapes: Sequence[Shape] = (
         error = ShapeError(
             f"{name} cannot broadcast {types}", "From the last axis back, sizes must match or be 1."
         )
-        name_arguments(error, values)
-        raise error
+        raise name_arguments(error, values)
     return shape
+
+
+def bind_broadcast(name: str, primitive: Primitive, *operands: Array) -> Array:
+    """Applies an elementwise primitive to promoted operands. Errors call it `name`."""
+    shape = common_shape(name, operands)
+    result = bind(primitive, *(broadcast(x, shape) if x.shape else x for x in operands))
+    return with_weak_type(result, is_weak(operands[-1]) and result.dtype != BOOL)
 
 
 def as_integer(value: Any, subject: str) -> int:
@@ -194,9 +248,18 @@ def as_integers(values: Any, subject: str) -> tuple[int, ...]:
     return tuple(as_integer(value, subject) for value in (values if several else [values]))
 
 
+def as_size(value: Any, subject: str) -> int:
+    """As `as_integer`, for what may vary from call to call."""
+    return value if isinstance(value, Size) else as_integer(value, subject)
+
+
+def as_sizes(values: Any, subject: str) -> tuple[int, ...]:
+    return tuple(as_size(value, subject) for value in (values if is_several(values) else [values]))
+
+
 def as_shape(sizes: Any) -> Shape:
-    shape = as_integers(sizes, "a size")
-    if min(shape, default=0) < 0:
+    shape = as_sizes(sizes, "a size")
+    if any(size < 0 for size in shape):
         raise ShapeError(f"the shape {shape} has a negative size")
     return shape
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from staged.errors import DTypeError, ShapeError
 from staged.ir import dtypes, scalar
 from staged.ir.dtypes import NDArray, Shape
-from staged.ir.graph import TensorType
 from staged.ir.primitive import Element, Kind, Operand, Primitive
+from staged.ir.sizes import fits
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, bind
 from staged.ops.rules import Batched, product_of_others
 
@@ -25,7 +25,7 @@ def _reduction(name: str, combiner: str, ufunc: np.ufunc) -> Primitive:
     def infer(x: TensorType, axes: Shape) -> TensorType:
         if rounds and dtypes.is_narrow(x.dtype):
             raise DTypeError(f"{name} of {x} must accumulate in float32")
-        if not rounds and not math.prod(x.shape[axis] for axis in axes):
+        if not rounds and not all(fits(1, x.shape[axis]) for axis in axes):
             raise ShapeError(f"{x} has no {combiner} along {axes}: there are no elements")
         return TensorType(tuple(n for axis, n in enumerate(x.shape) if axis not in axes), x.dtype)
 

@@ -1,4 +1,4 @@
-"""Refuses an unsupported function by its name."""
+"""The error for a name that `staged.numpy`, `staged.nn` or a traced array lacks."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _DATA_DEPENDENT = (
 
 
 def refuse(owner: str, name: str, supported: Iterable[str]) -> NoReturn:
-    if name.startswith("_"):  # Tools probe for these, and expect nothing more than this.
+    if name.startswith("_"):  # Tools probe for private names, and expect a plain AttributeError.
         raise AttributeError(name)
     if name.startswith(_DATA_DEPENDENT):
         hint = "Its result's shape depends on the data. Keep the shape, with snp.where or snp.sort."

@@ -16,7 +16,8 @@ def replaced(values: tuple[Any, ...], position: int, *new: Any) -> tuple[Any, ..
 
 
 def batch_size(batched: Batched, operands: Sequence[Array]) -> int:
-    return len(operands[list(batched).index(True)])
+    size: int = operands[list(batched).index(True)].shape[0]
+    return size
 
 
 def all_batched(xp: Any, batched: Batched, *operands: Array) -> list[Array]:
@@ -26,7 +27,7 @@ def all_batched(xp: Any, batched: Batched, *operands: Array) -> list[Array]:
 
 
 def dilate(xp: Any, x: Array, axis: int, step: int, start: int, size: int) -> Array:
-    """An axis of `size` zeros, with those of `x` at `start`, `start + step` and so on."""
+    """An `axis` of `size` zeros, with the elements of `x` at `start`, `start + step` and so on."""
 
     def padded(x: Array, axis: int, before: int, after: int) -> Array:
         return xp.pad(x, replaced(((0, 0),) * x.ndim, axis, (before, after)))
@@ -38,6 +39,6 @@ def dilate(xp: Any, x: Array, axis: int, step: int, start: int, size: int) -> Ar
 
 
 def product_of_others(xp: Any, x: Array, nonzero_product: Array, zeros: Array) -> Array:
-    """A product without the factor `x`, from that of its nonzero factors and its count of zeros."""
+    """A product without its factor `x`, given that of its nonzero factors and how many are 0."""
     others = nonzero_product / xp.where(x == 0, 1, x)
     return xp.where(zeros == (x == 0), others, 0)

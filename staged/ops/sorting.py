@@ -6,11 +6,11 @@ import numpy as np
 
 from staged.ir import dtypes, scalar
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
 from staged.ir.primitive import Element, Kind, Operand, Primitive
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import bind
 
-#: A row of 64-bit keys and their places then fits in any Vulkan device's shared memory.
+#: So that a row of 64-bit keys and their positions fits in any Vulkan device's shared memory.
 LONGEST_ROW = 1024
 
 
@@ -28,7 +28,7 @@ def _index(element: Element, x: Operand, descending: bool) -> scalar.Expr:
     return scalar.make("order", dtypes.INT32, key, index=place, bound=(axis,), detail=descending)
 
 
-#: Along the last axis, which has from 2 to `LONGEST_ROW` numbers.
+#: Sorts along the last axis, which has up to `LONGEST_ROW` numbers, and may have several.
 argsort: Primitive = Primitive(
     "argsort",
     Kind.SORT,

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +13,14 @@ import numpy as np
 from staged.errors import DTypeError, ShapeError
 from staged.ir import scalar
 from staged.ir.dtypes import NDArray, Shape
-from staged.ir.graph import TensorType
 from staged.ir.index import ZERO, Coords, Index, ravel, unravel
 from staged.ir.primitive import Element, Kind, Operand, Primitive
 from staged.ir.scalar import Expr
+from staged.ir.sizes import fits, least, maximum, most
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, bind
 from staged.ops.rules import Batched, all_batched, dilate, replaced
+from staged.ops.runs import Run, clipped
 
 
 def _view(
@@ -42,7 +46,7 @@ def _view(
 
 def _broadcast_type(x: TensorType, shape: Shape) -> TensorType:
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
-    if len(x.shape) > len(shape) or any(old not in (1, new) for old, new in pairs):
+    if len(x.shape) > len(shape) or any(old != 1 and old != new for old, new in pairs):
         raise ShapeError(f"cannot broadcast {x} to {shape}", "Each axis must match or be 1.")
     return TensorType(shape, x.dtype)
 
@@ -54,14 +58,13 @@ def _broadcast_index(element: Element, x: Operand, shape: Shape) -> Expr:
 
 def _broadcast_pullback(xp: Any, at: int, t: Array, out: Array, x: Array, shape: Shape) -> Array:
     aligned = (1,) * (len(shape) - x.ndim) + x.shape
-    return t.sum([axis for axis, size in enumerate(aligned) if size != shape[axis]]).reshape(
-        x.shape
-    )
+    spread = [axis for axis, size in enumerate(aligned) if size != shape[axis]]
+    return t.sum(spread).reshape(x.shape)
 
 
 def _broadcast_batch(xp: Any, batched: Batched, x: Array, shape: Shape) -> Array:
-    aligned = x.reshape(len(x), *(1,) * (len(shape) + 1 - x.ndim), *x.shape[1:])
-    return xp.broadcast_to(aligned, (len(x), *shape))
+    aligned = x.reshape(x.shape[0], *(1,) * (len(shape) + 1 - x.ndim), *x.shape[1:])
+    return xp.broadcast_to(aligned, (x.shape[0], *shape))
 
 
 broadcast = _view(
@@ -85,14 +88,17 @@ def _reshape_type(x: TensorType, shape: Shape) -> TensorType:
 
 
 def _regroup(coords: Coords, old: Shape, new: Shape) -> Coords:
-    """Maps each run of axes with equal products separately, to keep unrelated axes apart."""
+    """Coordinates in `old` as coordinates in `new`, a shape of the same size.
+
+    Each run of axes with equal products is mapped separately, to keep unrelated axes apart.
+    """
     regrouped: list[Index] = []
     start = 0
     for stop in range(1, len(old) + 1):
-        size, end = math.prod(old[start:stop]), len(regrouped)
-        while end < len(new) and math.prod(new[len(regrouped) : end]) < size:
-            end += 1
-        if math.prod(run := new[len(regrouped) : end]) == size:
+        size, left = math.prod(old[start:stop]), new[len(regrouped) :]
+        products = list(itertools.accumulate(left, operator.mul, initial=1))
+        if size in products:
+            run = left[: products.index(size)]
             regrouped += unravel(ravel(coords[start:stop], old[start:stop]), run)
             start = stop
     return (*regrouped, *[ZERO] * (len(new) - len(regrouped)))
@@ -106,7 +112,7 @@ reshape = _view(
     keeps_all=True,
     place=lambda coords, x, shape: _regroup(coords, x.shape, shape),
     pullback=lambda xp, at, t, out, x, shape: t.reshape(x.shape),
-    batching=lambda xp, batched, x, shape: x.reshape((len(x), *shape)),
+    batching=lambda xp, batched, x, shape: x.reshape((x.shape[0], *shape)),
 )
 
 
@@ -135,33 +141,33 @@ transpose = _view(
 )
 
 
-# slice: a `range` of positions along each axis. Steps may be negative.
+# slice: a `Run` of positions along each axis.
 
 
-def _slice_type(x: TensorType, ranges: tuple[range, ...]) -> TensorType:
-    for size, taken in zip(x.shape, ranges, strict=True):
-        if taken and not (0 <= taken[0] < size and 0 <= taken[-1] < size):
-            raise ShapeError(f"{taken} is outside {x}")
-    return TensorType(tuple(map(len, ranges)), x.dtype)
+def _slice_type(x: TensorType, runs: tuple[Run, ...]) -> TensorType:
+    for size, run in zip(x.shape, runs, strict=True):
+        if least(run.length) and any(
+            most(p) < 0 or least(p - size) >= 0 for p in (run.start, run.last)
+        ):
+            raise ShapeError(f"{run} is outside {x}")
+    return TensorType(tuple(run.length for run in runs), x.dtype)
 
 
-def _slice(x: NDArray, ranges: tuple[range, ...]) -> Any:
-    return x[
-        tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0)
-              for r in ranges)
-    ]  # fmt: skip
+def _slice(x: NDArray, runs: tuple[Run, ...]) -> Any:
+    strided = x[tuple(slice(run.start, None, run.step) for run in runs)]
+    return strided[tuple(slice(run.length) for run in runs)]
 
 
-def _slice_index(element: Element, x: Operand, ranges: tuple[range, ...]) -> Expr:
-    return x.at(tuple(i * r.step + r.start for i, r in zip(element.coords, ranges, strict=True)))
+def _slice_index(element: Element, x: Operand, runs: tuple[Run, ...]) -> Expr:
+    return x.at(tuple(i * r.step + r.start for i, r in zip(element.coords, runs, strict=True)))
 
 
 def _slice_pullback(
-    xp: Any, at: int, t: Array, out: Array, x: Array, ranges: tuple[range, ...]
+    xp: Any, at: int, t: Array, out: Array, x: Array, runs: tuple[Run, ...]
 ) -> Array:
-    for axis, taken in enumerate(ranges):
-        t = t if taken.step > 0 else xp.flip(t, axis)
-        t = dilate(xp, t, axis, abs(taken.step), min(taken[0], taken[-1]), x.shape[axis])
+    for axis, (run, size) in enumerate(zip(runs, x.shape, strict=True)):
+        t, first = (t, run.start) if run.step > 0 else (xp.flip(t, axis), run.last)
+        t = dilate(xp, t, axis, abs(run.step), clipped(first, 0, size), size)
     return t
 
 
@@ -171,7 +177,9 @@ strided_slice: Primitive = _view(
     _slice,
     _slice_index,
     pullback=_slice_pullback,
-    batching=lambda xp, batched, x, ranges: bind(strided_slice, x, ranges=(range(len(x)), *ranges)),
+    batching=lambda xp, batched, x, runs: bind(
+        strided_slice, x, runs=(Run.whole(x.shape[0]), *runs)
+    ),
 )
 
 
@@ -183,7 +191,7 @@ Widths = tuple[tuple[int, int], ...]
 def _pad_type(x: TensorType, fill: TensorType, widths: Widths) -> TensorType:
     if fill != TensorType((), x.dtype):
         raise ShapeError(f"cannot pad {x} with {fill}", "The fill value must be a scalar.")
-    if len(widths) != len(x.shape) or any(min(pair) < 0 for pair in widths):
+    if len(widths) != len(x.shape) or not all(fits(0, n) for pair in widths for n in pair):
         raise ShapeError(f"cannot pad {x} by {widths}", "Give two widths of 0 or more per axis.")
     return TensorType(
         tuple(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True)), x.dtype
@@ -198,12 +206,17 @@ def _pad(x: NDArray, fill: NDArray, widths: Widths) -> NDArray:
     return padded
 
 
+def _held_inside(index: Index, size: int) -> Index:
+    """An operand that is empty only at some calls has room for one element along each axis."""
+    return index.clamp(0, maximum(size - 1, 0))
+
+
 def _read_or(x: Operand, coords: Coords, otherwise: Expr) -> Expr:
-    """The element of `x` where `coords` lie inside it. The read is clamped, so always safe."""
+    """The element of `x` at `coords`, or `otherwise` outside it. The read itself is clamped."""
     sides = list(zip(coords, x.type.shape, strict=True))
-    if not x.type.size or any(index.high < 0 or index.low >= size for index, size in sides):
+    if not x.type.size or any(index.is_outside(size) for index, size in sides):
         return otherwise
-    value = x.at(tuple(index.clamp(0, size - 1) for index, size in sides))
+    value = x.at(tuple(_held_inside(index, size) for index, size in sides))
     for index, size in sides:
         value = scalar.select_within(index, size, value, otherwise)
     return value
@@ -227,7 +240,7 @@ def _pad_batch(xp: Any, batched: Batched, x: Array, fill: Array, widths: Widths)
         return bind(pad, x, fill, widths=((0, 0), *widths))
     x, fill = all_batched(xp, batched, x, fill)
     inside = xp.pad(xp.ones(x.shape[1:], bool), widths)
-    return xp.where(inside, xp.pad(x, ((0, 0), *widths)), fill.reshape(len(x), *[1] * len(widths)))
+    return xp.where(inside, xp.pad(x, ((0, 0), *widths)), fill.reshape(-1, *[1] * len(widths)))
 
 
 pad = _view(
@@ -254,16 +267,14 @@ def _concatenate_type(*parts: TensorType, axis: int) -> TensorType:
 
 
 def _concatenate_index(element: Element, *parts: Operand, axis: int) -> Expr:
-    value, position = scalar.constant(0, element.type.dtype), element.coords[axis]
-    first = True
+    value, position = None, element.coords[axis]
     for part in parts:
         size = part.type.shape[axis]
-        if size and position.high >= 0 and position.low < size:
-            read = part.at(replaced(element.coords, axis, position.clamp(0, size - 1)))
-            value = read if first else scalar.select_within(position, size, read, value)
-            first = False
+        if size and not position.is_outside(size):
+            read = part.at(replaced(element.coords, axis, _held_inside(position, size)))
+            value = read if value is None else scalar.select_within(position, size, read, value)
         position -= size
-    return value
+    return value or scalar.constant(0, element.type.dtype)
 
 
 def _concatenate_pullback(
@@ -295,7 +306,7 @@ def window_count(length: int, window: int, stride: int, dilation: int = 1) -> in
 def _windows_type(x: TensorType, axes: Shape, window: Shape, strides: Shape) -> TensorType:
     shape = list(x.shape)
     for axis, size, stride in zip(axes, window, strides, strict=True):
-        if size > shape[axis]:
+        if not fits(size, shape[axis]):
             raise ShapeError(f"a window of {window} does not fit in the padded input {x}")
         shape[axis] = window_count(shape[axis], size, stride)
     return TensorType((*shape, *window), x.dtype)
@@ -322,8 +333,8 @@ def _windows_pullback(
     xp: Any, at: int, t: Array, out: Array, x: Array, axes: Shape, window: Shape, strides: Shape
 ) -> Array:
     for axis, size, stride in reversed(list(zip(axes, window, strides, strict=True))):
-        if size <= stride or t.shape[axis] == 1:  # The windows do not overlap.
-            spaced = xp.pad(t, [(0, 0)] * (t.ndim - 1) + [(0, max(stride - size, 0))])
+        if t.shape[axis] == 1 or size <= stride:  # The windows do not overlap.
+            spaced = xp.pad(t, [(0, 0)] * (t.ndim - 1) + [(0, maximum(stride - size, 0))])
             shape = replaced(t.shape[:-1], axis, t.shape[axis] * spaced.shape[-1])
             t = dilate(
                 xp, xp.moveaxis(spaced, -1, axis + 1).reshape(shape), axis, 1, 0, x.shape[axis]

@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from staged.ir import dtypes
-from staged.ir.graph import Graph, Node, Var, broadcast_shapes
+from staged.ir.graph import Graph, Node, Var
 from staged.ir.primitive import Kind
+from staged.ir.tensor_type import broadcast_shapes
 from staged.ops import elementwise, views
 from staged.ops.guard import watch
+from staged.ops.quantised import coded
 from staged.passes.rewrite import Rewriter, rewrite
 
-_LONGEST_HOIST = 16
+_LONGEST_HOIST = 16  # The most views that a conversion is moved ahead of.
 
 
 def simplify(graph: Graph) -> Graph:
@@ -23,8 +25,8 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simplify_node(new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var] | None:
-    if node.primitive is elementwise.stop_gradient:
-        return inputs
+    if node.primitive in (elementwise.stop_gradient, coded):
+        return inputs[:1]
     if node.primitive is elementwise.convert and _narrows(inputs[0], node.output):
         passed = views_before(new, inputs[0])
         source = passed[-1].inputs[0] if passed else inputs[0]
@@ -67,7 +69,10 @@ def widened_from(new: Rewriter, var: Var, dtype: dtypes.DType) -> Var | None:
 
 
 def convert_before(new: Rewriter, var: Var, passed: list[Node], dtype: dtypes.DType) -> Var:
-    """Converts `var`, where its producer can store it narrow, and then applies the views again."""
+    """Converts `var` to `dtype`, and then applies the views in `passed` again.
+
+    Converting ahead of the views lets the producer of `var` store it narrow.
+    """
     var = widened_from(new, var, dtype) or new.convert(var, dtype)
     for view in reversed(passed):
         (var,) = new.copy(view, [var, *(new.convert(fill, dtype) for fill in view.inputs[1:])])

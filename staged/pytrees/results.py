@@ -8,16 +8,17 @@ from typing import Any
 
 import optree
 
-from staged import trees
-from staged.frozen import flatten_thawed
+from staged.ir.sizes import Symbolic
 from staged.ir.tracing import Array, Tracer
-from staged.leaves import is_static, normalised
-from staged.numpy._promotion import operand
+from staged.ops.operands import operand
+from staged.pytrees import trees
+from staged.pytrees.frozen import flatten_thawed
+from staged.pytrees.leaves import is_static, normalised
 
 
 @dataclass(frozen=True)
 class Results:
-    """The shape of what a function returned. Static leaves pass through, by their position."""
+    """The structure of what a function returned, and its leaves that are not arrays."""
 
     structure: optree.PyTreeSpec
     static: dict[int, Any]
@@ -26,11 +27,16 @@ class Results:
     def flatten(returned: Any) -> tuple[Results, list[Array]]:
         leaves, structure = flatten_thawed(returned, "the result")
         arrays = [
-            leaf if isinstance(leaf, Tracer) else operand(normalised(leaf, name))
+            operand(leaf if isinstance(leaf, Tracer | Symbolic) else normalised(leaf, name))
             for leaf, name in zip(leaves, trees.leaf_names(structure, "the result"), strict=True)
             if not is_static(leaf)
         ]
         return Results(structure, {at: x for at, x in enumerate(leaves) if is_static(x)}), arrays
+
+    def names(self) -> list[str]:
+        """Those of the arrays, such as `result[0]`."""
+        names = trees.leaf_names(self.structure, "result")
+        return [name for at, name in enumerate(names) if at not in self.static]
 
     def unflatten(self, arrays: Sequence[Array]) -> Any:
         if not self.static:

@@ -21,7 +21,7 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(controller: str, *choices: tuple[str, ...]) -> Iterator[list[int]]:
-    """From each set of files that is there, unless it says "max" or -1."""
+    """The numbers in each choice of files that a group has. "max" and -1 mean no limit."""
     for folder in _folders(controller):
         for names in choices:
             with contextlib.suppress(OSError, ValueError):

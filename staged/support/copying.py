@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from staged import host
+from staged.support import host
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _FEWEST_BYTES_EACH = 8 << 20
-_MOST_THREADS = 8  # By then, memory is the limit.
+_MOST_THREADS = 8  # With more, the memory's bandwidth is the limit.
 _ROWS_AT_ONCE = 64
 _FITS_THE_CACHE = 1 << 20
 
 
 def copy_into(destination: np.ndarray[Any, Any], source: np.ndarray[Any, Any]) -> None:
-    """For equal shapes. A transposed source is read a few rows at a time, which stay cached."""
+    """Copies between equal shapes. A transposed source is read in strips that stay cached."""
     is_large = source.nbytes > _FITS_THE_CACHE and source.size > source.shape[-1] * _ROWS_AT_ONCE
     if not is_large or source.strides[-1] <= source.itemsize:
         destination[...] = source

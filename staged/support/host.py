@@ -9,14 +9,15 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from staged import cgroups
 from staged.errors import SizeError, TargetError
-from staged.interrupts import uninterrupted
-from staged.locks import delays_fork, wait_before_fork
-from staged.settings import integer_setting
+from staged.support import cgroups
+from staged.support.internals import llvmlite_lock
+from staged.support.interrupts import uninterrupted
+from staged.support.locks import delays_fork, wait_before_fork
+from staged.support.settings import integer_setting
 
 MOST_THREADS = 256
-_ALWAYS_FITS = 32 << 20
+ALWAYS_FITS = 32 << 20
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 
 
@@ -26,7 +27,7 @@ def load_llvm() -> Any:
     with uninterrupted(), delays_fork:
         import llvmlite.binding as llvm
 
-        wait_before_fork(llvm.ffi.lib._lock._lock)
+        wait_before_fork(llvmlite_lock(llvm))
     return llvm
 
 
@@ -76,8 +77,8 @@ def memory_bytes() -> float:
 
 
 def check_memory(nbytes: int, what: str) -> None:
-    """The system would grant more than it has, and then kill the process for using it."""
-    if nbytes > _ALWAYS_FITS and nbytes > (limit := memory_bytes()):
+    """Refuses what cannot fit: the system would grant it, and kill the process for using it."""
+    if nbytes > ALWAYS_FITS and nbytes > (limit := memory_bytes()):
         raise SizeError(
             f"{what} needs {nbytes:,} bytes of memory, and the limit here is {limit:,}",
             "Use a smaller batch, or work through the data in parts.",

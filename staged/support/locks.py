@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from staged.support.internals import cached_property_lock, reset_lock
+
 _Lock = TypeVar("_Lock")
 _Value = TypeVar("_Value")
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -20,21 +22,21 @@ _awaited = [delays_fork]
 
 
 def freed_by_fork(lock: _Lock) -> _Lock:
-    """`lock`, which a child finds released: the thread that held it does not exist there."""
+    """Returns `lock`, and has a forked child release it: its holder does not exist there."""
     _locks.add(lock)
     return lock
 
 
 def cached_property(method: Callable[[Any], _Value]) -> functools.cached_property[_Value]:
-    """Python 3.11's own has a lock."""
+    """`functools.cached_property`, made safe to use after a fork."""
     cached = functools.cached_property(method)
-    if hasattr(cached, "lock"):
-        freed_by_fork(cached.lock)
+    if lock := cached_property_lock(cached):
+        freed_by_fork(lock)
     return cached
 
 
 def wait_before_fork(lock: Any) -> None:
-    """For the lock of a library whose state a child could not take over half changed."""
+    """Makes a fork or an exit wait for a library's lock, so as not to find its state half set."""
     with delays_fork:
         _awaited.append(lock)
 
@@ -52,7 +54,7 @@ def _after() -> None:
 def _in_child() -> None:
     _after()
     for lock in _locks:
-        lock._at_fork_reinit()
+        reset_lock(lock)
 
 
 class _Exit:

@@ -14,7 +14,7 @@ _SHOWN_BYTES = 1500
 
 
 class Child:
-    """Its own session keeps Ctrl-C from it. It must end when its input does."""
+    """A helper process, shielded from Ctrl-C. Its program must exit when its input is closed."""
 
     def __init__(self, command: Sequence[str], cwd: str | None = None, **environment: str) -> None:
         self._owner = os.getpid()
@@ -35,7 +35,7 @@ class Child:
 
     @property
     def is_running(self) -> bool:
-        """For a forked process, its parent's children are not."""
+        """False after a fork too, since the helper then belongs to the parent."""
         return os.getpid() == self._owner and self._process.poll() is None
 
     def send(self, data: bytes) -> None:
@@ -43,7 +43,7 @@ class Child:
         self.input.flush()
 
     def stop(self, patience: float = 0) -> str:
-        """Says how it ended, after waiting so many seconds for it to end by itself."""
+        """Waits `patience` seconds for it to end, kills it, and returns how it ended in words."""
         if os.getpid() != self._owner or self._errors.closed:
             return "is gone"
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -10,7 +10,7 @@ from staged.errors import ArgumentError, StagedError
 def integer_setting(
     name: str, least: int, most: int = 10**9, error: type[StagedError] = ArgumentError
 ) -> int | None:
-    """None where it is not set."""
+    """The environment variable `name`, checked against its bounds. None where it is not set."""
     setting = os.environ.get(name, "").strip()
     if not setting:
         return None

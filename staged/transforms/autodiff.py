@@ -9,11 +9,9 @@ from typing import Any
 import optree
 
 import staged.numpy as snp
-from staged import trees
 from staged.errors import ArgumentError, DTypeError, ShapeError
-from staged.frozen import _thawed
 from staged.ir import dtypes
-from staged.ir.graph import TensorType
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import (
     Array,
     Tracer,
@@ -25,14 +23,17 @@ from staged.ir.tracing import (
     type_of,
     with_weak_type,
 )
-from staged.numpy._promotion import as_integers, is_several, is_weak, operand
 from staged.ops import elementwise
-from staged.transforms.derivatives import pull_back, push_forward, zeros_if_none
+from staged.ops.operands import as_integers, is_several, is_weak, operand
+from staged.pytrees import trees
+from staged.pytrees.frozen import thawed
+from staged.transforms.derivatives import push_forward, zeros_if_none
 from staged.transforms.functions import Nested, check_callable, flatten_arrays, in_a_trace
+from staged.transforms.pullbacks import pull_back
 
 
 def stop_gradient(x: Any) -> Any:
-    """`x`, a pytree, with a derivative of zero."""
+    """`x`, a pytree, with the same values and a derivative of zero."""
 
     def stopped(leaf: Any) -> Any:
         if not isinstance(leaf, Tracer):
@@ -43,7 +44,10 @@ def stop_gradient(x: Any) -> Any:
 
 
 class _Linearised:
-    """A function traced at `primals`. With `has_aux`, it returns a pair (value, aux)."""
+    """A function traced at `primals`, ready to evaluate or to differentiate.
+
+    With `has_aux`, the function returns a pair (value, aux).
+    """
 
     def __init__(self, fun: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
         leaves, self.structure = flatten_arrays(tuple(primals))
@@ -62,9 +66,7 @@ class _Linearised:
         self.types = [var.type for var in self.nested.graph.inputs[: len(leaves)]]
         self.operands = [*leaves, *map(as_traced, self.nested.captured)]
         self.value_structure = self.nested.results.structure.children()[0]
-        self.value_types = [
-            v.type for v in self.nested.graph.outputs[: self.value_structure.num_leaves]
-        ]
+        self.value_types = self.nested.types[: self.value_structure.num_leaves]
 
     def evaluate(self) -> Any:
         return self.nested.results.unflatten(replay(self.nested.graph, self.operands))
@@ -82,7 +84,7 @@ def _matching(
 ) -> list[Array]:
     """The leaves of a tangent or a cotangent, checked against the values that they belong to."""
     try:
-        leaves = trees.flatten_up_to(structure, trees.map_leaves(_thawed, tree))
+        leaves = trees.flatten_up_to(structure, trees.map_leaves(thawed, tree))
     except ValueError:
         raise ShapeError(f"the {what} must have the structure {structure}") from None
     found: list[Array] = []
@@ -97,47 +99,53 @@ def _matching(
     return found
 
 
+@in_a_trace
 def jvp(
     fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> Any:
-    """`fun(*primals)` and its derivative along `tangents`, and then any auxiliary result."""
+    """Forward mode: `fun(*primals)`, and its derivative in the direction of `tangents`.
+
+    `primals` and `tangents` are tuples of pytrees, alike in structure, shapes and float dtypes. The
+    tangent of an integer argument is ignored, and that of an integer result is integer zeros, where
+    JAX has `float0`. With `has_aux`, `fun` returns (value, aux), and the result is (value, tangent,
+    aux).
+    """
     check_callable("jvp", fun)
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise ArgumentError("jvp takes its primals and tangents as tuples, such as (x,) and (dx,)")
-
-    def compute() -> Any:
-        at = _Linearised(fun, primals, has_aux)
-        given = _matching(tuple(tangents), at.structure, at.types, "tangents")
-        results, found = push_forward(
-            at.nested.graph, at.operands, given + [None] * len(at.nested.captured)
-        )
-        value, aux = at.nested.results.unflatten(results)
-        tangent = at.value_structure.unflatten(map(zeros_if_none, found, at.value_types))
-        return (value, tangent, aux) if has_aux else (value, tangent)
-
-    return in_a_trace(compute)
+    at = _Linearised(fun, primals, has_aux)
+    given = _matching(tuple(tangents), at.structure, at.types, "tangents")
+    given += [None] * len(at.nested.captured)
+    results, found = push_forward(at.nested.graph, at.operands, given)
+    value, aux = at.nested.results.unflatten(results)
+    tangent = at.value_structure.unflatten(map(zeros_if_none, found, at.value_types))
+    return (value, tangent, aux) if has_aux else (value, tangent)
 
 
 def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
-    """`fun(*primals)`, a function from its cotangent to those of `primals`, and then any aux."""
+    """Reverse mode: `fun(*primals)`, and a function that pulls a cotangent back through it.
+
+    That function takes a pytree like the value, and returns a tuple with a cotangent for each of
+    `primals`. An integer's is integer zeros, where JAX has `float0`. With `has_aux`, `fun` returns
+    (value, aux), and the result is (value, function, aux).
+    """
     check_callable("vjp", fun)
     traced: list[Any] = []
 
-    def compute() -> Any:
+    @in_a_trace
+    def evaluate() -> Any:
         at = _Linearised(fun, primals, has_aux)
         traced.extend((at, outermost_trace().runner))
         return at.evaluate(), at.operands
 
-    (value, aux), operands = in_a_trace(compute)
+    (value, aux), operands = evaluate()
     at, runner = traced
     operands = [x if isinstance(x, Tracer) else snapshot(x) for x in operands]
 
-    def backward(cotangent: Any) -> Any:
+    @in_a_trace
+    def pullback(cotangent: Any) -> Any:
         outermost_trace().runner = outermost_trace().runner or runner
         return at.pull_back(list(map(as_traced, operands)), cotangent)
-
-    def pullback(cotangent: Any) -> Any:
-        return in_a_trace(lambda: backward(cotangent))
 
     return (value, pullback, aux) if has_aux else (value, pullback)
 
@@ -145,11 +153,13 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
 def value_and_grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that returns a scalar function's value and its gradient for `argnums`."""
+    """As `grad`, but the function returns (value, gradient), or ((value, aux), gradient)."""
     check_callable("grad", fun)
     positions = as_integers(argnums, "argnums")
 
-    def compute(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    @functools.wraps(fun, updated=())
+    @in_a_trace
+    def transformed(*args: Any, **kwargs: Any) -> Any:
         if not all(-len(args) <= at < len(args) for at in positions):
             raise ArgumentError(
                 f"argnums={argnums}, but there are {len(args)} positional arguments"
@@ -172,13 +182,8 @@ def value_and_grad(
             raise ShapeError(f"grad needs one scalar result, got {found}", "Sum it, or use vjp.")
         (value, aux), seed = at.evaluate(), snp.ones((), at.value_types[0].dtype)
         gradients = at.pull_back(at.operands, seed)
-        return (value, aux) if has_aux else value, gradients if is_several(argnums) else gradients[
-            0
-        ]
-
-    @functools.wraps(fun, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
-        return in_a_trace(lambda: compute(args, kwargs))
+        gradients = gradients if is_several(argnums) else gradients[0]
+        return ((value, aux) if has_aux else value), gradients
 
     return transformed
 
@@ -186,7 +191,15 @@ def value_and_grad(
 def grad(
     fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that returns a scalar function's gradient for `argnums`, and then any aux."""
+    """A function that takes the arguments of `fun`, and returns the gradient of its scalar result.
+
+    `argnums` is the position of a pytree of floats, whose structure the gradient has. A sequence of
+    positions gives a tuple of gradients. With `has_aux`, `fun` returns (value, aux), and the result
+    is (gradient, aux).
+
+    Unlike in JAX, `fun` is always traced, so it cannot use Python's `if` on the values being
+    differentiated. Outside `compile` it is traced again at each call.
+    """
     both = value_and_grad(fun, argnums, has_aux)
 
     @functools.wraps(fun, updated=())

@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import staged.numpy as snp
-from staged import trees
 from staged.errors import ArgumentError, ShapeError
-from staged.frozen import _thawed
-from staged.ir.graph import Graph, Node, TensorType
+from staged.ir.graph import Graph, Node
+from staged.ir.sizes import most
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, as_traced, on_behalf_of
-from staged.numpy._promotion import as_shape, operand
 from staged.ops import control
 from staged.ops.calls import call
+from staged.ops.operands import as_shape, operand
+from staged.pytrees import trees
+from staged.pytrees.frozen import thawed
 from staged.transforms.control_flow import cond, scan, while_loop
 from staged.transforms.functions import Nested, check_callable, in_a_trace
 from staged.transforms.walking import affected, affected_in_a_loop, bind_node
@@ -26,33 +28,39 @@ Flags = Sequence[bool]
 def vmap(
     fun: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, *, axis_size: int | None = None
 ) -> Callable[..., Any]:
-    """Maps `fun` over an axis of its arguments. Keyword arguments are mapped over their first.
+    """A function that applies `fun` to each slice along an axis of its arguments, all at once.
 
-    `in_axes` and `out_axes` are an axis, None for no mapping, or pytrees of those that match the
-    start of the arguments and the result.
+    in_axes: the axis to map, or None for a value that all slices share. A tuple has an entry for
+        each positional argument, and an entry may be a pytree that goes further into it. Keyword
+        arguments are mapped over their first axis.
+    out_axes: likewise, where the mapped axis goes in each result. None is for a result that does
+        not vary along it.
+    axis_size: the number of slices, which is needed only if no argument is mapped.
+
+    A `cond` on a mapped condition runs both sides, and a `while_loop` runs until every slice is
+    done.
     """
     check_callable("vmap", fun)
 
-    def compute(args: Any, kwargs: Any) -> Any:
+    @functools.wraps(fun, updated=())
+    @in_a_trace
+    def transformed(*args: Any, **kwargs: Any) -> Any:
         tree: Any = (args, kwargs)
-        tree = trees.map_leaves(_thawed, tree)
+        tree = trees.map_leaves(thawed, tree)
         leaves, structure = trees.flatten(tree)
-        axes = _axis_of_each_leaf(
-            tuple(in_axes) if isinstance(in_axes, list) else in_axes, tree[0], "in_axes"
-        )
+        given = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+        axes = _axis_of_each_leaf(given, tree[0], "in_axes")
         axes += [0] * (len(leaves) - len(axes))
         mapped = {
             at: snp.moveaxis(as_traced(operand(leaves[at])), axis, 0)
             for at, axis in enumerate(axes)
             if axis is not None
         }
-        sizes = {len(x) for x in mapped.values()}.union(
-            () if axis_size is None else as_shape(axis_size)
-        )
-        if len(sizes) != 1:
-            raise ShapeError(
-                f"vmap needs one size for the mapped axes, got {sorted(sizes) or 'none'}"
-            )
+        sizes = [x.shape[0] for x in mapped.values()]
+        sizes += () if axis_size is None else as_shape(axis_size)
+        if not sizes or any(size != sizes[0] for size in sizes):
+            found = sorted(dict.fromkeys(sizes), key=most) or "none"
+            raise ShapeError(f"vmap needs one size for the mapped axes, got {found}")
 
         def of_one(*arrays: Array) -> Any:
             replaced = dict(zip(mapped, arrays, strict=True))
@@ -63,9 +71,8 @@ def vmap(
 
         nested = Nested.trace(of_one, [TensorType(x.shape[1:], x.dtype) for x in mapped.values()])
         batch, operands = _Batch(sizes.pop()), [*mapped.values(), *map(as_traced, nested.captured)]
-        results, flags = batch.graph(
-            nested.graph, operands, [at < len(mapped) for at in range(len(operands))]
-        )
+        flags = [at < len(mapped) for at in range(len(operands))]
+        results, flags = batch.graph(nested.graph, operands, flags)
         places = _axis_of_each_leaf(out_axes, nested.results.unflatten(results), "out_axes")
         places = [axis for at, axis in enumerate(places) if at not in nested.results.static]
         if any(flag and axis is None for flag, axis in zip(flags, places, strict=True)):
@@ -75,10 +82,6 @@ def vmap(
         return nested.results.unflatten(
             [x if axis is None else snp.moveaxis(x, 0, axis) for x, axis in pairs]
         )
-
-    @functools.wraps(fun, updated=())
-    def transformed(*args: Any, **kwargs: Any) -> Any:
-        return in_a_trace(lambda: compute(args, kwargs))
 
     return transformed
 
@@ -94,12 +97,12 @@ def _axis_of_each_leaf(axes: Any, tree: Any, option: str) -> list[Any]:
     ]
 
 
-def _always(_: object) -> bool:
-    return True
-
-
 class _Batch:
-    """Each method takes operands and which are batched, and returns the same for the results."""
+    """Replays graphs on a batch of `size`.
+
+    Its rules take operands, with flags that say which have the batch axis, and return the same for
+    the results.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -117,9 +120,8 @@ class _Batch:
         batched = dict(zip(graph.inputs, flags, strict=True))
         for node in graph.nodes:
             with on_behalf_of(node):
-                results, found = self._node(
-                    node, [values[v] for v in node.inputs], [batched[v] for v in node.inputs]
-                )
+                inputs = [values[v] for v in node.inputs]
+                results, found = self._node(node, inputs, [batched[v] for v in node.inputs])
             values.update(zip(node.outputs, results, strict=True))
             batched.update(zip(node.outputs, found, strict=True))
         return [values[var] for var in graph.outputs], [batched[var] for var in graph.outputs]
@@ -135,6 +137,7 @@ class _Batch:
             control.cond: self._cond,
             control.while_loop: self._while,
             control.scan: self._scan,
+            control.sized: self._sized,
         }
         return rules[node.primitive](node, operands, flags)
 
@@ -148,11 +151,19 @@ class _Batch:
             return _select(operands[0], side("on_true"), side("on_false")), every
         return cond(operands[0], lambda: side("on_true"), lambda: side("on_false")), every
 
+    def _sized(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
+        every = [True] * len(node.outputs)
+
+        def body(_: int) -> Values:
+            return self.where(every, *self.graph(node.params["body"], operands[1:], flags[1:]))
+
+        return control.bind_sized(snp.max(operands[0], initial=1), node.params["size"], body), every
+
     def _while(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
         test, body, count = node.params["test"], node.params["body"], len(node.outputs)
-        marks = affected_in_a_loop(body, flags, count, _always)
-        uneven = test.outputs[0] in affected(test, marks, _always)
-        if uneven:  # It runs until all are done, and those that are keep their values.
+        marks = affected_in_a_loop(body, flags, count)
+        uneven = test.outputs[0] in affected(test, marks)
+        if uneven:  # The loop runs until all members are done, and finished ones keep their state.
             marks[:count] = [True] * count
 
         def goes_on(state: Values) -> Array:
@@ -160,9 +171,8 @@ class _Batch:
             return self.where([uneven], *self.graph(test, values, marks))[0]
 
         def trip(state: Values) -> list[Array]:
-            results = self.where(
-                marks[:count], *self.graph(body, [*state, *operands[count:]], marks)
-            )
+            results, found = self.graph(body, [*state, *operands[count:]], marks)
+            results = self.where(marks[:count], results, found)
             return _select(goes_on(state), results, state) if uneven else results
 
         initial = self.where(marks[:count], operands[:count], flags[:count])
@@ -170,14 +180,13 @@ class _Batch:
 
     def _scan(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
         body, count = node.params["body"], node.params["carried"]
-        stop, marks = count + node.params["sliced"], affected_in_a_loop(body, flags, count, _always)
-        found = affected(body, marks, _always)
+        stop, marks = count + node.params["sliced"], affected_in_a_loop(body, flags, count)
+        found = affected(body, marks)
         wanted = [*marks[:count], *(var in found for var in body.outputs[count:])]
 
         def trip(state: Values, slices: Values) -> Any:
-            results = self.where(
-                wanted, *self.graph(body, [*state, *slices, *operands[stop:]], marks)
-            )
+            results, found = self.graph(body, [*state, *slices, *operands[stop:]], marks)
+            results = self.where(wanted, results, found)
             return results[:count], results[count:]
 
         initial = self.where(marks[:count], operands[:count], flags[:count])

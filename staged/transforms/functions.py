@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import optree
 
 from staged.errors import ArgumentError
-from staged.frozen import flatten_thawed
-from staged.ir.graph import Graph, TensorType
+from staged.ir.graph import Graph
 from staged.ir.interpreter import interpret
+from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, Trace, as_traced, is_tracing, trace_function
-from staged.numpy._promotion import operand
-from staged.results import Results
+from staged.ops.operands import operand
+from staged.pytrees.frozen import flatten_thawed
+from staged.pytrees.results import Results
+
+_Params = ParamSpec("_Params")
+_Result = TypeVar("_Result")
 
 
 def flatten_arrays(tree: Any) -> tuple[list[Array], optree.PyTreeSpec]:
@@ -46,6 +51,11 @@ class Nested:
 
         return Nested(*trace_function(flat, like, weak), *found)
 
+    @property
+    def types(self) -> list[TensorType]:
+        """The types of its results."""
+        return [var.type for var in self.graph.outputs]
+
 
 def check_callable(name: str, *functions: Any) -> None:
     for function in functions:
@@ -53,16 +63,21 @@ def check_callable(name: str, *functions: Any) -> None:
             raise ArgumentError(f"{name} needs a function, got {function!r}")
 
 
-def in_a_trace(compute: Callable[[], Any]) -> Any:
-    """Calls `compute` inside a trace.
+def in_a_trace(function: Callable[_Params, _Result]) -> Callable[_Params, _Result]:
+    """Makes `function` always run inside a trace.
 
     If none is running, one is made, and its graph is run at once: on the target of the first
-    compiled function that it called, and otherwise on NumPy, like the rest of the vocabulary.
+    compiled function that it called, and otherwise on NumPy, as `staged.numpy` is outside a trace.
     """
-    if is_tracing():
-        return compute()
-    with Trace() as trace:
-        results, arrays = Results.flatten(compute())
-        graph = trace.finish(arrays)
-    values = (trace.runner or interpret)(graph, list(trace.captured.values()))
-    return results.unflatten([value if value.flags.owndata else value.copy() for value in values])
+
+    @functools.wraps(function)
+    def traced(*args: _Params.args, **kwargs: _Params.kwargs) -> Any:
+        if is_tracing():
+            return function(*args, **kwargs)
+        with Trace() as trace:
+            results, arrays = Results.flatten(function(*args, **kwargs))
+            graph = trace.finish(arrays)
+        values = (trace.runner or interpret)(graph, list(trace.captured.values()))
+        return results.unflatten([x if x.flags.owndata else x.copy() for x in values])
+
+    return traced

@@ -8,6 +8,8 @@ from staged.ir import dtypes
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.tracing import Array, bind
 
+_Filter = Callable[[Var], bool] | None
+
 
 def bind_node(node: Node, operands: Sequence[Array]) -> list[Array]:
     results = bind(node.primitive, *operands, **node.params)
@@ -15,14 +17,12 @@ def bind_node(node: Node, operands: Sequence[Array]) -> list[Array]:
 
 
 def is_differentiable(var: Var) -> bool:
-    return dtypes.is_float(var.type.dtype) and var.type.size > 0
+    return dtypes.is_float(var.type.dtype) and var.type.size != 0
 
 
-def affected(graph: Graph, inputs: Sequence[bool], passes: Callable[[Var], bool]) -> set[Var]:
-    """The values that depend on the marked inputs, through values for which `passes` holds."""
-    found = {
-        var for var, marked in zip(graph.inputs, inputs, strict=True) if marked and passes(var)
-    }
+def affected(graph: Graph, inputs: Sequence[bool], passes: _Filter = None) -> set[Var]:
+    """The values that depend on the marked inputs, through those that satisfy `passes`."""
+    found = set(filter(passes, (v for v, mark in zip(graph.inputs, inputs, strict=True) if mark)))
     for node in graph.nodes:
         if not found.isdisjoint(node.inputs):
             found.update(filter(passes, node.outputs))
@@ -30,9 +30,9 @@ def affected(graph: Graph, inputs: Sequence[bool], passes: Callable[[Var], bool]
 
 
 def affected_in_a_loop(
-    body: Graph, inputs: Sequence[bool], carried: int, passes: Callable[[Var], bool]
+    body: Graph, inputs: Sequence[bool], carried: int, passes: _Filter = None
 ) -> list[bool]:
-    """The marks on a loop body's inputs, once they have spread through any number of trips."""
+    """Which of a loop body's inputs depend on the marked ones, after any number of trips."""
     marks = list(inputs)
     while True:
         found = affected(body, marks, passes)

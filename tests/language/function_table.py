@@ -196,6 +196,13 @@ def _pooled(x, start, combine, window, stride, padding="VALID"):
     return lax.reduce_window(x, np.array(start, x.dtype), combine, *sizes, padding)
 
 
+def _pad(x, widths, *mode, **options):
+    """JAX's own derivative for a fill is the whole sum less the inner one, which cancels."""
+    if not isinstance(fill := options.get("constant_values"), jax.Array):
+        return jnp.pad(x, widths, *mode, **options)
+    return jnp.where(jnp.pad(jnp.ones(x.shape, bool), widths), jnp.pad(x, widths), fill)
+
+
 def _standardized(x, axis):
     return jax.nn.standardize(x, axis, epsilon=1e-5, algorithm="stable")
 
@@ -217,7 +224,7 @@ _LAYERS = {
 _DYNAMIC = {name: getattr(lax, name) for name in dir(lax) if name.startswith("dynamic_")}
 OURS = {"m": staged.numpy, "nn": staged.nn}
 JAX = {
-    "m": types.SimpleNamespace(**{**vars(jnp), **_DYNAMIC}, at=lambda x: x.at),
+    "m": types.SimpleNamespace(**{**vars(jnp), **_DYNAMIC, "pad": _pad}, at=lambda x: x.at),
     "nn": types.SimpleNamespace(
         **{n: _floats_only(f) for n, f in {**vars(jax.nn), **_LAYERS}.items() if n != "one_hot"},
         one_hot=jax.nn.one_hot,

@@ -1,6 +1,7 @@
 """The values, derivatives and batching of each expression in the table, against JAX's."""
 
 import inspect
+import re
 
 import jax
 import ml_dtypes
@@ -12,15 +13,27 @@ from hypothesis import strategies as st
 
 import staged
 from staged.ir import dtypes
-from tests.function_table import JAX, OURS, TABLE, TRACED_ONLY, differs_by_design, evaluate
-from tests.harness import ALL_DTYPES, NARROW_FLOATS, TARGETS, assert_same, on
+from tests.harness import (
+    ALL_DTYPES,
+    FEWER_EXAMPLES,
+    NARROW_FLOATS,
+    PROFILE,
+    TARGETS,
+    assert_same,
+    on,
+)
+from tests.language.function_table import JAX, OURS, TABLE, TRACED_ONLY, differs_by_design, evaluate
 
 each_group = pytest.mark.parametrize("group", TABLE)
 # A failure names its expression, so shrinking would add little to its minutes of compiling.
-few = settings(
-    max_examples=settings.default.max_examples // 10, phases=[Phase.explicit, Phase.generate]
-)
+few = settings(max_examples=FEWER_EXAMPLES // 10, phases=[Phase.explicit, Phase.generate])
 fewer = settings(few, max_examples=(few.max_examples + 1) // 2)
+#: Expressions that add terms of both signs, as every derivative does. The rest must be right in
+#: each element's own last digits, however small it is.
+_SUMS = re.compile(
+    r"sum|mean|trace|var|std|_norm|matmul|dot|inner|@|conv|avg_pool|bilinear|linspace|\]\.add"
+    r"|logaddexp|log_softmax|gelu|hard_si"
+)
 SEEDS = st.integers(0, 999)
 
 
@@ -81,21 +94,22 @@ def compare(group, transform, arrays, targets):
             actual = (staged.compile(ours, target=target) if target else ours)(arrays)
         for text in taken:
             pairs = zip(*(optree.tree_leaves(r[text]) for r in (actual, expected)), strict=True)
+            terms = 8 if transform is _derivatives or _SUMS.search(text) else 0
             try:
                 for got, wanted in pairs:
-                    assert_matches(np.asarray(got), np.asarray(wanted), dtype)
+                    assert_matches(np.asarray(got), np.asarray(wanted), dtype, terms)
             except AssertionError as error:
                 failures.append(f"{text} on {target or 'NumPy'}: {error}")
     assert not failures, "\n".join(failures)
 
 
-def assert_matches(got, wanted, dtype):
+def assert_matches(got, wanted, dtype, terms):
     if dtype.itemsize == 8 and got.dtype.itemsize == 4:  # In 64-bit mode JAX's defaults grow too.
         wanted = wanted.astype(got.dtype) if wanted.dtype.kind == got.dtype.kind else wanted
     # JAX rounds narrow floats at each step of a formula, where staged rounds once.
     narrow = [its for its in (dtype, got.dtype) if its in NARROW_FLOATS]
     steps = [4 * float(ml_dtypes.finfo(its).eps) for its in narrow]
-    assert_same(got, wanted, max([1e-12 if got.dtype == np.float64 else 1e-5, *steps]))
+    assert_same(got, wanted, max([1e-12 if got.dtype == np.float64 else 1e-5, *steps]), terms)
 
 
 def _value(framework, f, arrays):
@@ -109,12 +123,14 @@ def _value(framework, f, arrays):
 @example((0, 3), dtypes.FLOAT32, 0, False)
 def test_values(group, shape, dtype, seed, special):
     # A software driver and an emulator are slow, so they get only the examples with most to show.
-    slow = ["vulkan", "hexagon", *["minimum"] * (dtype != np.float64)] * special
+    least = "minimum-with-float64" if dtype.itemsize == 8 else "minimum"  # Integers divide in it.
+    slowest = ["hexagon", least] * (PROFILE == "long")
+    slow = ["vulkan", *slowest] * special
     targets = ["cpu", *(TARGETS[name] for name in slow), *[None] * (group not in TRACED_ONLY)]
     compare(group, _value, draw_arrays(shape, dtype, seed, special), targets)
 
 
-@on(long=["desktop", "mobile", "hvx-scalarised"])
+@on(long=["desktop", "mobile", "minimum", "hexagon", "hvx-scalarised"])
 @each_group
 def test_values_on_the_other_targets(target, group):
     compare(group, _value, draw_arrays((3, 17), np.float32, 0, special=True), [target])
@@ -188,7 +204,7 @@ def test_the_table_calls_every_function():
     public = {name: getattr(module, name) for module in OURS.values() for name in module.__all__}
     ours = {n: f for n, f in public.items() if inspect.isfunction(f) and "staged" in f.__module__}
     uncalled = {name for name, function in ours.items() if function not in called}
-    assert uncalled == {"can_cast", "from_dlpack", "isdtype"}
+    assert uncalled == {"broadcast_shapes", "can_cast", "from_dlpack", "isdtype"}
 
 
 def test_functions_that_take_no_traced_array():

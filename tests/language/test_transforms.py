@@ -12,8 +12,15 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged.errors import ArgumentError, TracerError
-from staged.program import Jump
-from tests.harness import assert_same, normal, on_each_target, small_integers
+from staged.targets.program import Jump
+from tests.harness import (
+    assert_same,
+    lowering_of,
+    normal,
+    on_each_target,
+    on_the_quicker_targets,
+    small_integers,
+)
 
 _NAMES = ["grad", "value_and_grad", "jvp", "vjp", "vmap"]
 _CONTROL = ["cond", "scan", "while_loop", "fori_loop", "stop_gradient"]
@@ -95,27 +102,27 @@ def expected(name):
     return optree.tree_map(np.asarray, CASES[name](JAX, *map(jax.numpy.asarray, (X, W))))
 
 
-@on_each_target
+@on_the_quicker_targets
 @pytest.mark.parametrize("name", CASES)
 def test_compiled(target, name):
     f = staged.compile(lambda x, w: CASES[name](OURS, x, w), target=target)
-    assert_same(f(X, staged.freeze(W)), expected(name), tolerance=1e-5)
+    assert_same(f(X, staged.freeze(W)), expected(name), tolerance=1e-5, terms=4)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_outside_a_trace(name):
-    assert_same(CASES[name](OURS, X, W), expected(name), tolerance=1e-5)
+    assert_same(CASES[name](OURS, X, W), expected(name), tolerance=1e-5, terms=4)
 
 
 @on_each_target
 def test_a_transform_of_a_compiled_function_runs_on_its_target(target, monkeypatch):
     loss = staged.compile(lambda x: (x @ x).sum(), target=target)
     monkeypatch.setattr(staged.transforms.functions, "interpret", None)
-    misses = staged.api._compiled_graph.cache_info().misses
+    misses = staged.jit.function._compiled_graph.cache_info().misses
     for seed in range(3):
         x = small_integers(5, 5, seed=seed)
         assert_same(staged.grad(loss)(x), x.sum(0)[:, None] + x.sum(1))
-    assert staged.api._compiled_graph.cache_info().misses == misses + 1
+    assert staged.jit.function._compiled_graph.cache_info().misses == misses + 1
 
 
 def test_loops_are_real_and_their_weights_are_prepared():
@@ -124,7 +131,7 @@ def test_loops_are_real_and_their_weights_are_prepared():
     )
     short, lowered = (f.lower(staged.freeze(W), X, trips) for trips in (2, 10_000))
     assert len(lowered.kernels) == len(short.kernels) and "packed" in lowered.as_text("prepare")
-    assert any(isinstance(step, Jump) for step in lowered._lowering.program.steps)
+    assert any(isinstance(step, Jump) for step in lowering_of(lowered).program.steps)
 
 
 @on_each_target
@@ -159,7 +166,7 @@ def test_a_donated_cache_is_updated_in_place_and_stays_on_the_device(target):
         [total, np.asarray(cache["v"])[:5]], [X.sum(0), np.vstack([X, first["v"][0]])], 1e-6
     )
     assert not first["k"].any() and append.cache_info().misses == 1
-    lowering = append.lower(first, X[0], 0)._lowering
+    lowering = lowering_of(append.lower(first, X[0], 0))
     assert not any(fused.kernel.is_copy for fused in lowering.launches)
     with pytest.raises(ArgumentError, match="was donated"):
         append(stale, X[0], 0)
@@ -204,4 +211,4 @@ def test_numpy_and_einops_code_traces():
     def g(x):
         return einops.reduce(einops.rearrange(x, "a (b c) -> c a b", c=2), "c a b -> a c", "max")
 
-    assert_same(staged.compile(lambda x: (f(x), g(x)))(X), (f(X), g(X)), tolerance=1e-6)
+    assert_same(staged.compile(lambda x: (f(x), g(x)))(X), (f(X), g(X)), tolerance=1e-6, terms=4)

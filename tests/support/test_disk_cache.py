@@ -12,11 +12,14 @@ import pytest
 
 import staged
 import staged.numpy as snp
-from staged import Policy, Target, disk_cache, machine_code, nn, recipe
+from staged import Policy, Target, nn
 from staged.cli.main import main
-from staged.disk_cache import Key, folder, key
 from staged.errors import ArgumentError, CacheWarning, PrecisionWarning
+from staged.jit import compilation
 from staged.runtime.vulkan import pipelines
+from staged.support import disk_cache
+from staged.support.disk_cache import Key, folder, key
+from staged.targets import machine_code
 from tests.harness import TARGETS, assert_same, on, on_each_target, run_python, small_integers
 
 W, X = small_integers(8, 8), small_integers(4, 8)
@@ -53,7 +56,7 @@ def test_a_hit_generates_no_code_and_serves_other_weights(target, root, monkeypa
         return compiled.cache_info()
 
     assert run(1) == (0, 0, 1)
-    monkeypatch.setattr(recipe.Recipe, "guarded", None)
+    monkeypatch.setattr(compilation.Compilation, "narrow", None)
     monkeypatch.setattr(machine_code, "_compile", None)
     assert run(2) == (0, 1, 0)
     assert [path.name for path in root.iterdir()] == [str(target).split()[0]]

@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 
 import staged
-from staged import Target, cgroups, host, machine_code
+from staged import Target
 from staged.errors import ArgumentError
 from staged.runtime.cpu import pool
+from staged.support import cgroups, host
+from staged.targets import machine_code
 from tests.harness import (
     TARGETS,
     assert_same,
@@ -143,7 +145,7 @@ def test_a_signal_at_any_call_into_llvm_waits_until_llvm_is_done():
         target, text = staged.Target.cpu(), "define void @f() { ret void }"
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        staged.machine_code.llvm()
+        staged.targets.machine_code.llvm()
 
         def watch(frame, event, _):
             if "llvmlite" in frame.f_code.co_filename and next(events) == chosen:
@@ -153,7 +155,7 @@ def test_a_signal_at_any_call_into_llvm_waits_until_llvm_is_done():
             events = itertools.count()
             sys.setprofile(watch)
             try:
-                kept = Library(staged.machine_code.object_file(text, target), ["f"])
+                kept = Library(staged.targets.machine_code.object_file(text, target), ["f"])
                 break
             except KeyboardInterrupt as interrupt:
                 assert "llvmlite" not in str(traceback.format_exception(interrupt))
@@ -289,7 +291,7 @@ def test_the_dask_example_sends_weights_once_and_compiles_once_for_each_worker()
     done = run_python("""
         import numpy as np, staged
         from distributed import Client
-        from examples.batch_inference import embed, mean_pooled
+        from examples.batch_inference import cache_info, embed
 
         def apply(table, ids, mask):
             return table[ids] @ table.T * mask[..., None]
@@ -298,16 +300,17 @@ def test_the_dask_example_sends_weights_once_and_compiles_once_for_each_worker()
         model = staged.models.Model("small", apply, table, tuple)
         batches = np.random.default_rng(0).integers(0, 8, (12, 4, 16))
         with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
-            found, function = embed(client, model, batches)
-            expected = np.concatenate([mean_pooled(apply, table, ids) for ids in batches])
+            found = embed(client, model, batches)
+            expected = np.concatenate([apply(table, x, x * 0 + 1).mean(1) for x in batches])
             print(np.allclose(found, expected))
 
-            def state(dask_worker, key=function.key):
+            def state(dask_worker):
                 import gc
                 snapshots = [x for x in gc.get_objects() if type(x).__name__ == "Frozen"]
-                info = dask_worker.data[key].cache_info()
-                return sum(x._leaves != [] for x in snapshots) <= 1, info.misses, info.hits
+                info = cache_info(dask_worker)
+                return sum(x._contents.leaves != [] for x in snapshots) <= 1, info.misses, info.hits
 
+            client.amm.run_once()  # It drops idle copies of scattered data.
             states = client.run(state).values()
             print(all(one and misses <= 1 for one, misses, _ in states))
             print(sum(misses + hits for _, misses, hits in states))

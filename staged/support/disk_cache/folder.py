@@ -16,12 +16,14 @@ from typing import NamedTuple
 
 import platformdirs
 
-from staged.disk_cache import key
-from staged.settings import integer_setting
+from staged.support.disk_cache import key
+from staged.support.settings import integer_setting
 
-PLATFORMS = ("cpu", "vulkan", "hexagon")
+WEIGHTS = "weights"
+#: The subfolders that hold entries. The table of platforms adds its names here.
+PLATFORMS = [WEIGHTS]
 _DEFAULT_MEGABYTES = 1000
-#: Every write lists the folder, which this keeps quick.
+#: Every write lists the folder, so the number of entries is bounded too.
 _MOST_ENTRIES = 5000
 _ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{40}\.entry")
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
@@ -30,6 +32,8 @@ _ABANDONED_SECONDS = 3600
 
 
 class Listed(NamedTuple):
+    """A file in the cache's folder. `last_used` is in nanoseconds."""
+
     last_used: int
     nbytes: int
     path: str
@@ -41,7 +45,7 @@ def most_bytes() -> int:
 
 
 def location() -> Path | None:
-    """None if the cache is turned off."""
+    """The cache's folder. None if the cache is turned off."""
     setting = os.environ.get("STAGED_CACHE_DIR", "")
     if setting.lower() == "off" or not most_bytes() or key.LIBRARY is None:
         return None
@@ -67,13 +71,14 @@ def remove(path: str | Path) -> None:
 
 
 def trim(root: Path, nbytes: int, abandoned_after: float = _ABANDONED_SECONDS) -> None:
-    """Removes entries until the rest fit in `nbytes`, the least recently used first."""
+    """Keeps each entry that fits in `nbytes` beside those that were used after it."""
     for platform in PLATFORMS:
         for partial in _listed(root / platform, _PARTIAL):
             if time.time() - partial.last_used / 1e9 >= abandoned_after:
                 remove(partial.path)
     found = sorted((entry for name in PLATFORMS for entry in entries(root, name)), reverse=True)
     for count, entry in enumerate(found):
-        nbytes -= max(entry.nbytes, 1)
-        if nbytes < 0 or count >= _MOST_ENTRIES:
+        if max(entry.nbytes, 1) > nbytes or count >= _MOST_ENTRIES:
             remove(entry.path)
+        else:
+            nbytes -= max(entry.nbytes, 1)

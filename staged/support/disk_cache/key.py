@@ -25,7 +25,7 @@ def _sources(folder: Traversable) -> Iterator[bytes]:
 
 
 def _library() -> str | None:
-    """None where staged is bundled without its source, and so cannot tell its versions apart."""
+    """Identifies this version of staged by its source. None where it is bundled without that."""
     try:
         sources = b"\0".join(_sources(resources.files("staged")))
     except OSError:
@@ -40,9 +40,11 @@ LIBRARY = _library()
 
 @dataclass(frozen=True)
 class Key:
-    #: "cpu", "vulkan" or "hexagon".
+    """Named parts, so that a miss can say which of them changed."""
+
+    #: Names the entry's subfolder.
     platform: str
-    #: By name. The first is a digest of what is compiled, and the others say how.
+    #: The first part is a digest of what is compiled, and the others say how.
     parts: Mapping[str, str]
 
     @staticmethod

@@ -1,0 +1,1 @@
+"""Users' nested containers of arrays: taking them apart, and freezing them."""

@@ -1,111 +1,94 @@
-"""The range guard: a `watch` before each narrowing, and a scale on near-dead frozen rows."""
+"""The range guard: a `watch` before each narrowing."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 from staged.ir.dtypes import FLOAT32, INT32, DType
-from staged.ir.graph import Node, TensorType, Var
+from staged.ir.graph import Node, Var
 from staged.ir.index import ZERO, Coords, Index, ravel
 from staged.ir.literal import literal_value
-from staged.ir.primitive import Kind
 from staged.ir.scope import Decision
-from staged.ops import contractions, elementwise, reductions, views
+from staged.ir.sizes import maximum, room
+from staged.ir.tensor_type import TensorType
+from staged.ops import elementwise, views
 from staged.ops.guard import Watch, element_axes, range_of, watch
 from staged.passes.rewrite import Rewriter
 from staged.passes.simplify import convert_before, views_before, widened_from
-from staged.precision.narrowing import Narrowing, row_axes
+from staged.precision.narrowing import Narrowing
 
 _LONGEST_ROW_INDEX = 200  # In characters. Reshapes between transposes double an index each time.
-_LARGEST_SCALE_EXPONENT = 126  # Its inverse is still a normal float32.
 
 
 @dataclass
 class Watched:
+    """What one watch checks: the narrow dtype, and the sites that depend on it."""
+
     dtype: DType
     #: The ops that read the narrowed value.
     sites: list[Node] = field(default_factory=list)
 
 
-class Guard(Narrowing):
-    """With `probing`, values are watched but stay wide, so no alarm hides or causes another."""
+class GuardedNarrowing(Narrowing):
+    """Narrows as `Narrowing` does, with a `watch` before each conversion.
+
+    With `probing`, each site's range is checked but nothing is narrowed. That finds every site that
+    is out of range, as no alarm then hides or causes another.
+    """
 
     def __init__(self, probing: bool = False) -> None:
+        super().__init__(scales_weights=True)
         self._probing = probing
         #: By the name of each watch's `peaks`, in the order of the program.
         self.watches: dict[str, Watched] = {}
         self._shared: dict[tuple[Var, DType, Index], Var] = {}
 
     def site(
-        self, new: Rewriter, node: Node, operands: list[Var], decision: Decision, static: list[bool]
+        self,
+        new: Rewriter,
+        node: Node,
+        operands: list[Var],
+        decision: Decision,
+        invariant: list[bool],
     ) -> Var:
-        is_product = node.primitive.kind is Kind.CONTRACTION
-        if not (is_product and decision.narrows and operands[0].type.dtype == FLOAT32):
-            return super().site(new, node, operands, decision, static)
-        narrow, inverses = [], []
-        for at, var in enumerate(operands):
-            axes = row_axes(node, at)
-            if static[at] and range_of(decision.dtype).low:
-                var, inverse = self._scaled(new, var, axes, node)
-                inverses.append(_along_result(new, inverse, node, at))
-                narrow.append(var if self._probing else new.convert(var, decision.dtype))
-            else:
-                narrow.append(self.narrow(new, var, axes, node, static[at]))
-        (result,) = new.copy(node, narrow)
-        for inverse in inverses:
-            result = new.emit(elementwise.mul, result, inverse)
-        return result
+        result = super().site(new, node, operands, decision, invariant)
+        return self._watch(new, result, ZERO, node) if decision.watches_result else result
+
+    def checked_peaks(self, new: Rewriter, peaks: Var, site: Node) -> Var:
+        """An overflow is an alarm, and so are weights whose rows are all too small."""
+        assert site.scope.decision is not None
+        if site.scope.decision.scales:
+            ones = new.emit(elementwise.maximum, peaks, new.constant(1, FLOAT32))
+            return new.emit(elementwise.minimum, peaks, self._watch(new, ones, ZERO, site))
+        return self._watch(new, peaks, ZERO, site)
+
+    def converted(self, new: Rewriter, var: Var, site: Node) -> Var:
+        return var if self._probing else super().converted(new, var, site)
 
     def narrow(
-        self, new: Rewriter, var: Var, axes: tuple[int, ...], site: Node, static: bool
+        self, new: Rewriter, var: Var, axes: tuple[int, ...], site: Node, invariant: bool
     ) -> Var:
-        """Before the views that lead to `var`, so that its producer checks and narrows it."""
+        """Watches and converts ahead of the views that lead to `var`, so its producer does both."""
         dtype, passed = _dtype_of(site), []
-        row = _row_of(var, axes) if range_of(dtype).low and not static else ZERO
+        row = _row_of(var, axes) if range_of(dtype).low and not invariant else ZERO
         for view in views_before(new, var):
             earlier = _row_before(new, view, row)
             if earlier is None or len(earlier.key) > _LONGEST_ROW_INDEX:
                 break
             passed.append(view)
             var, row = view.inputs[0], earlier
-        if widened_from(new, var, dtype) is None:  # Otherwise no bit is lost.
+        if widened_from(new, var, dtype) is None:  # If it was narrow before, it fits.
             var = self._watch(new, var, row, site)
         return convert_before(new, var, passed, FLOAT32 if self._probing else dtype)
 
     def _watch(self, new: Rewriter, var: Var, row: Index, site: Node) -> Var:
         dtype = _dtype_of(site)
-        fresh = Var(TensorType((row.high + 2,), INT32), f"peaks{len(self._shared)}")
+        fresh = Var(
+            TensorType((room(maximum(row.high, 0)) + 2,), INT32), f"peaks{len(self._shared)}"
+        )
         peaks = self._shared.setdefault((var, dtype, row), fresh)
         self.watches.setdefault(peaks.name, Watched(dtype)).sites.append(site)
         return new.emit(watch, var, fits=Watch(dtype, row, peaks, self.branches > 0))
-
-    def _scaled(
-        self, new: Rewriter, var: Var, axes: tuple[int, ...], site: Node
-    ) -> tuple[Var, Var]:
-        """`var` with its tiny rows brought into range by a power of two, and each row's inverse.
-
-        Other rows are multiplied by 1. Only an operand that is out of range as a whole, or
-        overflows, raises an alarm.
-        """
-        shape, spread = var.type.shape, new.producer(var, views.broadcast)
-        if spread:
-            own = spread.inputs[0].type.shape
-            var = new.reshape(spread.inputs[0], (1,) * (len(shape) - len(own)) + own)
-
-        def apply(name: str, *operands: Var | float) -> Var:
-            inputs = [x if isinstance(x, Var) else new.constant(x, FLOAT32) for x in operands]
-            return new.emit(getattr(elementwise, name), *inputs)
-
-        peaks = new.emit(reductions.reduce_max, apply("absolute", var), axes=axes)
-        kept = tuple(1 if at in axes else size for at, size in enumerate(var.type.shape))
-        peaks = self._watch(new, new.reshape(peaks, kept), ZERO, site)
-        exponents = apply("maximum", apply("floor", apply("log2", peaks)), -_LARGEST_SCALE_EXPONENT)
-        is_tiny = apply("less", peaks, range_of(_dtype_of(site)).low)
-        is_tiny = apply("bitwise_and", is_tiny, apply("less", 0, peaks))
-        inverse = apply("select", is_tiny, apply("power", 2, exponents), 1)
-        scale = new.emit(views.broadcast, apply("div", 1, inverse), shape=var.type.shape)
-        scaled = apply("mul", var, scale)
-        return new.emit(views.broadcast, scaled, shape=shape) if spread else scaled, inverse
 
 
 def _dtype_of(site: Node) -> DType:
@@ -128,19 +111,10 @@ def _row_before(new: Rewriter, view: Node, row: Index) -> Index | None:
         coords = (ZERO,) * (len(shape) - len(coords)) + coords
     elif view.primitive is views.pad:
         fill = literal_value(new.producers.get(view.inputs[1]))
-        if fill is None or fill != 0:  # It belongs to the rows, and must be checked with them.
+        if fill is None or fill != 0:  # The fill must be checked with the rows.
             return None
         coords = tuple(i + pair[0] for i, pair in zip(coords, view.params["widths"], strict=True))
     else:
         assert view.primitive.place is not None
         coords = view.primitive.place(coords, source, **view.params)
     return row.substitute(dict(zip(element_axes(shape), coords, strict=True)))
-
-
-def _along_result(new: Rewriter, factors: Var, node: Node, position: int) -> Var:
-    """One factor for each row of an operand, spread over the contraction's result."""
-    shape, own = node.output.type.shape, factors.type.shape
-    if node.primitive is contractions.dot:
-        ones, batch = (1,) * (len(shape) + 1 - len(own)), node.params["batch"]
-        own = own[:batch] + ones + own[batch + 1 :] if position else own[:-1] + ones
-    return new.emit(views.broadcast, new.reshape(factors, own), shape=shape)

@@ -9,24 +9,27 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from staged.ir import dtypes
-from staged.ir.dtypes import FLOAT32, FLOAT64, DType, NDArray
+from staged.ir.dtypes import FLOAT32, FLOAT64, DType, NDArray, Shape
 from staged.ir.graph import Graph, Node, Var
-from staged.ir.interpreter import interpret
 from staged.ir.primitive import Kind, Primitive
 from staged.ir.scope import Decision
 from staged.ops.guard import range_of, row_peaks
 from staged.passes.rewrite import Rewriter
-from staged.precision.narrowing import Narrowing, row_axes
+from staged.precision import rows
+from staged.precision.narrowing import Narrowing
+
+_AT_ONCE = 1 << 15  # Elements, so that their float64 copies stay in the cache.
 
 
 @dataclass(eq=False)
 class Measurement:
-    """Of one site, over every time that it ran, with all that came before it in float32."""
+    """One site's range and error over all its runs, with everything before it in float32."""
 
     node: Node
+    decision: Decision
     dtype: DType
-    #: For each operand, whether it is frozen.
-    static: list[bool]
+    #: For each operand, whether it is the same at every call, as frozen weights are.
+    invariant: list[bool]
     runs: int = 0
     #: The least and the greatest of its non-zero rows' largest magnitudes.
     low: float = math.inf
@@ -40,31 +43,41 @@ class Measurement:
         """Relative L2, of the site's result when it alone is narrowed."""
         return _ratio(*self._squares)
 
+    @property
+    def is_in_range(self) -> bool:
+        return range_of(self.dtype).low <= self.low and self.high < range_of(self.dtype).high
+
     def add(self, result: NDArray, *operands: NDArray) -> NDArray:
         self.runs, self.scaled_rows, node = self.runs + 1, 0, self.node
+        if self.decision.bits:  # Its one operand is then the quantised result.
+            self._squares += _sums_of_squares(operands[0], result)
+            return result
         rounded = [
-            self._rounded(x, row_axes(node, at), self.static[at])
+            self._rounded(x, *rows.of_operand(node, at), self.invariant[at])
             if dtypes.is_float(x.dtype) and x.shape
             else x
             for at, x in enumerate(operands)
         ]
         (narrow,) = node.primitive.run(rounded, node.params)
         if node.primitive.kind is not Kind.CONTRACTION and narrow.shape:
-            narrow = self._rounded(narrow, (narrow.ndim - 1,), all(self.static))
+            narrow = self._rounded(narrow, narrow.shape, (narrow.ndim - 1,), all(self.invariant))
+        elif self.decision.watches_result:
+            narrow = self._rounded(narrow, narrow.shape, tuple(range(narrow.ndim)), False)
         self._squares += _sums_of_squares(narrow, result)
         return result
 
-    def _rounded(self, x: NDArray, axes: tuple[int, ...], static: bool) -> NDArray:
-        wide = x.astype(dtypes.accumulator(x.dtype), copy=False)
+    def _rounded(self, x: NDArray, shape: Shape, axes: tuple[int, ...], invariant: bool) -> NDArray:
+        wide = x.astype(dtypes.accumulator(x.dtype), copy=False).reshape(shape)
         peaks, scale = np.expand_dims(row_peaks(wide, axes), axes), np.ones((), wide.dtype)
         tiny = (peaks > 0) & (peaks < range_of(self.dtype).low)
-        if static and tiny.any() and (peaks >= range_of(self.dtype).low).any():
+        is_weight = invariant and (peaks >= range_of(self.dtype).low).any()
+        if tiny.any() and (is_weight or self.decision.scales):
             self.scaled_rows += int(tiny.sum())
             scale, peaks = np.ldexp(1.0, np.where(tiny, -np.frexp(peaks)[1], 0)), peaks[~tiny]
         self.high = max(self.high, float(peaks.max(initial=0)))
         self.low = min(self.low, float(peaks.min(initial=np.inf, where=peaks > 0)))
         narrow = dtypes.cast(wide * scale, self.dtype).astype(FLOAT32)
-        return dtypes.cast(narrow / scale, x.dtype)
+        return dtypes.cast(narrow / scale, x.dtype).reshape(x.shape)
 
 
 _measured = Primitive(
@@ -76,34 +89,54 @@ _measured = Primitive(
 
 
 class _Measuring(Narrowing):
+    """Narrows nothing, and shows each site's operands and result to its `Measurement`."""
+
     def __init__(self, otherwise: DType) -> None:
+        super().__init__()
         self._otherwise = otherwise
         self.found: dict[str, Measurement] = {}
 
     def site(
-        self, new: Rewriter, node: Node, operands: list[Var], decision: Decision, static: list[bool]
+        self,
+        new: Rewriter,
+        node: Node,
+        operands: list[Var],
+        decision: Decision,
+        invariant: list[bool],
     ) -> Var:
         dtype = decision.dtype if decision.narrows else self._otherwise
-        into = self.found[decision.site] = Measurement(node, dtype, static)
-        return new.emit(_measured, *new.copy(node, operands), *operands, into=into)
+        into = self.found.setdefault(decision.site, Measurement(node, decision, dtype, invariant))
+        others = (
+            [super().site(new, node, operands, decision, invariant)] if decision.bits else operands
+        )
+        return new.emit(_measured, *new.copy(node, operands), *others, into=into)
 
 
-def measure(
-    decided: Graph, frozen: Sequence[Var], arrays: Sequence[NDArray], otherwise: DType
-) -> tuple[dict[str, Measurement], list[NDArray]]:
-    """Also the results with nothing narrowed. A wide site is measured as if it were `otherwise`."""
-    measuring = _Measuring(otherwise)
-    return measuring.found, interpret(measuring.graph(decided, frozen), arrays)
+def measuring(
+    decided: Graph, frozen: Sequence[Var], otherwise: DType
+) -> tuple[dict[str, Measurement], Graph]:
+    """Each site's measurement, and a graph with nothing narrowed that fills them as it is run.
+
+    A site that stays wide is measured as if it were narrowed to `otherwise`.
+    """
+    narrowing = _Measuring(otherwise)
+    return narrowing.found, narrowing.graph(decided, frozen)
 
 
 def _sums_of_squares(actual: NDArray, expected: NDArray) -> NDArray:
-    """Of the differences and of `expected`. An inf or a NaN counts only if they disagree on it."""
-    actual, expected = actual.astype(FLOAT64).ravel(), expected.astype(FLOAT64).ravel()
-    finite = np.isfinite(expected)
+    """Those of the differences and of `expected`. An inf or a NaN counts only if they differ.
+
+    A NaN may stand for an infinity, since that is what a quantised product makes of one.
+    """
+    totals, actual, expected = np.zeros(2), actual.reshape(-1), expected.reshape(-1)
     with np.errstate(all="ignore"):
-        differences = np.where((actual == expected) | np.isnan(expected), 0, actual - expected)
-        total = np.nan_to_num(differences @ differences, nan=np.inf, posinf=np.inf)
-        return np.array([total, expected[finite] @ expected[finite]])
+        for start in range(0, expected.size, _AT_ONCE):
+            got, wanted = (x[start : start + _AT_ONCE].astype(FLOAT64) for x in (actual, expected))
+            agree = (got == wanted) | np.isnan(wanted) | (np.isinf(wanted) & np.isnan(got))
+            differences = np.where(agree, 0, got - wanted)
+            wanted = np.where(np.isfinite(wanted), wanted, 0)
+            totals += np.square(differences).sum(), np.square(wanted).sum()
+    return np.nan_to_num(totals, nan=np.inf, posinf=np.inf)
 
 
 def _ratio(differences: float, expected: float) -> float:

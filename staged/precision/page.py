@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING
 
 from staged.ir.dtypes import FLOAT16
 from staged.ops.guard import range_of
-
-if TYPE_CHECKING:
-    from staged.precision.report import PrecisionReport, SiteReport
+from staged.precision.policy import Policy
+from staged.precision.report import (
+    OutputReport,
+    SiteReport,
+    is_narrow,
+    is_outside,
+    outputs_table,
+    sites_table,
+    summary,
+    to_paste,
+    worst_first,
+)
+from staged.precision.verdict import Verdict
 
 _LIMITS = range_of(FLOAT16)
 _FIRST_DECADE, _LAST_DECADE = -10, 8
@@ -18,6 +28,12 @@ _STYLE = """
 .staged-report { font: 14px/1.4 system-ui, sans-serif; color: #1c2430; background: #fff;
   padding: 1em; overflow-x: auto }
 .staged-report h1 { font-size: 1.3em; margin: 0 }
+.staged-report .verdict { max-width: 58em; margin: .8em 0; padding: .1em 1em; background: #fdf0ee;
+  border-left: 5px solid #c7352a; overflow-wrap: anywhere }
+.staged-report .verdict.good { background: #eef7f0; border-color: #4b9460 }
+.staged-report h2 { font-size: 1.15em }
+.staged-report pre { white-space: pre-wrap; max-height: 9em; overflow-y: auto; padding: .5em;
+  background: #fff; user-select: all }
 .staged-report p { max-width: 60em }
 .staged-report table { border-collapse: collapse; margin: 1em 0 }
 .staged-report th, .staged-report td { text-align: left; padding: 3px 7px; white-space: nowrap;
@@ -33,15 +49,16 @@ _STYLE = """
   border-width: 0 1px; box-sizing: border-box }
 .staged-report .bar { top: 5px; height: 8px; min-width: 3px; background: #2c64b4 }
 .staged-report .wide .bar { background: #7d8796 }
+.staged-report .rough { background: #fdf6e6 }
 .staged-report .outside { background: #fdf0ee }
 .staged-report .outside .bar { background: #c7352a }
 """
 _LEGEND = (
     "A bar runs from the least to the greatest of a site's rows, each taken by its largest "
     "magnitude, on a logarithmic scale. The green band is float16's normal range. Blue sites are "
-    "narrow, grey ones are wide, and red ones are out of range. Headroom is the factor by which "
-    "the operands could grow or shrink. A site's error is that of its own result, were it the only "
-    "one narrowed."
+    "narrow, grey ones are wide, red ones are out of range, and those on yellow spoil an output. "
+    "Headroom is the factor by which the operands could grow or shrink. A site's error is that of "
+    "its own result, were it the only one narrowed. The worst sites come first."
 )
 
 
@@ -59,19 +76,26 @@ def _cells(tag: str, texts: list[str]) -> list[str]:
     return [f"<{tag}>{escape(text)}</{tag}>" for text in texts]
 
 
-def _site_row(site: SiteReport, texts: list[str]) -> str:
+def _site_row(site: SiteReport, texts: list[str], is_rough: bool) -> str:
     cells, code = _cells("td", texts), escape(site.code)
     cells[1] = f'<td>{escape(site.source)}<code title="{code}">{code}</code></td>'
     bar = _span("bar", *site.range) if site.range else ""
     cells.insert(2, f'<td><div class="plot">{_span("normal", *_LIMITS)}{bar}</div></td>')
-    kind = "narrow" if site.dtype.endswith("16") else "wide"
-    if site.headroom is not None and site.headroom < 1:
-        kind = "outside"
+    kind = "narrow" if is_narrow(site) else "wide"
+    kind = "outside" if is_outside(site) else "rough" if is_rough else kind
     return f'<tr class="{kind}">{"".join(cells)}</tr>'
 
 
-def fragment(report: PrecisionReport) -> str:
-    (output_heading, *outputs), (heading, *sites) = report._tables()
+def fragment(
+    title: str,
+    verdict: Verdict,
+    policy: Policy,
+    sites: Sequence[SiteReport],
+    outputs: Sequence[OutputReport],
+) -> str:
+    sites = worst_first(sites, verdict.shares)
+    output_heading, *output_rows = outputs_table(outputs)
+    heading, *rows = sites_table(sites, verdict.shares)
     ticks = {"6.1e-5": _LIMITS.low, "1": 1, "65504": _LIMITS.high}
     axis = "".join(f'<b style="left:{_percent(x):.1f}%">{text}</b>' for text, x in ticks.items())
     headers = _cells("th", heading)
@@ -79,19 +103,22 @@ def fragment(report: PrecisionReport) -> str:
     return "\n".join(
         [
             f'<div class="staged-report"><style>{_STYLE}</style>',
-            f"<h1>{escape(report.title)}</h1><p>{escape(report._summary())}</p>",
+            f"<h1>{escape(title)}</h1>",
+            f'<div class="verdict{" good" * verdict.is_good}"><h2>{escape(verdict.headline)}</h2>',
+            f"<p>{escape(verdict.advice)}</p><pre>{escape(to_paste(policy))}</pre></div>",
             f"<table><tr>{''.join(_cells('th', output_heading))}</tr>",
-            *(f"<tr>{''.join(_cells('td', row))}</tr>" for row in outputs),
-            f"</table><p>{escape(_LEGEND)}</p><table><tr>{''.join(headers)}</tr>",
-            *map(_site_row, report.sites, sites),
+            *(f"<tr>{''.join(_cells('td', row))}</tr>" for row in output_rows),
+            f"</table><h2>{escape(summary(sites))}</h2><p>{escape(_LEGEND)}</p>",
+            f"<table><tr>{''.join(headers)}</tr>",
+            *map(_site_row, sites, rows, [site.name in verdict.shares for site in sites]),
             "</table></div>",
         ]
     )
 
 
-def document(report: PrecisionReport) -> str:
+def document(title: str, body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(report.title)}</title></head>\n<body>{fragment(report)}</body></html>\n"
+        f"<title>{escape(title)}</title></head>\n<body>{body}</body></html>\n"
     )

@@ -1,116 +1,116 @@
-"""What `precision_report` returns, and its terminal form."""
+"""The rows of a precision report, as data and as text."""
 
 from __future__ import annotations
 
 import math
-import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from staged.files import write_atomically
-from staged.ir import dtypes
 from staged.ops.guard import range_of
-from staged.precision import page
 from staged.precision.measuring import Measurement
-from staged.precision.policy import Policy
+from staged.precision.policy import RUNGS, Policy
 from staged.precision.rule import Site
-from staged.tables import aligned
+
+_WIDENED = "so the guard widens it"
 
 
 class SiteReport(NamedTuple):
-    """One product or convolution, or another op that the policy narrows."""
+    """One product, convolution or quantised table, or another op that the policy narrows.
+
+    source, code: the user's file and line, and the text of that line.
+    dtype, reason: the dtype of its operands, and why.
+    range: the least and the greatest of its non-zero rows' largest magnitudes. None without any.
+    headroom: the factor by which its operands could grow or shrink in range. Below 1, they are out.
+        None where it is quantised, as scales then follow the values.
+    error: relative L2 of its own result, were it the only site narrowed. None if it did not run.
+    """
 
     name: str
-    #: The file and line, and the text of that line.
     source: str
     code: str
     dtype: str
     reason: str
-    #: The least and the greatest of its non-zero rows' largest magnitudes. None without any.
     range: tuple[float, float] | None
-    #: The factor by which its operands could grow or shrink in range. Below 1, they are out.
     headroom: float | None
-    #: Relative L2 of its own result, were it the only site narrowed. None if it did not run.
     error: float | None
     flops: int
 
 
 class OutputReport(NamedTuple):
+    """One result of the function, with its relative L2 `error` against float32.
+
+    The error is infinite or NaN if the result holds such a value.
+    """
+
     name: str
     type: str
-    #: Relative L2 against float32.
     error: float
 
 
 def site_report(site: Site, measured: Measurement | None, widened: bool) -> SiteReport:
     source, decision = site.node.source, site.decision
-    dtype, reason = dtypes.name(decision.dtype), decision.reason
+    dtype, reason = decision.rung, decision.reason
     span = headroom = error = None
     if measured is not None and measured.runs:
         error, limits = measured.error, range_of(measured.dtype)
         if measured.high:
             span = measured.low, measured.high
             below = measured.low / limits.low if limits.low else math.inf
-            headroom = min(limits.high / measured.high, below)
+            headroom = None if decision.bits else min(limits.high / measured.high, below)
         if widened:
             how = "overflows" if measured.high >= limits.high else "underflows"
-            dtype, reason = "float32", f"{how} {dtype}, so the guard widens it"
+            dtype, reason = "float32", f"{how} {dtype}, {_WIDENED}"
         elif measured.scaled_rows and decision.narrows:
-            reason += f"; {measured.scaled_rows} near-dead rows scaled"
+            kind = "small" if decision.scales else "near-dead"
+            reason += f"; {measured.scaled_rows} {kind} rows scaled"
     code = source.text if source else ""
     return SiteReport(
         site.name, str(source or ""), code, dtype, reason, span, headroom, error, site.flops
     )
 
 
-@dataclass(frozen=True, repr=False)
-class PrecisionReport:
-    """Prints as a table, and shows as a plot in a notebook."""
+def summary(sites: Sequence[SiteReport]) -> str:
+    narrow = [site for site in sites if is_narrow(site)]
+    share = sum(site.flops for site in narrow) / (sum(site.flops for site in sites) or 1)
+    return f"{len(narrow)} of {len(sites)} sites are narrow, with {share:.0%} of the FLOPs."
 
-    title: str
-    #: With the sites that the guard would widen on these arguments.
-    policy: Policy
-    sites: tuple[SiteReport, ...]
-    outputs: tuple[OutputReport, ...]
 
-    def _summary(self) -> str:
-        narrow = [site for site in self.sites if site.dtype in ("float16", "bfloat16")]
-        share = sum(site.flops for site in narrow) / (sum(site.flops for site in self.sites) or 1)
-        return (
-            f"{len(narrow)} of {len(self.sites)} sites are narrow, with {share:.0%} of the FLOPs."
-        )
+def outputs_table(outputs: Sequence[OutputReport]) -> list[list[str]]:
+    rows = [[output.name, output.type, f"{output.error:.1e}"] for output in outputs]
+    return [["output", "type", "error against float32"], *rows]
 
-    def _tables(self) -> tuple[list[list[str]], list[list[str]]]:
-        """The outputs' and the sites', each with its heading first."""
-        outputs = [[out.name, out.type, f"{out.error:.1e}"] for out in self.outputs]
-        sites = [
-            [
-                site.name,
-                site.source,
-                site.dtype,
-                site.reason,
-                "{:.2g} to {:.2g}".format(*site.range) if site.range else "-",
-                "-"
-                if site.headroom is None
-                else f"{site.headroom:{',.0f' if 10 <= site.headroom < 1e6 else '.2g'}}x",
-                "-" if site.error is None else f"{site.error:.1e}",
-            ]
-            for site in self.sites
-        ]
-        heading = ["site", "source", "dtype", "reason", "range", "headroom", "error"]
-        return [["output", "type", "error against float32"], *outputs], [heading, *sites]
 
-    def __repr__(self) -> str:
-        outputs, sites = self._tables()
-        return "\n\n".join([f"{self.title}: {self._summary()}", aligned(sites), aligned(outputs)])
+def to_paste(policy: Policy) -> str:
+    return f"precision=staged.{policy!r}"
 
-    def _repr_html_(self) -> str:
-        return page.fragment(self)
 
-    def to_html(self) -> str:
-        """One page that needs no other file, and has no script."""
-        return page.document(self)
+def is_narrow(site: SiteReport) -> bool:
+    return site.dtype in RUNGS and site.dtype != "float32"
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the HTML page."""
-        write_atomically(path, self.to_html())
+
+def is_outside(site: SiteReport) -> bool:
+    """Whether it is out of range, and not kept wide already."""
+    is_at_risk = is_narrow(site) or site.reason.endswith(_WIDENED)
+    return is_at_risk and site.headroom is not None and site.headroom < 1
+
+
+def worst_first(sites: Sequence[SiteReport], shares: Mapping[str, float]) -> list[SiteReport]:
+    """Those out of range, those that spoil a result, the other narrow ones, and the wide ones."""
+
+    def badness(site: SiteReport) -> tuple[float, ...]:
+        return is_outside(site), shares.get(site.name, -1), is_narrow(site), site.error or 0
+
+    return sorted(sites, key=badness, reverse=True)
+
+
+def sites_table(sites: Sequence[SiteReport], shares: Mapping[str, float]) -> list[list[str]]:
+    """With `shares`, a last column has the error that a site alone gives a result."""
+    rows = [["site", "source", "dtype", "reason", "range", "headroom", "error", "in the output"]]
+    for site in sites:
+        span = "{:.2g} to {:.2g}".format(*site.range) if site.range else "-"
+        factor = site.headroom
+        room = "-" if factor is None else f"{factor:{',.0f' if 10 <= factor < 1e6 else '.2g'}}x"
+        error = "-" if site.error is None else f"{site.error:.1e}"
+        share = f"{shares[site.name]:.1e}" if site.name in shares else ""
+        rows.append([site.name, site.source, site.dtype, site.reason, span, room, error, share])
+    return rows if shares else [row[:-1] for row in rows]

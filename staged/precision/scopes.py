@@ -46,12 +46,21 @@ class _Marker:
         return within
 
 
-#: Nothing within it is narrowed, and neither are its derivatives.
-full_precision = _Marker(Scope(decision=FULL_PRECISION))
+class _FullPrecision(_Marker):
+    """Nothing that is traced within it is narrowed, and neither are its derivatives.
+
+    Use it as a context manager or as a decorator, with or without `()`.
+    """
+
+
+full_precision = _FullPrecision(Scope(decision=FULL_PRECISION))
 
 
 def named_scope(name: str) -> _Marker:
-    """Names the ops within it, for a `Policy` and for `precision_report`."""
+    """Names the ops within it, for a `Policy` and for `precision_report`.
+
+    Use it as a context manager or as a decorator. Scopes nest, as does a name with "/" in it.
+    """
     if not isinstance(name, str) or not all(name.split("/")):
         raise ArgumentError(f"a scope's name must be a string with no empty part, got {name!r}")
     return _Marker(Scope(tuple(name.split("/"))))

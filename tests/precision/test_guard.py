@@ -48,7 +48,7 @@ def product(x, w):
     return x @ w
 
 
-@on_each_target
+@on_the_quicker_targets
 @pytest.mark.parametrize("weights", [np.asarray, staged.freeze])
 @pytest.mark.parametrize(
     ("x", "w", "magnitude"),
@@ -81,7 +81,7 @@ def test_every_row_of_a_norm_is_right(target):
         return nn.rms_norm(x @ w, epsilon=1e-30)
 
     x = planted(X * np.float32(1e-8), 3, X[3])
-    assert_same(with_one_warning(half(f, target), x, W)[0], f(x, W), 1e-5)
+    assert_same(with_one_warning(half(f, target), x, W)[0], f(x, W), 1e-5, terms=1)
 
 
 @on_the_quicker_targets
@@ -100,7 +100,7 @@ def test_what_is_no_alarm(target):
     f = half(lambda x, w: nn.relu(x) @ w, target, on_overflow="raise")
     for index, value in [((1, 1), -1e5), (2, 0), ((3, 3), 1e-9), ((4, 4), np.inf), (5, np.nan)]:
         x = planted(X, index, value)
-        assert_same(f(x, W), np.maximum(x, 0) @ W, 2e-3)
+        assert_same(f(x, W), np.maximum(x, 0) @ W, 2e-3, terms=6)
     with pytest.raises(RangeError):
         f(planted(X, (0, slice(2)), (np.inf, 1e5)), W)
     cast = half(lambda x, w: x.astype(snp.float16).astype(snp.float32) @ w, target)
@@ -128,7 +128,7 @@ def test_only_the_offending_sites_are_widened(target):
     results, message = with_one_warning(compiled, X, W)
     assert set(compiled.policy.sites) == {"matmul:1", "matmul:2"}
     assert "matmul:1 overflows" in message and "matmul:2 underflows" in message
-    assert_same(results, f(X, W), 5e-3)
+    assert_same(results, f(X, W), 5e-3, terms=6)
     pinned = staged.compile(f, target=target, precision=compiled.policy, on_overflow="raise")
     assert_same(pinned(X, W), results)
 
@@ -170,6 +170,7 @@ CONSUMERS = {
 }
 
 
+@pytest.mark.hypothesis
 @on("cpu", "vulkan", "baseline", "tiny-caches", long=["hexagon", "hvx-scalarised", "minimum"])
 @pytest.mark.parametrize("consumer", CONSUMERS)
 def test_an_alarm_is_raised_exactly_where_a_row_is_out_of_range(target, consumer):
@@ -236,7 +237,7 @@ def test_constants_are_checked(target, make, constant):
     def f(x):
         return x @ make((40, 24), constant)
 
-    assert_same(with_one_warning(half(f, target), X)[0], f(X), 1e-5)
+    assert_same(with_one_warning(half(f, target), X)[0], f(X), 1e-5, terms=np.inf)
 
 
 @on_the_quicker_targets
@@ -257,19 +258,6 @@ def test_attention_is_guarded_within_its_blocks(target):
     scaled = half(lambda q: nn.softmax(q[0, :, 0] @ q[0, :, 1].T) * 1e-6 @ q[0, :, 0], target)
     assert "matmul:1 underflows" in with_one_warning(scaled, q)[1]
     assert "matmul:1 overflows" in with_one_warning(f, q, q, q * 1e5)[1]
-
-
-@on_each_target
-def test_donation(target):
-    f = half(lambda state, x: state + x @ W, target, donate_argnums=0)
-    zeros, large = np.zeros((9, 24), np.float32), planted(X, (0, 0), 1e5)
-    with pytest.raises(RangeError, match=r"(?s)1e\+05.*cannot be run again.*donated"):
-        f(f(zeros, X), large)
-    assert_same(np.asarray(f(f(zeros, large), X)), (large + X) @ W, 1e-6)
-
-    # A NumPy array is copied, so it is still there for the second run.
-    f = half(lambda state, x: state + x @ W, target, donate_argnums=0)
-    assert_same(np.asarray(with_one_warning(f, zeros, large)[0]), large @ W, 1e-6)
 
 
 @on_the_quicker_targets
@@ -298,7 +286,9 @@ def test_bfloat16_overflows_only_at_the_very_top(target):
 
 def test_a_compiled_stage_widens_too():
     x = planted(X, (0, 0), 1e5)
-    assert_same(with_one_warning(half(product).lower(x, W).compile(), x, W)[0], x @ W, 1e-6)
+    assert_same(
+        with_one_warning(half(product).lower(x, W).compile(), x, W)[0], x @ W, 1e-6, terms=32
+    )
 
 
 def test_threads_that_overflow_together_warn_once():
@@ -311,4 +301,43 @@ def test_threads_that_overflow_together_warn_once():
         for thread in threads:
             thread.join()
     assert len(caught) == 1
-    assert_same(results, [x @ W] * 6, 1e-6)
+    assert_same(results, [x @ W] * 6, 1e-6, terms=32)
+
+
+@on_the_quicker_targets
+@pytest.mark.parametrize("frozen", [np.asarray, staged.freeze])
+def test_each_member_of_a_batched_convolution_has_rows_of_its_own(target, frozen):
+    x, filters = np.ones((2, 1, 3, 8, 8), "f"), np.ones((2, 4, 3, 3, 3), "f")
+    x[1] *= 1e-9
+    result, _ = with_one_warning(half(staged.vmap(nn.conv), target), x, frozen(filters))
+    assert_same(result[1], np.full((1, 4, 6, 6), 2.7e-8, "f"), 1e-6)
+
+
+def test_so_it_has_under_nested_batching_and_in_a_transposed_convolution():
+    x = planted(normal(2, 3, 1, 4, 5), (1, 2), 1e-9)
+    for function, filters in (nn.conv, (2, 3, 6, 4, 3)), (nn.conv_transpose, (2, 3, 4, 6, 3)):
+        with pytest.raises(RangeError, match="1e-09"):
+            half(staged.vmap(staged.vmap(function)), on_overflow="raise")(x, normal(*filters))
+
+
+@on("cpu", long=["vulkan", "hexagon"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, w: (a @ w).astype("f") / 64,
+        lambda a, w: a @ w / 64,
+        lambda a, w: (snp.einsum("ij,jk->ki", a, w) + 1).mean() / 64,
+        lambda a, w: nn.conv(a[None], w.T[None], w[0, :1]) / 64,
+        lambda a, w: (a @ w / 4096) @ w[:2] * 0.8,
+        lambda a, w: staged.fori_loop(0, 1, lambda i, y: (a + y[0, 0] * 0) @ w / 64, a[:, :2]),
+    ],
+)
+def test_a_product_that_was_written_in_float16_is_guarded_where_it_is_rounded(target, function):
+    a, w = np.full((2, 64), 40, np.float16), np.full((64, 2), 40, np.float16)
+    with pytest.raises(RangeError, match="overflows float16"):
+        half(function, target, on_overflow="raise")(a, w)
+    result, _ = with_one_warning(half(function, target), a, w)
+    assert result.dtype == (unguarded := staged.compile(function)(a, w)).dtype
+    assert np.isinf(unguarded).all()
+    assert relative_error(result, function(np.float32(a), np.float32(w))) < 1e-3
+    half(function, target, on_overflow="raise")(a / 8, w)

@@ -146,9 +146,9 @@ def test_saving_and_loading(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"format": "other"}, "not a policy"),
-        ({"dtype": "int8"}, "unknown precision 'int8'"),
+        ({"dtype": "int2"}, "unknown precision 'int2'"),
         ({"ops": {"matmul": "sometimes"}}, "unknown mode 'sometimes'"),
         ({"ops": {"dense": "never"}}, "unknown kind of op 'dense'"),
         ({"sites": ["matmul:0"]}, "must map names to modes"),
@@ -156,6 +156,8 @@ def test_saving_and_loading(tmp_path):
         ({"extra": 1}, "unknown field 'extra'"),
         (b'{"format": "staged.pol', "not JSON"),
         (b"\xff\x00\x81", "not JSON"),
+        (b'{"sites": {"matmul:0": "never"}, "sites": {}}', "the key 'sites' twice"),
+        (b'{"sites": {"matmul:0": "never", "matmul:0": "always"}}', "the key 'matmul:0' twice"),
     ],
 )
 def test_a_bad_file(tmp_path, change, message):
@@ -164,6 +166,15 @@ def test_a_bad_file(tmp_path, change, message):
     (tmp_path / "bad.json").write_bytes(change)
     with pytest.raises(PolicyError, match=f"bad.json: .*{message}"):
         Policy.load(tmp_path / "bad.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(tmp_path, encoding):
+    policy = Policy(scopes={"décodeur": "never"}, sites={"matmul:0": "never"})
+    text = json.dumps(json.loads(policy.to_json()), ensure_ascii=False, indent=2)
+    (tmp_path / "policy.json").write_text(text, encoding, newline="\r\n")
+    assert Policy.load(tmp_path / "policy.json") == policy
+    assert Policy.from_json("\N{BYTE ORDER MARK}" + text) == policy
 
 
 @pytest.mark.parametrize(

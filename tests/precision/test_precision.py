@@ -18,14 +18,17 @@ from staged.passes.inline import inline
 from staged.precision.narrowing import Narrowing
 from staged.precision.rule import decide
 from tests.harness import (
+    EXAMPLES,
     NARROW_FLOATS,
     assert_same,
+    given_on_target,
     normal,
+    on,
     on_each_target,
     on_the_quicker_targets,
     relative_error,
 )
-from tests.test_random_programs import STEPS, Program
+from tests.lower.test_random_programs import STEPS, Program
 from tests.transformer import block, block_params
 
 
@@ -108,6 +111,7 @@ POLICIES = st.builds(
 )
 
 
+@settings(max_examples=EXAMPLES // 2)
 @given(st.lists(st.sampled_from(STEPS), min_size=3, max_size=8), st.integers(0, 2**32), POLICIES)
 def test_the_rule_commutes_with_inlining_and_is_idempotent(steps, seed, policy):
     def f(x):
@@ -127,8 +131,7 @@ def test_the_rule_commutes_with_inlining_and_is_idempotent(steps, seed, policy):
 
 
 @on_the_quicker_targets
-@settings(max_examples=settings.default.max_examples // 3)
-@given(POLICIES, st.integers(2, 800), st.sampled_from([0.01, 1, 500]))
+@given_on_target(POLICIES, st.integers(2, 800), st.sampled_from([0.01, 1, 500]), share=1 / 3)
 def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
     def by_hand(x):
         centred = x - x.mean(-1, keepdims=True)
@@ -140,18 +143,18 @@ def test_a_built_in_and_a_written_out_norm_agree(target, policy, width, scale):
     ]
     narrowed = policy.ops.get("elementwise") == "always"
     for f in functions:
-        assert_same(f(x), np.float32(by_hand(np.float64(x))), 2e-2 if narrowed else 1e-4)
+        assert_same(f(x), np.float32(by_hand(np.float64(x))), 2e-2 if narrowed else 1e-4, terms=1)
         statistics = re.findall(r": (\w+)\[.*= (?:reduce_sum|sqrt)", str(f.lower(x).graph))
         assert statistics == ["float32"] * 3
 
 
 @on_the_quicker_targets
-@settings(max_examples=settings.default.max_examples // 2)
-@given(
+@given_on_target(
     st.sampled_from(NARROW_FLOATS),
     st.sampled_from([2, 7, 64, 1000, 20000]),
     st.integers(0, 99),
     st.booleans(),
+    share=1 / 2,
 )
 def test_the_error_is_within_a_bound_from_the_length(target, dtype, depth, seed, positive):
     x, w = normal(5, depth, seed=seed), normal(depth, 6, seed=seed + 1)
@@ -179,7 +182,7 @@ def test_a_compiled_function_keeps_its_precision_inside_another():
     assert (narrow == 8).all() and (wide > 8).all()
 
 
-@on_the_quicker_targets
+@on("cpu", long=["vulkan", "hexagon"])
 @pytest.mark.parametrize(
     ("precision", "bound"), [(None, 5e-5), ("float16", 5e-3), ("bfloat16", 3e-2)]
 )

@@ -17,10 +17,15 @@ from typing import Any
 from staged.ir.dtypes import INT32
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.primitive import Kind, Primitive, no_meaning
+from staged.ir.sizes import Symbol, substituted, symbols_in
+from staged.lower.measuring import Measures, after, measure
 from staged.ops import control, elementwise, indexing, views
 from staged.passes.fold import fold
 from staged.passes.rewrite import Rewriter, rewrite
 from staged.passes.simplify import simplify
+
+#: Three operands, a result and the size. With fewer, a measured size is taken at its limit.
+_BINDINGS_TO_MEASURE = 5
 
 
 def _marker(name: str, infer: Callable[..., Any]) -> Primitive:
@@ -32,18 +37,27 @@ loop = _marker("loop", lambda *types, loop, trips: types[: len(types) // 3])
 branch = _marker("branch", lambda *types: types[: len(types) // 2])
 
 
-def flatten(graph: Graph) -> Graph:
+def flatten(graph: Graph, bindings: int) -> Graph:
+    """`bindings` is the most buffers that one kernel may have."""
     if not any(node.subgraphs for node in graph.nodes):
         return graph
-    # Again, now that a nested graph can see the literals and views that it was passed.
-    return fold(simplify(rewrite(graph, _Flattener().rule)))
+    # Simplified again, now that a nested graph can see the literals and views that it was passed.
+    return fold(simplify(rewrite(graph, _Flattener(bindings >= _BINDINGS_TO_MEASURE).rule)))
+
+
+def parts(marker: Node) -> list[tuple[Var, Var]]:
+    """For each result, a loop's initial and carried values, or a branch's two."""
+    count = len(marker.outputs)
+    return list(zip(marker.inputs[:count], marker.inputs[count : 2 * count], strict=True))
 
 
 def loops_around(graph: Graph) -> dict[Var, frozenset[int]]:
-    """The loops in whose every trip each value may be different."""
-    around = dict.fromkeys(graph.inputs, frozenset[int]())
+    """For each value, the loops in which it may change from trip to trip."""
+    around, measures = dict.fromkeys(graph.inputs, frozenset[int]()), Measures(graph)
     for node in graph.nodes:
-        loops = frozenset[int]().union(*(around[var] for var in node.inputs))
+        loops = frozenset[int]().union(
+            *(around[v] for v in (*node.inputs, *measures.needed_by(node)))
+        )
         if node.primitive is carry or node.primitive is loop:
             loops ^= {node.params["loop"]}
         around.update(dict.fromkeys(node.outputs, loops))
@@ -51,9 +65,13 @@ def loops_around(graph: Graph) -> dict[Var, frozenset[int]]:
 
 
 class _Flattener:
-    def __init__(self) -> None:
+    """The rewrite that inlines nested graphs. It tracks which loop it is inside."""
+
+    def __init__(self, measures: bool) -> None:
+        self._measures = measures
         self._numbers = itertools.count()
         self._enclosing: tuple[Var, ...] = ()
+        self._symbols: dict[tuple[Var, Symbol], Symbol] = {}
 
     def rule(self, new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var] | None:
         params, source = node.params, node.source
@@ -77,7 +95,23 @@ class _Flattener:
             return self._loop(new, inputs[:count], trip)
         if node.primitive is control.scan:
             return self._scan(new, node, inputs, lambda values: inline("body", values))
+        if node.primitive is control.sized:
+            return self._sized(new, node, inputs)
         return None
+
+    def _sized(self, new: Rewriter, node: Node, inputs: list[Var]) -> list[Var]:
+        """Each count gets a symbol of its own. Layers that share a count can share kernels."""
+        (old,) = symbols_in(node.params["size"])
+        if not self._measures and old.limit is not None:
+            return new.apply(
+                substituted(node.params["body"], {old: old.limit}), inputs[1:], self.rule
+            )
+        fresh = Symbol(f"{old.name}{len(self._symbols)}", old.low, old.high, old.limit)
+        size = self._symbols.setdefault((inputs[0], old), fresh).size
+        measured = new.emit(measure, inputs[0], size=size)
+        results = new.apply(substituted(node.params["body"], {old: size}), inputs[1:], self.rule)
+        new.source = node.source
+        return [new.emit(after, result, measured) for result in results]
 
     def _copies(self, new: Rewriter, values: Sequence[Var], reason: str) -> list[Var]:
         return [new.emit(views.copy, var, reason=reason, tag=next(self._numbers)) for var in values]
@@ -92,10 +126,10 @@ class _Flattener:
         trip: Callable[[Sequence[Var]], list[Var]],
         trips: int | None = None,
     ) -> Sequence[Var]:
-        """`trip` gives the next values, and then whether the trip is to be made at all."""
+        """Emits a loop. `trip` returns the next values, and last whether to make the trip."""
         number, types = next(self._numbers), tuple(var.type for var in initial)
         initial = self._copies(new, initial, "carried by a loop")
-        # Tied to the enclosing loop, so that it cannot be hoisted to where it might never end.
+        # The carry reads the enclosing loop's, or this loop could be hoisted and then never end.
         state = new.emit_all(carry, *self._enclosing, types=types, loop=number)
         enclosing, self._enclosing = self._enclosing, state[:1]
         *updated, go_on = trip(state)

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from staged.errors import InternalError
 from staged.ir import dtypes, scalar
-from staged.ir.dtypes import DType
-from staged.ir.index import ZERO, Axis, Index, ceil_div, volume
+from staged.ir.dtypes import DType, Shape
+from staged.ir.index import ZERO, Axis, Index, unravel, volume
 from staged.ir.scalar import Expr
-from staged.locks import cached_property
+from staged.ir.sizes import Symbol, ceil_div, minimum, most, varies
+from staged.support.locks import cached_property
 
 
 @dataclass(frozen=True)
 class Buffer:
+    """A flat array that a kernel reads or writes. `size` is in elements."""
+
     dtype: DType
     size: int
 
 
 @dataclass(frozen=True)
 class Store:
+    """Writes `value` to the element `index` of the buffer numbered `buffer`."""
+
     buffer: int
     index: Index
     value: Expr
@@ -32,10 +37,23 @@ class Panel(NamedTuple):
     """How a contraction's right operand is packed: [batch, panel, depth, column in the panel]."""
 
     width: int
-    #: Whether two steps of depth lie side by side, for an instruction that takes bfloat16 pairs.
+    #: Whether two steps of depth lie side by side, for an instruction that takes both.
     pairs: bool = False
-    #: For Winograd's transformed filters: the height and width of the result.
+    #: Set for Winograd's transformed filters, to the height and width of the result.
     winograd: tuple[int, int] | None = None
+    #: The depth of a panel, where a product reads only a part of it.
+    depth: int | None = None
+
+    def arrangement(self, batch: int, depth: int, columns: int) -> tuple[Shape, list[int]]:
+        """The reshape, and then the transpose, that pack [batch, depth, columns] once padded."""
+        panels = ceil_div(columns, self.width)
+        if self.pairs:
+            return (batch, depth // 2, 2, panels, self.width), [0, 3, 1, 4, 2]
+        return (batch, depth, panels, self.width), [0, 2, 1, 3]
+
+    def offset(self, depth: int, panel: Index, step: Index) -> Index:
+        """Where a row of a panel starts within its matrix. With `pairs`, `step` must be even."""
+        return (panel * (self.depth or depth) + step) * self.width
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +70,15 @@ class Kernel:
     buffers: tuple[Buffer, ...]
     stores: tuple[Store, ...]
     panel: Panel | None = None
+    #: Pairs of a buffer's number and the symbol whose value that buffer holds.
+    measured: tuple[tuple[int, Symbol], ...] = ()
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        """Whatever in it may hold a size, in nested tuples."""
+        axes = *self.axes, *self.inner, *(axis for expr in self.exprs for axis in expr.bound)
+        indices = *(s.index for s in self.stores), *((e.index, e.detail) for e in self.exprs)
+        return *(axis.size for axis in axes), *(buffer.size for buffer in self.buffers), *indices
 
     @cached_property
     def exprs(self) -> list[Expr]:
@@ -59,30 +86,51 @@ class Kernel:
 
     @cached_property
     def reductions(self) -> list[Expr]:
-        """Each comes after those that it reads."""
-        return [expr for expr in self.exprs if expr.op == "reduce"]
+        """Its reductions, each after those that it reads. Of a tile's, only the outermost."""
+        found = [expr for expr in self.exprs if expr.op == "reduce"]
+        return found[-1:] if self.codes else found
+
+    @cached_property
+    def codes(self) -> Any:
+        """For a product of words of small integers, its `Codes`. Otherwise None."""
+        return next((expr.detail for expr in self.exprs if expr.op == "dot"), None)
 
     @cached_property
     def watched(self) -> list[int]:
         """The buffers in which it records peaks for the range guard."""
         return [expr.detail for expr in self.exprs if expr.op == "watch"]
 
-    @property
-    def summary(self) -> str:
+    def summary(self, now: Callable[[int], int] = most) -> str:
+        """What kind of kernel it is, with the sizes that `now` gives for those that vary."""
+
         def sizes(axes: tuple[Axis, ...]) -> str:
-            return "x".join(str(axis.size) for axis in axes if axis.size > 1) or "1"
+            return "x".join(str(now(axis.size)) for axis in axes if now(axis.size) > 1) or "1"
 
         if self.panel:
             name = "winograd" if self.panel.winograd else "product"
+            if self.codes:
+                depth = now(self._integer_depth)
+                return f"int{self.codes.bits} product {sizes(self.axes)} over {depth}"
             return f"{name} {sizes(self.axes)} over {sizes(self.reductions[0].bound)}"
         kind = "update" if self.is_update else "reduction" if self.reductions else "pointwise"
-        kind = "sort" if self.is_sort else kind
+        kind = "sort" if self.is_sort else "rotation" if self.mixes else kind
         over = f" over {sizes(self.reductions[0].bound)}" if self.reductions else ""
         return f"{kind} {sizes(self.axes + self.inner)}{over}"
 
     @property
+    def _integer_depth(self) -> int:
+        words = volume(axis for expr in self.exprs if expr.op == "reduce" for axis in expr.bound)
+        count: int = words * (32 // self.codes.bits)
+        return count
+
+    @property
     def flops(self) -> int:
-        """Each op on floats counts once at each point where it differs."""
+        """Its float operations, each counted once at each point where its value differs.
+
+        For a product of small integers, it is the operations on those.
+        """
+        if self.codes:
+            return 2 * volume(self.axes) * self._integer_depth
         uncounted = ("constant", "load", "convert", "watch", "select", "lookup")
         own = {*self.axes, *self.inner, *(axis for expr in self.reductions for axis in expr.bound)}
         return sum(
@@ -93,18 +141,16 @@ class Kernel:
 
     @property
     def nbytes(self) -> int:
-        """What it must read and write at least once. A look-up reads only part of its table."""
+        """The bytes that it must read and write. A look-up reads only part of its table."""
         touched: dict[int, int] = {}
-        accesses = [
-            (store.buffer, store.value.free_axes | store.index.axes) for store in self.stores
-        ]
+        accesses = [(s.buffer, s.value.free_axes | s.index.axes) for s in self.stores]
         accesses += [(expr.detail, expr.free_axes) for expr in self.exprs if expr.op == "load"]
         chosen = {e.bound[0]: e.args[0] for e in self.exprs if e.op in ("lookup", "update")}
         for number, axes in accesses:
             moving = set[Axis]().union(*(chosen[a].free_axes if a in chosen else {a} for a in axes))
             touched[number] = touched.get(number, 0) + volume(moving)
         return sum(
-            min(count, self.buffers[number].size) * self.buffers[number].dtype.itemsize
+            minimum(count, self.buffers[number].size) * self.buffers[number].dtype.itemsize
             for number, count in touched.items()
         )
 
@@ -119,13 +165,33 @@ class Kernel:
         return any(expr.op == "order" for expr in self.exprs)
 
     @property
+    def mixes(self) -> bool:
+        """Whether it rotates each block along the last of `axes`."""
+        return any(expr.op == "hadamard" for expr in self.exprs)
+
+    @property
     def is_copy(self) -> bool:
         store, *others = self.stores
         same_place = store.value.op == "load" and store.value.index == store.index
-        return not others and same_place and self.buffers[0] == self.buffers[-1]
+        return (
+            not others and same_place and not self.measured and self.buffers[0] == self.buffers[-1]
+        )
 
     def __repr__(self) -> str:
         return "\n".join(_lines(self))
+
+
+class Band(NamedTuple):
+    """The keys that a block of attention works on: `length` of them, from `first` times `step`.
+
+    They are the fewest that hold the keys between the two `ends` for each `row` of the block.
+    """
+
+    first: Symbol
+    length: Symbol
+    step: int
+    row: Axis
+    ends: tuple[Expr, ...]
 
 
 @dataclass(frozen=True, repr=False)
@@ -141,21 +207,27 @@ class Blocked:
     height: int
     stages: tuple[Kernel, ...]
     shared: int
+    band: Band | None = None
     is_copy = False
 
     @property
     def blocks(self) -> int:
-        """The last one moves back to overlap the one before, so that it is whole."""
+        """How many blocks a batch has. The last overlaps the one before, so that it is whole."""
         return ceil_div(self.start.size - 1, self.height) + 1
 
     @property
     def watched(self) -> list[int]:
         return [number for stage in self.stages for number in stage.watched]
 
-    @property
-    def summary(self) -> str:
-        rows, columns = self.start.size + self.height - 1, self.stages[0].axes[2].size
-        return f"attention {self.batch.size}x{rows}x{columns}"
+    def summary(self, now: Callable[[int], int] = most) -> str:
+        if not self.stages[-1].panel:
+            first, rows = self.stages[0], now(self.start.size + self.height - 1)
+            if not first.panel:
+                return f"quantising {rows}x{now(volume(self.stages[-1].axes)) // now(self.height)}"
+            whole = replace(first, axes=(first.axes[0], Axis("rows", rows), first.axes[2]))
+            return f"{whole.summary(now)}, quantising"
+        sizes = self.batch.size, self.start.size + self.height - 1, self.stages[0].axes[2].size
+        return f"attention {'x'.join(str(now(size)) for size in sizes)}"
 
     @property
     def flops(self) -> int:
@@ -170,29 +242,56 @@ class Blocked:
         return "\n".join([title, *(f"  {line}" for stage in self.stages for line in _lines(stage))])
 
 
+def positions_of(axes: Sequence[Axis], flat: Index) -> dict[Axis, Index]:
+    """The position along each axis of the `flat`-th point, in row-major order."""
+    return dict(zip(axes, unravel(flat, [axis.size for axis in axes]), strict=True))
+
+
+def rewritten_stores(kernel: Kernel, rule: Callable[[Expr, list[Expr]], Expr]) -> tuple[Store, ...]:
+    """The stores, with each expression replaced by `rule(expression, its new arguments)`."""
+    new: dict[Expr, Expr] = {}
+    for expr in kernel.exprs:
+        new[expr] = rule(expr, [new[arg] for arg in expr.args])
+    return tuple(Store(store.buffer, store.index, new[store.value]) for store in kernel.stores)
+
+
 def reindexed(
     kernel: Kernel,
     values: Mapping[Axis, Index],
     renamed: Callable[[tuple[Axis, ...]], tuple[Axis, ...]] = tuple,
     access: Callable[[int, Index], tuple[int, Index]] = lambda buffer, index: (buffer, index),
 ) -> Kernel:
-    """With `values` put into every index, and then each use of a buffer passed through `access`."""
-    rebuilt: dict[Expr, Expr] = {}
-    for expr in kernel.exprs:
+    """The kernel with `values` put into every index.
+
+    `renamed` maps each of its nests of axes, and `access` each buffer and index that it uses.
+    """
+
+    def rule(expr: Expr, args: list[Expr]) -> Expr:
         detail, index = expr.detail, expr.index and expr.index.substitute(values)
         if index is not None and expr.op in ("load", "watch"):
             detail, index = access(detail, index)
-        args = (rebuilt[arg] for arg in expr.args)
-        rebuilt[expr] = scalar.make(
-            expr.op, expr.dtype, *args, index=index, bound=renamed(expr.bound), detail=detail
-        )
-    stores = [
-        Store(*access(s.buffer, s.index.substitute(values)), rebuilt[s.value])
-        for s in kernel.stores
-    ]
-    return replace(
-        kernel, axes=renamed(kernel.axes), inner=renamed(kernel.inner), stores=tuple(stores)
-    )
+        bound = renamed(expr.bound)
+        return scalar.make(expr.op, expr.dtype, *args, index=index, bound=bound, detail=detail)
+
+    stores = rewritten_stores(kernel, rule)
+    stores = tuple(Store(*access(s.buffer, s.index.substitute(values)), s.value) for s in stores)
+    return replace(kernel, axes=renamed(kernel.axes), inner=renamed(kernel.inner), stores=stores)
+
+
+def extremes_in_memory_order(kernel: Kernel) -> Kernel:
+    """Runs each maximum or minimum last along an axis that is contiguous, as any order will do."""
+
+    def rule(expr: Expr, args: list[Expr]) -> Expr:
+        bound = expr.bound
+        if expr.op == "reduce" and expr.detail in ("max", "min") and len(bound) > 1:
+            indices = [x.index for x in scalar.walk(args) if x.op == "load" and x.index]
+            bound = tuple(sorted(bound, key=lambda a: all(x.stride(a) == 1 for x in indices)))
+        detail = expr.detail
+        return scalar.make(expr.op, expr.dtype, *args, index=expr.index, bound=bound, detail=detail)
+
+    if all(len(expr.bound) < 2 or expr.detail not in ("max", "min") for expr in kernel.reductions):
+        return kernel
+    return replace(kernel, stores=rewritten_stores(kernel, rule))
 
 
 def merge_axes(kernel: Kernel) -> Kernel:
@@ -225,15 +324,19 @@ def merge_axes(kernel: Kernel) -> Kernel:
 
 
 def verify_kernel(kernel: Kernel) -> None:
-    """Proves, from the ranges of its indices, that no access leaves its buffer."""
+    """Proves, from the ranges of its indices, that no access leaves its buffer.
+
+    A range that varies may rest on what the trace assumed, and is left to the tests.
+    """
     accesses = [(store.buffer, store.index, store.value.dtype) for store in kernel.stores]
-    accesses += [(e.detail, e.index, e.dtype) for e in kernel.exprs if e.op == "load" and e.index]
-    accesses += [
-        (e.detail, e.index, dtypes.INT32) for e in kernel.exprs if e.op == "watch" and e.index
-    ]
+    for expr in kernel.exprs:
+        if expr.index and expr.op in ("load", "watch"):
+            dtype = expr.dtype if expr.op == "load" else dtypes.INT32
+            accesses.append((expr.detail, expr.index, dtype))
     for number, index, dtype in accesses:
         buffer = kernel.buffers[number]
-        if index.low < 0 or index.high >= buffer.size or dtype != buffer.dtype:
+        is_open = varies(index.low, index.high, buffer.size)
+        if not (is_open or index.is_inside(buffer.size)) or dtype != buffer.dtype:
             raise InternalError(f"b{number}[{index}] does not fit its buffer in\n{kernel}")
     loops = {*kernel.axes, *kernel.inner}
     for store in kernel.stores:
@@ -262,6 +365,7 @@ def _lines(kernel: Kernel) -> Iterator[str]:
         text = {
             "load": f"b{expr.detail}[{expr.index}]",
             "watch": f"{''.join(args[:1])}, watched in b{expr.detail}[{expr.index}]",
+            "dot": f"dot({', '.join(args)}) in {expr.detail}",
             "position": f"{expr.index}",
             "within": f"0 <= {expr.index} < {expr.detail}",
             "reduce": f"{expr.detail} of {''.join(args)} over [{_declare(expr.bound)}]",

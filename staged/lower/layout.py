@@ -13,17 +13,22 @@ from staged.ir.dtypes import Shape
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import Coords, Index, ravel
 from staged.ir.primitive import Kind
+from staged.ir.sizes import moves
 from staged.lower.probe import AxisPool, NodeElement
 from staged.ops import views
 
 
 @dataclass(frozen=True)
 class _Preference:
+    """The axis that a value would have last in memory, and whether a contraction chose it."""
+
     axis: int
     from_contraction: bool = False
 
 
 class Layouts:
+    """The order in memory of each value's axes, inferred forwards through a graph."""
+
     def __init__(self, graph: Graph) -> None:
         self._preferences: dict[Var, _Preference | None] = {}
         self._row_major = set(graph.outputs)
@@ -37,12 +42,12 @@ class Layouts:
     def _infer(self, node: Node, shape: Shape) -> _Preference | None:
         kind = node.primitive.kind
         if (
-            kind in (Kind.CONTRACTION, Kind.UPDATE, Kind.SORT)
+            kind in (Kind.CONTRACTION, Kind.UPDATE, Kind.SORT, Kind.MIXING)
             or node.primitive is views.store
             or node.primitive.pinned
         ):
             return _last_axis(shape, kind is Kind.CONTRACTION)
-        if node.primitive is views.broadcast or 0 in shape:
+        if node.primitive is views.broadcast or 0 in shape or node.primitive.index is None:
             return None
         wishes = [(wish, var) for var in node.inputs if (wish := self._preferences[var])]
         if not wishes:
@@ -77,7 +82,7 @@ class Layouts:
 
 
 def _last_moving(shape: Shape) -> int | None:
-    return max((axis for axis, size in enumerate(shape) if size > 1), default=None)
+    return max((axis for axis, size in enumerate(shape) if moves(size)), default=None)
 
 
 def _last_axis(shape: Shape, from_contraction: bool = False) -> _Preference | None:

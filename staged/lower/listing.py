@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from staged.ir.printing import name_values
+from staged.ir.graph import name_values
 from staged.lower.pipeline import Lowering
-from staged.program import Jump, Space
+from staged.targets.program import Jump, Space
 
 
 def describe_launches(lowering: Lowering) -> tuple[str, ...]:
-    """Tensors have the names that they have in the main graph. A jump follows its launch."""
+    """A text for each launch and the jumps after it. Tensors are named as in the main graph."""
     names = name_values(lowering.main)
     descriptions: list[str] = []
     steps, launches = lowering.program.steps, iter(lowering.launches)
@@ -19,7 +19,8 @@ def describe_launches(lowering: Lowering) -> tuple[str, ...]:
             continue
         fused = next(launches)
         sources = f"  # {', '.join(map(str, fused.sources))}" if fused.sources else ""
-        lines = [f"step {position}: {lowering.functions[launch.kernel].name}{sources}"]
+        joins = ", with the step before" * launch.joins
+        lines = [f"step {position}: {lowering.functions[launch.kernel].name}{joins}{sources}"]
         for number, (var, place) in enumerate(zip(fused.buffers, launch.buffers, strict=True)):
             where = f"arena + {place.at}" if place.space is Space.ARENA else place.space.value
             why = f", stored: {fused.reasons[var]}" if var in fused.reasons else ""

@@ -2,51 +2,111 @@
 
 Registers hold bool, 32- and 64-bit integers, float32 and float64. Narrower types exist only in
 buffers: a load widens, and a store narrows.
-
-    const                          `detail` is the value's bytes
-    add sub mul div neg sqrt       integer `div` truncates; its divisor is never 0 or -1
-    fma                            `a * b + c`, rounded once or twice
-    and or xor shl shr             `shr` follows the dtype's sign
-    eq ne lt le select             only `ne` holds for NaN
-    convert bitcast                a float converted to an integer is in range
-    round_half                     to the nearest float16; only where the target has it
-    dot_pairs                      `c` plus the products of the bfloat16 pairs in `a` and `b`
-    any                            whether any lane of a boolean vector holds
-    splat vector lane shuffle      `detail` is the lane, or the lanes, to take from its sources
-
-Only in shaders:
-
-    pack_halves unpack_halves      between two float32 lanes, exact in float16, and one word
-    member                         this invocation's number in its workgroup
-    subgroup subgroups leads       its subgroup's number, their count, and whether it is the first
-    across_subgroup                `detail`, "add", "mul" or "max", over all of a subgroup
-    zero_matrix matrix_mul_add     on matrices that a subgroup holds together
 """
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
-
-import numpy as np
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 from staged.errors import InternalError
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
-
-if TYPE_CHECKING:
-    from staged.lower.builder import Builder
+from staged.ir.sizes import most
 
 
 def register_dtype(dtype: DType) -> DType:
+    """The dtype that holds a value of `dtype` between its load and its store."""
     if dtype == dtypes.BOOL or dtype.itemsize >= 4:
         return dtype
     return {"i": dtypes.INT32, "u": dtypes.UINT32}.get(dtype.kind, dtypes.FLOAT32)
 
 
+@enum.unique
+class Opcode(enum.Enum):
+    """What an `Op` computes from its arguments a, b and c: lane by lane, unless it says otherwise.
+
+    A member's value is its meaning. It prints as its name in lower case.
+    """
+
+    ADD = "a + b"
+    SUB = "a - b"
+    MUL = "a * b"
+    DIV = "a / b. For integers it truncates, and b is never 0 or -1"
+    NEG = "-a, of a float"
+    SQRT = "the square root of a"
+    FMA = "a * b + c, rounded once or twice"
+    AND = "a & b"
+    OR = "a | b"
+    XOR = "a ^ b"
+    SHL = "a << b"
+    SHR = "a >> b, which keeps the sign of a signed dtype"
+    EQ = "a == b"
+    NE = "a != b, the only comparison that holds for NaN"
+    LT = "a < b"
+    LE = "a <= b"
+    SELECT = "b where a holds, and c elsewhere"
+    CONVERT = "a in the result's dtype. A float that becomes an integer is in range"
+    BITCAST = "the bits of a, read as the result's type"
+    ANY = "whether any lane of the boolean vector a holds"
+    SPLAT = "a vector with the scalar a in every lane"
+    VECTOR = "a vector with one scalar argument for each lane"
+    LANE = "the lane of a whose number is `detail`"
+    SHUFFLE = "the lanes of a, and then of b if there is one, whose numbers `detail` lists"
+
+    SIZE = "the size `detail`, which the runtime computes for each call"
+    # Only for processors that have the instruction.
+    ROUND_HALF = "a rounded to the nearest float16, and held as float32"
+    DOT_PAIRS = "c plus the products of the two bfloat16 in each word of a and of b"
+    DOT_BYTES = "c plus the products within each word of a and of b, by the `ByteDot` in `detail`"
+    SPREAD_BYTES = "the even bytes of each word, or with `detail` the odd ones, as signed halves"
+
+    # Only in shaders.
+    PACK_HALVES = "one word of two float16, from two float32 lanes that need no rounding"
+    UNPACK_HALVES = "two float32 lanes, from one word of two float16"
+    MEMBER = "this invocation's number in its workgroup"
+    SUBGROUP = "the number of this invocation's subgroup in its workgroup"
+    SUBGROUPS = "how many subgroups the workgroup has"
+    LEADS = "whether this invocation is the first of its subgroup"
+    ACROSS_SUBGROUP = "the a of a whole subgroup, combined by `detail`: 'add', 'mul' or 'max'"
+    ZERO_MATRIX = "a cooperative matrix filled with a, which is 0"
+    MATRIX_MUL_ADD = "a @ b + c, of cooperative matrices"
+
+    # Only for Hexagon, whose vectors hold each float32 as its bits.
+    HVX_ADD = "ADD on the bits of floats"
+    HVX_SUB = "SUB on the bits of floats"
+    HVX_MUL = "MUL on the bits of floats"
+    HVX_DIV = "DIV on the bits of floats"
+    HVX_SQRT = "SQRT on the bits of floats"
+    HVX_FMA = "FMA on the bits of floats"
+    HVX_I_TO_F = "CONVERT from int32 to the bits of a float"
+    HVX_U_TO_F = "CONVERT from uint32 to the bits of a float"
+    HVX_F_TO_I = "CONVERT from the bits of a float to int32"
+    HVX_F_TO_U = "CONVERT from the bits of a float to uint32"
+
+    # Enum's own hash is written in Python, and the builder hashes every instruction.
+    __hash__ = object.__hash__
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+COMPARISONS = frozenset({Opcode.EQ, Opcode.NE, Opcode.LT, Opcode.LE})
+
+
+class Atomic(enum.Enum):
+    """What an atomic `Store` leaves in a word that other tasks use too."""
+
+    STORE = "the value"
+    MAX = "the larger of the word and the value, as int32"
+    AND = "word & value. Only in shaders"
+    OR = "word | value. Only in shaders"
+
+
 class Matrix(NamedTuple):
-    """The shape of a cooperative matrix. Unlike any other value, it may be float16."""
+    """The shape of a cooperative matrix, which a subgroup holds together. It may be float16."""
 
     #: "left", "right" or "total".
     use: str
@@ -55,108 +115,18 @@ class Matrix(NamedTuple):
 
 
 @dataclass(eq=False)
-class Value:
-    """An SSA value. Its operators add instructions, and `==` is identity: use `eq` and `ne`."""
+class Register:
+    """An SSA value, as emitters see it. `values.Value` adds the operators that write code."""
 
-    builder: Builder = field(repr=False)
     number: int
     dtype: DType
     lanes: int
-    #: How many blocks enclose its definition.
-    depth: int
     #: Its value, in every lane, if it is a constant.
-    constant: Any = None
-    matrix: Matrix | None = None
-
-    def __add__(self, other: Operand) -> Value:
-        return self.builder.apply("add", self, other)
-
-    def __sub__(self, other: Operand) -> Value:
-        return self.builder.apply("sub", self, other)
-
-    def __rsub__(self, other: float) -> Value:
-        return self.builder.apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self.builder.apply("mul", self, other)
-
-    def __truediv__(self, other: Operand) -> Value:
-        return self.builder.apply("div", self, other)
-
-    def __neg__(self) -> Value:
-        return self.builder.apply("neg", self) if dtypes.is_float(self.dtype) else 0 - self
-
-    def __and__(self, other: Operand) -> Value:
-        return self.builder.apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.builder.apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Value:
-        return self.builder.apply("xor", self, other)
-
-    def __invert__(self) -> Value:
-        return self ^ int(np.invert(np.zeros((), self.dtype)))
-
-    def __lshift__(self, other: Operand) -> Value:
-        return self.builder.apply("shl", self, other)
-
-    def __rshift__(self, other: Operand) -> Value:
-        return self.builder.apply("shr", self, other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self.builder.compare("lt", self, other)
-
-    def __le__(self, other: Operand) -> Value:
-        return self.builder.compare("le", self, other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self.builder.compare("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Value:
-        return self.builder.compare("le", other, self)
-
-    def eq(self, other: Operand) -> Value:
-        return self.builder.compare("eq", self, other)
-
-    def ne(self, other: Operand) -> Value:
-        return self.builder.compare("ne", self, other)
-
-    def mul_add(self, factor: Operand, term: Operand) -> Value:
-        if not dtypes.is_float(self.dtype):
-            return self * factor + term
-        return self.builder.apply("fma", self, factor, term)
-
-    def select(self, chosen: Operand, otherwise: Operand) -> Value:
-        return self.builder.select(self, chosen, otherwise)
-
-    def like(self, number: float) -> Value:
-        """A constant of this value's dtype."""
-        return self.builder.constant(number, self.dtype)
-
-    def convert(self, dtype: DType) -> Value:
-        return (
-            self if dtype == self.dtype else self.builder.emit("convert", dtype, self.lanes, self)
-        )
-
-    def bitcast(self, dtype: DType) -> Value:
-        return (
-            self if dtype == self.dtype else self.builder.emit("bitcast", dtype, self.lanes, self)
-        )
-
-    def lane(self, at: int) -> Value:
-        return (
-            self if self.lanes == 1 else self.builder.emit("lane", self.dtype, 1, self, detail=at)
-        )
-
-    def __bool__(self) -> bool:
-        raise InternalError("a run-time value was used as a Python condition")
+    constant: Any
+    matrix: Matrix | None
 
     def __str__(self) -> str:
         return f"%{self.number}" if self.constant is None else str(self.constant)
-
-
-Operand: TypeAlias = Value | float
 
 
 @dataclass(frozen=True)
@@ -172,78 +142,88 @@ class Memory:
 
 @dataclass(frozen=True)
 class Address:
-    """Elements `offset + displacement` and onwards. Lanes from `active` on are masked off.
+    """`active` consecutive elements of `memory`, from `offset + displacement`.
 
-    A load of twice as many 16-bit elements as it has lanes takes them in pairs.
+    A load of twice as many 16-bit elements as it has lanes puts two in each lane.
     """
 
     memory: Memory
-    offset: Value
+    offset: Register
     displacement: int
     active: int
     #: Whether the first element's position is a multiple of the vector's lanes.
     aligned: bool
     #: For a matrix, the distance from each of its rows to the next.
     pitch: int = 0
+    #: If given, only the elements whose lanes hold in this boolean vector are touched.
+    mask: Register | None = None
 
     def __str__(self) -> str:
         span = f" : {self.active}" if self.active > 1 else ""
+        span += f" if {self.mask}" if self.mask is not None else ""
         return f"{self.memory.name}[{self.offset} + {self.displacement}{span}]"
 
 
 @dataclass(frozen=True)
 class Op:
-    result: Value
-    name: str
-    args: tuple[Value, ...]
+    """Computes `result` from `args`. `detail` is a constant that some opcodes take."""
+
+    result: Register
+    code: Opcode
+    args: tuple[Register, ...]
     detail: Any = None
 
 
 @dataclass(frozen=True)
 class Load:
-    result: Value
+    """Reads `result` from memory. Lanes that are not active become 0."""
+
+    result: Register
     address: Address
 
 
 @dataclass(frozen=True)
 class Store:
+    """Writes the active lanes of `value` to memory."""
+
     address: Address
-    value: Value
-    #: For one word that other tasks use too: "store", or "max", "and" or "or" with what is there.
-    atomic: str = ""
+    value: Register
+    atomic: Atomic | None = None
 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """A hint. It reads nothing, so it may point outside its buffer."""
+    """A hint to the cache. It reads nothing, so it may point outside its buffer."""
 
     address: Address
 
 
 @dataclass(frozen=True)
 class Barrier:
-    """Waits for all of the workgroup, and for what it wrote to shared scratch."""
+    """Waits for the whole workgroup, and makes its writes to shared scratch visible."""
 
 
 @dataclass(frozen=True)
 class For:
-    """`counter` runs from 0 to `stop`, which is at most `most_trips`.
+    """A loop whose `counter` runs from 0 up to `stop`, which is at most `most_trips`.
 
     `carried` starts as `initial`, becomes `updated` after each trip, and may be read afterwards.
     """
 
-    counter: Value
-    stop: Value
+    counter: Register
+    stop: Register
     most_trips: int
-    carried: tuple[Value, ...]
-    initial: tuple[Value, ...]
-    updated: tuple[Value, ...]
+    carried: tuple[Register, ...]
+    initial: tuple[Register, ...]
+    updated: tuple[Register, ...]
     body: tuple[Statement, ...]
 
 
 @dataclass(frozen=True)
 class If:
-    condition: Value
+    """Runs `body` only where the scalar `condition` holds."""
+
+    condition: Register
     body: tuple[Statement, ...]
 
 
@@ -252,7 +232,7 @@ Statement: TypeAlias = Op | Load | Store | Prefetch | Barrier | For | If
 
 @dataclass(frozen=True, repr=False)
 class Loops:
-    """`body` runs once for each `task` below `tasks`, in any order and in parallel.
+    """One launch's function: `body` runs for each `task` below `tasks`, in any order.
 
     With a `workgroup`, that many invocations run each task together.
     """
@@ -260,22 +240,33 @@ class Loops:
     name: str
     buffers: tuple[Memory, ...]
     scratch: tuple[Memory, ...]
-    task: Value
+    task: Register
     tasks: int
+    constants: tuple[Register, ...]
     body: tuple[Statement, ...]
     workgroup: int = 0
+    #: Whether it computes sizes from data.
+    measures: bool = False
 
     def __repr__(self) -> str:
-        memories = [
-            f"{m.name}: {dtypes.name(m.dtype)}[{m.size}]" for m in self.buffers + self.scratch
-        ]
+        memories = [f"{m.name}: {dtypes.name(m.dtype)}[{m.size}]" for m in self.memories]
         head = f"{self.name}({', '.join(memories)}) for each {self.task} < {self.tasks}"
         head += f", in workgroups of {self.workgroup}:" if self.workgroup else ":"
         return "\n".join([head, *_lines(self.body, "  ")])
 
     @property
+    def memories(self) -> tuple[Memory, ...]:
+        return self.buffers + self.scratch
+
+    @property
     def shared_bytes(self) -> int:
-        return sum(m.size * m.dtype.itemsize for m in self.scratch if m.is_shared)
+        return sum(most(m.size) * m.dtype.itemsize for m in self.scratch if m.is_shared)
+
+    @property
+    def sizes(self) -> list[int]:
+        """The sizes that it must be passed, each once."""
+        ops = (s for s in statements(self.body) if isinstance(s, Op) and s.code is Opcode.SIZE)
+        return list(dict.fromkeys(op.detail for op in ops))
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -308,46 +299,57 @@ def most_iterations(body: Sequence[Statement]) -> int:
 def verify_loops(loops: Loops) -> None:
     """Checks that every value is defined where it is used, and that types agree."""
 
-    def check(body: Sequence[Statement], visible: set[Value], last: Sequence[Value] = ()) -> None:
+    def check(body: Sequence[Statement], visible: set[Register], last: Sequence[Register]) -> None:
         for statement in body:
             if not visible.issuperset(_uses(statement)) or not _is_well_typed(statement):
-                raise InternalError(f"{next(_lines([statement], ''), '')} is invalid in\n{loops}")
+                raise InternalError(f"{next(_lines([statement], ''))} is invalid in\n{loops}")
             if isinstance(statement, For):
                 visible.update(statement.carried)
                 check(statement.body, {*visible, statement.counter}, statement.updated)
             elif isinstance(statement, If):
-                check(statement.body, set(visible))
+                check(statement.body, set(visible), ())
             elif isinstance(statement, Op | Load):
                 visible.add(statement.result)
         if not visible.issuperset(last):
             raise InternalError(f"a loop carries an undefined value in\n{loops}")
 
-    check(loops.body, {loops.task})
+    check(loops.body, {loops.task, *loops.constants}, ())
 
 
-def _uses(statement: Statement) -> Sequence[Value]:
+def not_implemented(statement: Statement, where: str) -> InternalError:
+    """The error for a statement that an emitter or a rewrite has no translation for."""
+    return InternalError(f"{next(_lines([statement], ''))} is not implemented {where}")
+
+
+def _uses(statement: Statement) -> Sequence[Register]:
     match statement:
         case Op():
             return statement.args
         case Store():
-            return statement.address.offset, statement.value
+            return *_address_uses(statement.address), statement.value
         case For():
             return statement.stop, *statement.initial
         case If():
             return (statement.condition,)
         case Barrier():
             return ()
-    return (statement.address.offset,)
+    return _address_uses(statement.address)
+
+
+def _address_uses(address: Address) -> Sequence[Register]:
+    return (address.offset, address.mask) if address.mask is not None else (address.offset,)
 
 
 def _is_well_typed(statement: Statement) -> bool:
     match statement:
-        case Op(name="select"):
+        case Op(code=Opcode.SELECT):
             return statement.args[0].dtype == dtypes.BOOL and _alike(*statement.args[1:])
-        case Op(name="dot_pairs" | "matrix_mul_add"):
+        case Op(code=Opcode.DOT_PAIRS | Opcode.MATRIX_MUL_ADD):
             return _alike(*statement.args[:2])
+        case Op(code=Opcode.DOT_BYTES):  # HVX takes a scalar for b.
+            return _alike(*statement.args[::2])
         case Op():
-            return _alike(*statement.args)
+            return isinstance(statement.code, Opcode) and _alike(*statement.args)
         case Store(address=address, value=value):
             return address.memory.written and value.dtype == register_dtype(address.memory.dtype)
         case For():
@@ -355,11 +357,11 @@ def _is_well_typed(statement: Statement) -> bool:
     return True
 
 
-def _alike(*values: Value) -> bool:
+def _alike(*values: Register) -> bool:
     return all(x.dtype == values[0].dtype and x.lanes == values[0].lanes for x in values[1:])
 
 
-def _declare(value: Value) -> str:
+def _declare(value: Register) -> str:
     if value.matrix:
         return f"{value}: {dtypes.name(value.dtype)}[{value.matrix.rows},{value.matrix.columns}]"
     return f"{value}: {dtypes.name(value.dtype)}{f'x{value.lanes}' if value.lanes > 1 else ''}"
@@ -368,13 +370,14 @@ def _declare(value: Value) -> str:
 def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
     for statement in body:
         match statement:
-            case Op(result, name, args, detail) if name != "const":
+            case Op(result, code, args, detail):
                 shown = [*args] if detail is None else [*args, detail]
-                yield f"{indent}{_declare(result)} = {name}({', '.join(map(str, shown))})"
+                yield f"{indent}{_declare(result)} = {code}({', '.join(map(str, shown))})"
             case Load(result, address):
                 yield f"{indent}{_declare(result)} = {address}"
             case Store(address, value, atomic):
-                yield f"{indent}{address} = {f'atomic {atomic} ' if atomic else ''}{value}"
+                how = f"atomic {atomic.name.lower()} " if atomic else ""
+                yield f"{indent}{address} = {how}{value}"
             case Prefetch(address):
                 yield f"{indent}prefetch {address}"
             case Barrier():

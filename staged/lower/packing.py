@@ -7,75 +7,146 @@ The graph's meaning is unchanged, and frozen weights are packed by the prepare g
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Collection, Sequence
 
+from staged.ir.dtypes import FLOAT32, INT32, DType, is_float
 from staged.ir.graph import Graph, Node, Var
-from staged.ir.index import ceil_div
+from staged.ir.literal import literal_value
 from staged.ir.primitive import Kind
+from staged.ir.sizes import most, round_up
+from staged.lower.integers.words import bitcast
 from staged.lower.kernel import Panel
 from staged.lower.layout import Layouts
-from staged.ops import contractions, views
+from staged.ops import contractions, indexing, views
+from staged.ops.runs import Run
 from staged.passes.rewrite import Rewriter, rewrite
-from staged.passes.split import static_values
+from staged.passes.split import invariant_values
 
-# Below these, a tile would be mostly padding, or packing would cost more than it saves.
+# With fewer columns a tile is mostly padding. With fewer rows, packing costs more than it saves.
 _FEWEST_COLUMNS = 4
 _FEWEST_ROWS_TO_PACK_AT_EACH_CALL = 4
 _FEW_CHANNELS = 8
+#: A product by groups has six operands, and its result may need a measured size.
+_BINDINGS_FOR_GROUPS = 8
+_SWAPPED = 0, 2, 1
+_PACKED = "packed for a contraction"
+
+
+def is_worth_tiling(node: Node, invariant: Collection[Var]) -> bool:
+    if node.primitive.kind is not Kind.CONTRACTION or node.output in invariant:
+        return False
+    batch, rows, columns, depth = map(most, contractions.extents(node))
+    if not batch * rows * columns * depth:
+        return False
+    if "codes" in node.params:
+        return True
+    fewest_rows = 1 if node.inputs[1] in invariant else _FEWEST_ROWS_TO_PACK_AT_EACH_CALL
+    fills_register = node.output.type.dtype.itemsize >= 4
+    return columns >= _FEWEST_COLUMNS and rows >= fewest_rows and depth > 1 and fills_register
 
 
 def pack(
-    graph: Graph, frozen: Collection[Var], choose_panel: Callable[[Node, bool], Panel]
+    graph: Graph,
+    frozen: Collection[Var],
+    choose_panel: Callable[[Node, bool], Panel | None],
+    bindings: int,
 ) -> tuple[Graph, dict[Var, Panel]]:
-    """Also returns the panel of each contraction that is to be tiled, by its result.
+    """Packs the right operand of each contraction that is worth tiling.
 
-    `choose_panel` is told whether the right operand is frozen.
+    Returns the graph, and each such contraction's panel by its result. `choose_panel` is given the
+    node, and whether its right operand is invariant. A kernel has at most `bindings` buffers.
     """
-    static, layouts = static_values(graph, frozen), Layouts(graph)
+    invariant, layouts = invariant_values(graph, frozen), Layouts(graph)
+    chosen = {
+        node: panel
+        for node in graph.nodes
+        if is_worth_tiling(node, invariant)
+        and (panel := choose_panel(node, node.inputs[1] in invariant))
+    }
+    # A table that is a product's weights too is read from the panels, so that it is held once.
+    transposed = {n.output: n.inputs[0] for n in graph.nodes if n.primitive is views.transpose}
+    tables = {
+        transposed[node.inputs[1]]: node
+        for node in chosen
+        if "codes" in node.params and node.inputs[1] in invariant and node.inputs[1] in transposed
+    }
     panels: dict[Var, Panel] = {}
 
-    def rule(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
-        if node.primitive.kind is not Kind.CONTRACTION or node.output in static:
+    def rule(new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var] | None:
+        if node.primitive is indexing.take and (owner := tables.get(node.inputs[0])):
+            (words,) = _in_panels(new, owner, [new.transpose(inputs[0], _SWAPPED)], chosen[owner])
+            return new.copy(node, [new.transpose(words, _SWAPPED), inputs[1]])
+        if node not in chosen:
             return None
-        batch, rows, columns, depth = contractions.extents(node)
-        if not batch * rows * columns * depth:
-            return None
-        lhs, rhs = inputs
-        fewest_rows = 1 if node.inputs[1] in static else _FEWEST_ROWS_TO_PACK_AT_EACH_CALL
-        fills_register = node.output.type.dtype.itemsize >= 4
-        if columns < _FEWEST_COLUMNS or rows < fewest_rows or depth == 1 or not fills_register:
-            return None
+        (lhs, rhs, *others), panel = inputs, chosen[node]
         # A convolution's window is contiguous along (width, channel) only once it is padded.
-        short_runs = new.producer(lhs, views.pad) and lhs.type.shape[-1] < _FEW_CHANNELS
-        if short_runs or not layouts.is_row_major(node.inputs[0]):
+        short_runs = new.producer(lhs, views.pad) and most(lhs.type.shape[-1]) < _FEW_CHANNELS
+        if "codes" not in node.params and (short_runs or not layouts.is_row_major(node.inputs[0])):
             lhs = new.emit(views.store, lhs, reason="laid out for a contraction")
-        panel = choose_panel(node, node.inputs[1] in static)
-        (result,) = new.copy(node, [lhs, _in_panels(new, node, rhs, panel)])
+        if others:
+            lhs, *others = _for_groups(new, node, [lhs, *others], panel, bindings)
+        (result,) = new.copy(node, [lhs, *_in_panels(new, node, [rhs], panel), *others])
         panels[result] = panel
         return [result]
 
     return rewrite(graph, rule), panels
 
 
-def _in_panels(new: Rewriter, node: Node, rhs: Var, panel: Panel) -> Var:
-    batch, _, columns, depth = contractions.extents(node)
-    width, count = panel.width, ceil_div(columns, panel.width)
-    # A convolution's batch is its groups, which lie between the depth and the columns.
-    order = (1, 0, 2) if node.primitive is contractions.conv and batch > 1 else (0, 1, 2)
-    sizes = (batch, depth, columns)
-
-    matrices = new.transpose(new.reshape(rhs, tuple(sizes[axis] for axis in order)), order)
-    padded = new.pad_end(matrices, 2, count * width, 0)
-    shape: tuple[int, ...]
-    if panel.pairs:
-        shape, into = (batch, depth // 2, 2, count, width), [0, 3, 1, 4, 2]
+def _for_groups(
+    new: Rewriter, node: Node, operands: list[Var], panel: Panel, bindings: int
+) -> list[Var]:
+    """All but the right operand of `word_groups`. With few bindings, each side's share a buffer."""
+    lhs, left, right, sums, zero = operands
+    if literal_value(new.producers.get(zero)) is None:
+        zero = new.spread(zero, right.type.shape)
+    arrays = [right, zero] if zero.type.shape else [right]
+    if bindings >= _BINDINGS_FOR_GROUPS:
+        packed = [
+            found for x in arrays for found in _in_panels(new, node, [x], panel, is_by_group=True)
+        ]
     else:
-        shape, into = (batch, depth, count, width), [0, 2, 1, 3]
-    panels = new.transpose(new.reshape(padded, shape), into)
-    packed = new.emit(views.store, panels, reason="packed for a contraction")
+        lhs, left, sums = _stored(new, [lhs, left, sums], "shares a binding")
+        packed = _in_panels(new, node, arrays, panel, is_by_group=True)
+    return [lhs, left, packed[0], sums, packed[1] if packed[1:] else zero]
 
-    back = [into.index(axis) for axis in range(len(into))]
-    matrices = new.reshape(new.transpose(packed, back), padded.type.shape)
-    if columns % width:
-        matrices = new.emit(views.strided_slice, matrices, ranges=tuple(map(range, sizes)))
-    return new.reshape(new.transpose(matrices, order), rhs.type.shape)
+
+def _stored(new: Rewriter, arrays: Sequence[Var], reason: str) -> list[Var]:
+    """The arrays, read back from one buffer. Several are held as 32-bit words."""
+    if len(arrays) == 1:
+        return [new.emit(views.store, arrays[0], reason=reason)]
+    arrays = [new.convert(x, FLOAT32 if is_float(x.type.dtype) else INT32) for x in arrays]
+
+    def cast(x: Var, dtype: DType) -> Var:
+        return x if x.type.dtype == dtype else new.emit(bitcast, x, dtype=dtype)
+
+    flat = [new.reshape(cast(x, INT32), (x.type.size,)) for x in arrays]
+    whole = new.emit(views.store, new.emit(views.concatenate, *flat, axis=0), reason=reason)
+    starts = itertools.accumulate((x.type.size for x in arrays), initial=0)
+    return [
+        cast(new.reshape(new.slice(whole, 0, Run(start, x.type.size)), x.type.shape), x.type.dtype)
+        for x, start in zip(arrays, starts, strict=False)
+    ]
+
+
+def _in_panels(
+    new: Rewriter, node: Node, arrays: Sequence[Var], panel: Panel, is_by_group: bool = False
+) -> list[Var]:
+    """Right operands of one shape, or their groups' scales, read back from their panels."""
+    batch, _, columns, depth = contractions.extents(node)
+    # A convolution's batch is its groups, which lie between the depth and the columns.
+    order = (1, 0, 2) if "groups" in node.params and batch != 1 else (0, 1, 2)
+    sizes = (batch, arrays[0].type.shape[1] if is_by_group else depth, columns)
+    shape, into = panel.arrangement(*sizes)
+    padded = (*sizes[:2], round_up(columns, panel.width))
+
+    def packed(rhs: Var) -> Var:
+        matrices = new.transpose(new.reshape(rhs, tuple(sizes[axis] for axis in order)), order)
+        return new.transpose(new.reshape(new.pad_end(matrices, 2, padded[2], 0), shape), into)
+
+    def unpacked(panels: Var) -> Var:
+        matrices = new.transpose(panels, [into.index(axis) for axis in range(len(into))])
+        matrices = new.slice(new.reshape(matrices, padded), 2, Run.whole(columns))
+        return new.reshape(new.transpose(matrices, order), arrays[0].type.shape)
+
+    return list(map(unpacked, _stored(new, list(map(packed, arrays)), _PACKED)))

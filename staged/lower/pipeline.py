@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from staged.errors import TargetError
+from staged.errors import TargetError, details
+from staged.errors.source import SourceLine
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.primitive import Kind
+from staged.ir.sizes import Symbol
 from staged.ir.verify import verify
-from staged.lower.backends import Backend
+from staged.lower.backends.base import Backend
 from staged.lower.coalescing import Buffers, remove_copies
+from staged.lower.emptiness import store_what_may_be_empty
+from staged.lower.few_rows import split_depths
 from staged.lower.flattening import flatten
 from staged.lower.fusion import Fused, fuse, move
 from staged.lower.fusion.attention import block_attention
-from staged.lower.guarding import Guarding, add_guard
+from staged.lower.fusion.quantising import block_quantising
+from staged.lower.guarding import GuardBuffers, add_guard, commit, new_verdict
+from staged.lower.integers.products import use_byte_dots
+from staged.lower.joining import join_products
 from staged.lower.kernel import Blocked, Kernel
 from staged.lower.long_axes import divide_long_axes
 from staged.lower.loops import Loops, verify_loops
+from staged.lower.masking import mask_updates
 from staged.lower.memory import plan_program
 from staged.lower.ordering import order_steps
+from staged.lower.overwriting import find_overwrites
 from staged.lower.packing import pack
+from staged.lower.undo import LoggedUpdate, with_undo_log
 from staged.lower.winograd import use_winograd
 from staged.ops import views
 from staged.passes.split import split
-from staged.program import Program, Space
-from staged.source import SourceLine
+from staged.targets.program import Program, Space
 
 
 @dataclass(frozen=True)
 class Lowering:
+    """All that `lower` makes of a graph: its two halves, their kernels' loops, and the program."""
+
     prepare: Graph
     main: Graph
     #: The launches among the program's steps, with their tensors.
@@ -39,39 +50,61 @@ class Lowering:
     program: Program
     #: The inputs of `main` that are passed at each call, and not donated.
     arguments: tuple[Var, ...]
-    guarding: Guarding
+    guard: GuardBuffers
+    #: The updates of donated arrays that the results after the function's own can undo.
+    logged: tuple[LoggedUpdate, ...]
 
 
 def lower(
-    graph: Graph, frozen: Collection[Var], donations: Mapping[int, Var], backend: Backend
+    graph: Graph,
+    frozen: Collection[Var],
+    donations: Mapping[int, Var],
+    backend: Backend,
+    symbols: Sequence[Symbol] = (),
+    is_undoable: bool = False,
 ) -> Lowering:
-    """`donations` gives, by a result's position, the input whose buffer is to hold it."""
-    # First, since the parts of a long dot product are packed like any other.
-    graph = flatten(divide_long_axes(graph, backend.bindings.most))
-    graph = use_winograd(graph, frozen, backend.direct_speeds)
-    # Before the split, which then moves the packing of frozen weights out of the call.
-    graph, panels = pack(graph, frozen, backend.panel)
+    """Turns a graph into loops and a program for `backend`.
+
+    `donations` gives, by a result's position, the input whose buffer is to hold it. A call gives
+    values to `symbols`. If it `is_undoable`, an alarm loses none of those inputs.
+    """
+    graph, logged, waiting = with_undo_log(graph, donations) if is_undoable else (graph, (), ())
+    # Axes are divided first, since the parts of a long dot product are packed like any other.
+    graph = flatten(divide_long_axes(graph, backend.bindings.most), backend.bindings.most)
+    graph = use_byte_dots(mask_updates(graph), frozen, backend.byte_dot)
+    graph = store_what_may_be_empty(use_winograd(graph, frozen, backend.direct_speeds))
+    graph = split_depths(graph, frozen) if backend.streams else graph
+    # Packing precedes the split, which then moves that of frozen weights out of the call.
+    graph, panels = pack(graph, frozen, backend.panel, backend.bindings.most)
     parts = split(graph, frozen)
     main = _with_own_buffers(parts.main)
     verify(parts.prepare)
     verify(main)
 
-    kernels = fuse(main, panels, backend.bindings)
+    donated = dict.fromkeys(donations.values())
+    overwrites = find_overwrites(main, donated)
+    kernels = fuse(main, panels, backend.bindings, overwrites.reads, backend.joins)
     markers = [node for node in main.nodes if node.primitive.kind is Kind.CONTROL]
     kept = [*main.outputs, *(var for node in markers for var in node.inputs)]
     kernels = block_attention(kernels, kept, backend.block_rows, backend.bindings)
-    steps, shared = order_steps(main, kernels)
-    steps += [
-        move(main.outputs[at], var, "donated") for at, var in donations.items() if var.type.size
-    ]
-    weights, donated = parts.prepare.outputs, list(donations.values())
+    if backend.threads:
+        kernels = block_quantising(kernels, set(main.inputs), set(kept), backend.threads)
+    steps, shared = order_steps(main, kernels, overwrites)
+    verdict = new_verdict(steps)
+    for at in sorted(donations, key=lambda at: at in waiting):
+        if donations[at].type.size and verdict and at in waiting:
+            steps.append(last := commit(main.outputs[at], donations[at], verdict))
+            shared.append((*last.reasons, donations[at]))
+        elif donations[at].type.size:
+            steps.append(move(main.outputs[at], donations[at], "donated"))
+    weights = parts.prepare.outputs
     arguments = [
         var for var in main.inputs[: len(main.inputs) - len(weights)] if var not in donated
     ]
     results = [var for at, var in enumerate(main.outputs) if at not in donations]
     buffers = Buffers({*results, *donated}, shared)
     steps = remove_copies(steps, buffers, {*arguments, *weights}, buffers.external)
-    steps, guarding = add_guard(steps)
+    steps, guard = add_guard(join_products(steps, buffers) if backend.joins else steps, verdict)
 
     launches = [step for step in steps if isinstance(step, Fused)]
     numbers: dict[Kernel | Blocked, int] = {}
@@ -80,16 +113,23 @@ def lower(
         if fused.kernel not in numbers:
             numbers[fused.kernel] = len(functions)
             functions.append(_scheduled(fused, backend, f"kernel{len(functions)}"))
-    # Last, when the order of launches has fixed every lifetime.
+    # Memory is planned last, when the order of launches has fixed every lifetime.
     external = {
         Space.ARGUMENT: arguments,
         Space.WEIGHT: weights,
-        Space.RESULT: [*results, guarding.status] if guarding.status else results,
-        Space.DONATED: donated,
+        Space.RESULT: [*results, guard.status] if guard.status else results,
+        Space.DONATED: list(donated),
     }
-    program = plan_program(steps, external, buffers, numbers, guarding.parts)
+    program = plan_program(steps, external, buffers, numbers, guard, symbols, backend.aliases)
     return Lowering(
-        parts.prepare, main, tuple(launches), tuple(functions), program, tuple(arguments), guarding
+        parts.prepare,
+        main,
+        tuple(launches),
+        tuple(functions),
+        program,
+        tuple(arguments),
+        guard,
+        logged,
     )
 
 
@@ -117,7 +157,8 @@ def _scheduled(fused: Fused, backend: Backend, name: str) -> Loops:
     try:
         function = backend.schedule(fused.kernel, name)
     except TargetError as error:
-        error._source = fused.sources[-1] if fused.sources else error._source
+        if fused.sources:
+            details(error).source = fused.sources[-1]
         raise
     verify_loops(function)
     return function

@@ -7,9 +7,11 @@ from functools import partial
 
 from staged.ir import scalar
 from staged.ir.dtypes import Shape
-from staged.ir.graph import Node, TensorType, Var
+from staged.ir.graph import Node, Var
 from staged.ir.index import Axis, Coords
 from staged.ir.primitive import Operand
+from staged.ir.sizes import moves
+from staged.ir.tensor_type import TensorType
 
 
 class AxisPool:
@@ -21,19 +23,19 @@ class AxisPool:
         self._lookups: dict[tuple[Node, Coords], Axis] = {}
 
     def new(self, letter: str, size: int) -> Axis:
-        self._count += size > 1
-        return Axis(f"{letter}{self._count - 1}" if size > 1 else "_", size)
+        self._count += moves(size)
+        return Axis(f"{letter}{self._count - 1}" if moves(size) else "_", size)
 
     def share_with_reductions(self, axes: tuple[Axis, ...]) -> None:
         """Reductions of this shape run over these very axes, so a row's values are shared."""
         self._reductions.setdefault(tuple(axis.size for axis in axes), axes)
 
     def for_reduction(self, shape: Shape) -> list[Axis]:
-        moving = tuple(size for size in shape if size > 1)
+        moving = tuple(size for size in shape if moves(size))
         if moving not in self._reductions:
             self._reductions[moving] = tuple(self.new("r", size) for size in moving)
         axes = iter(self._reductions[moving])
-        return [next(axes) if size > 1 else self.new("r", 1) for size in shape]
+        return [next(axes) if moves(size) else self.new("r", 1) for size in shape]
 
     def for_lookup(self, node: Node, coords: Coords, size: int) -> Axis:
         if (node, coords) not in self._lookups:

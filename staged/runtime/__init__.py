@@ -6,20 +6,28 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
+from staged.ir.tensor_type import TensorType
 
-#: Is given each launch's position among the program's steps, and the seconds that it took.
+#: Called for each launch with its position among the program's steps, and its seconds.
 Stopwatch: TypeAlias = Callable[[int, float], None]
+#: The value of each of a program's symbols in one call.
+Sizes: TypeAlias = tuple[int, ...]
 
 
 class Runner(Protocol):
     """A program bound to its weights."""
 
-    def run(self, arguments: Sequence[NDArray], donated: Sequence[Any]) -> list[NDArray]:
+    def run(
+        self, arguments: Sequence[NDArray], donated: Sequence[Any], sizes: Sizes
+    ) -> list[NDArray]:
         """Takes row-major, aligned arguments, and uploaded buffers to update in place."""
 
     def timed(
-        self, arguments: Sequence[NDArray], donated: Sequence[Any], stopwatch: Stopwatch
+        self,
+        arguments: Sequence[NDArray],
+        donated: Sequence[Any],
+        sizes: Sizes,
+        stopwatch: Stopwatch,
     ) -> None:
         """Runs the launches one at a time."""
 
@@ -27,7 +35,7 @@ class Runner(Protocol):
 class Storage(Protocol):
     """A device's memory."""
 
-    #: Those with equal `memory` can use each other's buffers.
+    #: Identifies the memory. Two storages with equal values can use each other's buffers.
     memory: Hashable
     #: Whether a NumPy array that never changes can serve as a buffer.
     reads_arrays: bool
@@ -46,6 +54,9 @@ class Executable(Storage, Protocol):
     @property
     def is_lost(self) -> bool:
         """Whether its device has failed, so that the program must be loaded again."""
+
+    def room_for(self, sizes: Sizes) -> Sizes:
+        """The sizes that memory is laid out for in a call with these."""
 
     def bind(self, weights: Sequence[Any]) -> Runner: ...
 

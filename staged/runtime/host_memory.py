@@ -10,11 +10,11 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from staged.copying import copy_into
-from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
-from staged.linking.packing import Block
-from staged.program import ALIGNMENT
+from staged.ir.dtypes import DType, NDArray, Shape
+from staged.ir.tensor_type import TensorType
+from staged.support.copying import copy_into
+from staged.targets.linking.packing import TensorBlock
+from staged.targets.program import ALIGNMENT
 
 _HUGE_PAGE = 2 << 20
 
@@ -44,8 +44,11 @@ class HostMemory:
     memory: Hashable = "host"
     reads_arrays = True
 
+    def room_for(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        return sizes
+
     def allocate(self, types: Sequence[TensorType]) -> list[NDArray]:
-        block = Block.of(types)
+        block = TensorBlock.of(types)
         return block.views(aligned_bytes(block.nbytes))
 
     def write(self, buffer: NDArray, array: NDArray) -> None:
@@ -56,7 +59,7 @@ class HostMemory:
 
 
 class LargeResults:
-    """Makes arrays of one type, and uses the memory of one again once nothing refers to it.
+    """Makes the arrays for one result, and reuses the memory of one that the user has dropped.
 
     The allocator gives large blocks back to the system, and touching new pages can take as long as
     the work that fills them.
@@ -65,16 +68,18 @@ class LargeResults:
     #: Below this many bytes, the allocator keeps a block by itself.
     SMALLEST = 8 << 20
 
-    def __init__(self, type: TensorType) -> None:
-        self._type = type
+    def __init__(self) -> None:
         self._spare: deque[NDArray] = deque(maxlen=1)
 
-    def __call__(self) -> NDArray:
+    def __call__(self, shape: Shape, dtype: DType) -> NDArray:
+        type = TensorType(shape, dtype)
         try:
             block = self._spare.pop()
         except IndexError:
-            block = aligned_bytes(self._type.nbytes)
+            block = None
+        if block is None or not type.nbytes <= len(block) <= 2 * type.nbytes:
+            block = aligned_bytes(type.nbytes)
         # Through a memoryview, so that views of the result have this array as their base.
-        flat = np.frombuffer(block.data, self._type.dtype)
+        flat = np.frombuffer(block.data, dtype, type.size)
         weakref.finalize(flat, self._spare.append, block).atexit = False
-        return flat.reshape(self._type.shape)
+        return flat.reshape(shape)

@@ -5,13 +5,16 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from staged.ir.graph import TensorType
+from staged.ir.sizes import Symbol
+from staged.ir.tensor_type import TensorType
 
 #: Of arena offsets: a multiple of every cache line, and Vulkan's largest offset alignment.
 ALIGNMENT = 256
 
 
 class Space(enum.Enum):
+    """Who owns a buffer. The arena holds every temporary of one call."""
+
     ARGUMENT = "argument"
     WEIGHT = "weight"
     RESULT = "result"
@@ -22,6 +25,8 @@ class Space(enum.Enum):
 
 @dataclass(frozen=True)
 class Place:
+    """Where one of a launch's buffers lies."""
+
     space: Space
     #: A byte offset in the arena, and a position in its list for the other spaces.
     at: int
@@ -30,8 +35,15 @@ class Place:
 
 @dataclass(frozen=True)
 class Launch:
+    """One run of the kernel with this number, on these buffers."""
+
     kernel: int
     buffers: tuple[Place, ...]
+    #: Whether it works on the arena's layout as a whole, as the guard's bookkeeping does. It is
+    #: then given the sizes that memory is laid out for, which may be larger than the call's.
+    follows_layout: bool = False
+    #: Whether it may run at the same time as the launch before it.
+    joins: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,34 +58,47 @@ class Jump:
 
 @dataclass(frozen=True)
 class Program:
+    """The types of a function's buffers, and the launches and jumps that a call goes through.
+
+    Any size, offset or count in it, or in its code's records, may be a `Size` of its `symbols`.
+    """
+
     arguments: tuple[TensorType, ...]
     weights: tuple[TensorType, ...]
     results: tuple[TensorType, ...]
     donated: tuple[TensorType, ...]
     arena_bytes: int
     steps: tuple[Launch | Jump, ...]
+    #: What a call gives values to, in this order.
+    symbols: tuple[Symbol, ...] = ()
 
 
 @dataclass(frozen=True)
 class NativeKernel:
     """`void symbol(ptr bases, ptr places, ptr scratch, i64 task)`, for each task in any order.
 
-    Buffer i is at `bases[places[2 * i]] + places[2 * i + 1]`. Scratch is private to the thread.
+    Buffer i is at `bases[places[2 * i]] + places[2 * i + 1]`. After those pairs, `places` has the
+    value of each of `sizes`. Scratch is private to the thread. There may be no task at all.
     """
 
     symbol: str
     tasks: int
     scratch_bytes: int
+    sizes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class NativeCode:
+    """The object file that holds a program's kernels, for the CPU or Hexagon."""
+
     object_file: bytes
     kernels: tuple[NativeKernel, ...]
 
 
 @dataclass(frozen=True)
 class Binding:
+    """One storage buffer of a shader. A large tensor takes several."""
+
     #: Which of the launch's buffers, and the bytes of it that are bound.
     buffer: int
     span: range
@@ -89,3 +114,6 @@ class Shader:
     bindings: tuple[Binding, ...]
     #: Whether every invocation of each subgroup must be active.
     full_subgroups: bool = False
+    #: The int32 in the uniform buffer that follows the bindings. Where there are any, the first
+    #: three are `groups`, so that the same words serve an indirect dispatch.
+    sizes: tuple[int, ...] = ()

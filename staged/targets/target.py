@@ -4,36 +4,39 @@ from __future__ import annotations
 
 import enum
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
-from staged import host
-from staged.errors import TargetError
-from staged.ir.dtypes import DType
-from staged.vulkan_profile import VulkanProfile, checked_mask
+from staged.errors import TargetError, check_choice
+from staged.ir.dtypes import INT32, DType
+from staged.support import host
+from staged.targets.byte_dots import ByteDot
+from staged.targets.vulkan_profile import VulkanProfile, check_flags, checked_mask
 
 
 @dataclass(frozen=True)
 class Target:
     """Where a compiled function runs. Make one with `Target.cpu`, `.vulkan` or `.hexagon`."""
 
+    #: The name of its row in `staged.jit.platforms`.
+    platform: ClassVar[str] = ""
+
     @staticmethod
     def cpu(
         *, features: str | None = None, threads: int | None = None, link_params: bool = False
-    ) -> Target:
+    ) -> CpuTarget:
         """This machine's processor.
 
-        `features` limits the instructions to "avx512", "avx2", "baseline" (SSE2) or "neon"; the
-        default is all that the machine has. `threads` defaults to `STAGED_NUM_THREADS`, or else
-        to the processors that this process may use. `link_params` puts frozen weights in the
-        code's read-only data, where otherwise they are passed to it.
+        `features` limits the instructions to "avx512", "avx2", "baseline" (SSE2) or "neon", or to
+        one of those with integer dot products: "avx512-vnni", "avx2-vnni", "neon-dotprod" or
+        "neon-i8mm". The default is all that the machine has. `threads` defaults to
+        `STAGED_NUM_THREADS`, or else to the processors that this process may use. `link_params`
+        puts frozen weights in the code's read-only data, where otherwise they are passed to it.
         """
-        _check_flags(link_params=link_params)
-        if features is not None and features not in tuple(_LEVELS):
-            choices = ", ".join(map(repr, _LEVELS))
-            raise TargetError(f"unknown CPU features {features!r}", f"The choices are {choices}.")
+        check_flags(link_params=link_params)
+        if features is not None:
+            check_choice("CPU features", features, _LEVELS, TargetError)
         if threads is not None and (
             not isinstance(threads, int) or not 1 <= threads <= host.MOST_THREADS
         ):
@@ -62,7 +65,7 @@ class Target:
         staging: bool = False,
         tune: bool = False,
         **limits: int,
-    ) -> Target:
+    ) -> VulkanTarget:
         """A Vulkan device, by its index in `staged.devices()` or by a part of its name.
 
         The default is the best: discrete before integrated before software. `profile` ("desktop",
@@ -76,21 +79,21 @@ class Target:
                 f"device={device!r} is neither an index nor a name",
                 "`python -m staged devices` lists them.",
             )
-        _check_flags(staging=staging, tune=tune)
+        check_flags(staging=staging, tune=tune)
         return VulkanTarget(device or 0, checked_mask(profile, limits), staging, tune)
 
     @staticmethod
-    def hexagon(arch: str = "v68", *, hvx: bool | str = True, link_params: bool = True) -> Target:
+    def hexagon(
+        arch: str = "v68", *, hvx: bool | str = True, link_params: bool = True
+    ) -> HexagonTarget:
         """Qualcomm's DSP: "v68", "v69" or "v73". A call runs under `qemu-hexagon`.
 
         `hvx` is the vector unit's arithmetic: "qfloat", which every such chip has and True stands
         for; "ieee", which is optional; or False, for no vectors. `link_params` puts frozen weights
         in the code's read-only data, where otherwise they are passed to it.
         """
-        _check_flags(link_params=link_params)
-        if not isinstance(arch, str) or arch not in _HEXAGONS:
-            choices = ", ".join(map(repr, _HEXAGONS))
-            raise TargetError(f"unknown Hexagon arch {arch!r}", f"The choices are {choices}.")
+        check_flags(link_params=link_params)
+        check_choice("Hexagon arch", arch, _HEXAGONS, TargetError)
         if not isinstance(hvx, bool | str) or hvx not in (True, False, "qfloat", "ieee"):
             raise TargetError(
                 f"unknown hvx={hvx!r}", "The choices are True, False, 'qfloat' and 'ieee'."
@@ -98,19 +101,18 @@ class Target:
         return HexagonTarget(arch, "qfloat" if hvx is True else hvx or None, link_params)
 
 
-def _check_flags(**flags: Any) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TargetError(f"{name}={flag!r} is neither True nor False")
-
-
 _HEXAGONS = ("v68", "v69", "v73")
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "sse4.1", "sse4.2")
+_AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
 _LEVELS = {
-    "avx512": ("x86_64", "x86-64-v4", (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")),
+    "avx512": ("x86_64", "x86-64-v4", _AVX512),
+    "avx512-vnni": ("x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
     "avx2": ("x86_64", "x86-64-v3", _AVX2),
+    "avx2-vnni": ("x86_64", "x86-64-v3", (*_AVX2, "avxvnni")),
     "baseline": ("x86_64", "x86-64", ()),
     "neon": ("aarch64", "generic", ("neon",)),
+    "neon-dotprod": ("aarch64", "generic", ("neon", "dotprod")),
+    "neon-i8mm": ("aarch64", "generic", ("neon", "dotprod", "i8mm")),
 }
 
 
@@ -124,6 +126,8 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class CpuTarget(Target):
+    """An x86-64 or AArch64 processor, with what the schedules need to know of it."""
+
     architecture: str
     #: LLVM's names for the processor and for its features.
     model: str
@@ -137,7 +141,9 @@ class CpuTarget(Target):
     #: The features and the threads as they were asked for, where None is "whatever there is".
     options: tuple[str | None, int | None] = field(compare=False)
 
-    #: In multiply-adds.
+    platform, abi = "cpu", "gnu"
+    disabled_features = llvm_passes = ()
+    #: The most multiply-adds that one task may have.
     largest_task = sys.maxsize
     prefetches = True
 
@@ -146,6 +152,22 @@ class CpuTarget(Target):
 
     def tile(self, dtype: DType) -> Tile:
         return Tile(8, self.registers // 8, 4)
+
+    @property
+    def word_tile(self) -> Tile:
+        return self.tile(INT32)
+
+    def byte_dot(self, bits: int) -> ByteDot:
+        """The best instruction for a right operand of this many bits."""
+        has = set(self.features).__contains__
+        if self.architecture == "aarch64":
+            is_vector = has("dotprod") and self.vector_bytes == 16
+            return (ByteDot.SMMLA if has("i8mm") else ByteDot.SDOT) if is_vector else ByteDot.PLAIN
+        if self.vector_bytes > (64 if has("avx512bw") else 32 if has("avx2") else 16):
+            return ByteDot.PLAIN
+        if has("avx512vnni") or (has("avxvnni") and self.vector_bytes < 64):
+            return ByteDot.VNNI
+        return ByteDot.NIBBLES if bits == 4 and has("avx2") else ByteDot.HALVES
 
     @property
     def has_fma(self) -> bool:
@@ -158,6 +180,11 @@ class CpuTarget(Target):
     @property
     def converts_float16(self) -> bool:
         return self.architecture == "aarch64" or "f16c" in self.features
+
+    @property
+    def widening_delays_products(self) -> bool:
+        """AMD's processors convert on other units than those that multiply."""
+        return not self.model.startswith("znver")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickled, it is for the machine that it has landed on."""
@@ -174,23 +201,30 @@ class HvxFloats(enum.Enum):
     """Where the arithmetic of float vectors is done."""
 
     HVX = "{}"
-    SCALAR = "integers only, as the emulator has no {}"
+    SCALAR = "integers only, and scalar floats, as the emulator has no vector floats"
     #: To check the vector code where HVX float cannot run.
     SCALARISED = "{} lane by lane"
 
 
 @dataclass(frozen=True, repr=False)
 class HexagonTarget(Target):
+    """Qualcomm's DSP, with or without its vector unit, HVX."""
+
     arch: str
     hvx: str | None
     link_params: bool
     floats: HvxFloats = HvxFloats.HVX
 
-    architecture = "hexagon"
+    platform, architecture, abi = "hexagon", "hexagon", "musl"
+    #: Off unless `features` names them. Enabling HVX would enable qfloat too, and a shared library
+    #: can have no small data, which is addressed from one register.
+    disabled_features = "hvx-qfloat", "small-data"
+    #: HVX's helper routines are written as functions, and must be inlined.
+    llvm_passes = "always_inliner", "global_dead_code_eliminate", "simplify_cfg"
     vector_bytes, registers, l1_bytes, l2_bytes, threads = 128, 32, 32 << 10, 1 << 20, 1
-    #: Some seconds under the emulator, whose worker shows a sign of life after each task.
+    #: A task this large takes some seconds under the emulator, which must report between tasks.
     largest_task = 2**25
-    prefetches = multiplies_bfloat16 = False
+    prefetches = multiplies_bfloat16 = widening_delays_products = False
     has_fma = True
 
     def lanes(self, dtype: DType) -> int:
@@ -200,6 +234,13 @@ class HexagonTarget(Target):
     def tile(self, dtype: DType) -> Tile:
         """Scalar sums share their registers with addresses. LLVM spills a larger HVX tile."""
         return Tile(4, 4, 8) if self.lanes(dtype) == 1 else Tile(4, 2, 4)
+
+    @property
+    def word_tile(self) -> Tile:
+        return Tile(8, 4, 4) if self.hvx else Tile(2, 2, 1)
+
+    def byte_dot(self, bits: int) -> ByteDot:
+        return ByteDot.VRMPY if self.hvx else ByteDot.PLAIN
 
     @property
     def model(self) -> str:
@@ -216,17 +257,20 @@ class HexagonTarget(Target):
         return f"hexagon ({self.arch}, {vectors})"
 
 
-#: They share their schedules, and are compiled by LLVM.
+#: The targets that share the SIMD schedules, and are compiled by LLVM.
 SimdTarget: TypeAlias = CpuTarget | HexagonTarget
 
 
 @dataclass(frozen=True, repr=False)
 class VulkanTarget(Target):
+    """A Vulkan device, and the features and limits that its code is to do without."""
+
+    platform = "vulkan"
     device: int | str
     mask: tuple[tuple[str, Any], ...]
     staging: bool
     tune: bool
-    #: The device's, masked. None until lowering, which asks the device.
+    #: What the device offers, less what `mask` takes away. None until lowering asks the device.
     profile: VulkanProfile | None = None
 
     def on(self, offered: VulkanProfile) -> VulkanTarget:
@@ -238,24 +282,3 @@ class VulkanTarget(Target):
     def __repr__(self) -> str:
         name = self.profile.name if self.profile else self.device
         return f"vulkan ({name})" if name else "vulkan"
-
-
-_NAMED: dict[str, Callable[[], Target]] = {
-    "cpu": Target.cpu,
-    "vulkan": Target.vulkan,
-    "hexagon": Target.hexagon,
-}
-
-
-def check_target(target: Any) -> None:
-    is_name = isinstance(target, str) and target in _NAMED
-    if not is_name and not isinstance(target, CpuTarget | VulkanTarget | HexagonTarget):
-        raise TargetError(
-            f"unknown target {target!r}",
-            "The choices are 'cpu', 'vulkan' and 'hexagon', or Target.cpu(...) and its kin.",
-        )
-
-
-def as_target(target: str | Target) -> Target:
-    check_target(target)
-    return target if isinstance(target, Target) else _NAMED[target]()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from staged.errors import TargetError
+from staged.errors import TargetError, check_choice
 
 #: The optional features, with Vulkan's names for them.
 FEATURES = {
@@ -19,6 +19,7 @@ FEATURES = {
     "float_controls": "shaderSignedZeroInfNanPreserveFloat32",
     "subgroup_operations": "VK_SUBGROUP_FEATURE_ARITHMETIC_BIT",
     "cooperative_matrices": "cooperativeMatrix",
+    "integer_dot_product": "shaderIntegerDotProduct",
 }
 #: The limits, with the least value that a mask may give each.
 LIMITS = {
@@ -46,7 +47,7 @@ class Style(enum.Enum):
 
 @dataclass(frozen=True)
 class VulkanProfile:
-    """The defaults, a desktop GPU's, stand in where there is no device."""
+    """A device's features and limits. The defaults, a desktop GPU's, serve where there is none."""
 
     name: str = "no device"
     driver: str = ""
@@ -60,6 +61,7 @@ class VulkanProfile:
     float_controls: bool = True
     subgroup_operations: bool = True
     cooperative_matrices: bool = True
+    integer_dot_product: bool = True
 
     subgroup_size: int = 32
     bindings: int = 32
@@ -72,7 +74,7 @@ class VulkanProfile:
     float64_controls: bool = True
     #: The rows, columns and depth of a cooperative product of float16 into float32.
     matrix_shape: tuple[int, int, int] = (16, 16, 16)
-    #: Where the driver silently ends an invocation's loops, if it does.
+    #: After how many iterations the driver silently ends an invocation's loops, if it does.
     loop_iterations: int | None = None
 
     def masked(self, mask: Mapping[str, Any]) -> VulkanProfile:
@@ -114,15 +116,19 @@ PROFILES: dict[str, dict[str, Any]] = {
 }
 
 
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TargetError(f"{name}={flag!r} is neither True nor False")
+
+
 def checked_mask(profile: Any, limits: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
     """A named profile, with `limits` in place of its own."""
-    if profile is not None and profile not in tuple(PROFILES):
-        choices = ", ".join(map(repr, PROFILES))
-        raise TargetError(f"unknown Vulkan profile {profile!r}", f"The choices are {choices}.")
+    if profile is not None:
+        check_choice("Vulkan profile", profile, PROFILES, TargetError)
     for name, value in limits.items():
         if name in FEATURES:
-            if not isinstance(value, bool):
-                raise TargetError(f"{name}={value!r} is neither True nor False")
+            check_flags(**{name: value})
         elif name not in LIMITS:
             choices = ", ".join([*FEATURES, *LIMITS])
             raise TargetError(f"unknown Vulkan limit {name!r}", f"The choices are {choices}.")

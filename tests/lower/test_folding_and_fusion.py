@@ -13,6 +13,7 @@ from tests.harness import (
     TARGETS,
     assert_same,
     check,
+    lowering_of,
     normal,
     on_each_target,
     on_the_quicker_targets,
@@ -28,7 +29,7 @@ def run(function, *args, target):
 
 def lowering(function, *args, target="cpu", precision=None, on_overflow="widen"):
     f = staged.compile(function, target=target, precision=precision, on_overflow=on_overflow)
-    return f.lower(*args)._lowering
+    return lowering_of(f.lower(*args))
 
 
 def reasons(function, *args, **options):
@@ -157,14 +158,15 @@ def test_long_chains_and_wide_sums_stay_within_limits(target):
     check(f, [small_integers(3, 3, seed=seed) for seed in range(70)], target=target)
 
 
-def test_a_graph_of_20000_nodes_compiles():
+@pytest.mark.parametrize("nodes", [4000, pytest.param(20_000, marks=pytest.mark.long)])
+def test_a_very_long_graph_compiles(nodes):
     def f(x):
-        for step in range(5000):
+        for step in range(nodes // 4):
             x = snp.maximum(x * 0.5 + step, x)
         return x
 
     x = normal(16)
-    assert len(staged.compile(f).trace(x).graph.nodes) >= 20_000
+    assert len(staged.compile(f).trace(x).graph.nodes) >= nodes
     check(f, x, target="cpu")
 
 

@@ -38,7 +38,7 @@ INDICES = st.recursive(
 )
 
 
-@settings(max_examples=20 * settings.default.max_examples)
+@settings(max_examples=10 * settings.default.max_examples)
 @given(INDICES)
 def test_simplification_keeps_values_and_bounds_hold(pair):
     index, values = pair

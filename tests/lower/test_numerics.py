@@ -10,7 +10,7 @@ import staged.numpy as snp
 from staged.ir import dtypes
 from staged.ir.tracing import bind
 from staged.ops import elementwise
-from staged.target import HexagonTarget, VulkanTarget
+from staged.targets.target import HexagonTarget, VulkanTarget
 from tests.harness import (
     ALL_DTYPES,
     NARROW_FLOATS,

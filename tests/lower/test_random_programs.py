@@ -4,13 +4,21 @@ Values stay small integers, so that every result is exact and is compared bit fo
 """
 
 import numpy as np
-from hypothesis import given, note, settings
+from hypothesis import note
 from hypothesis import strategies as st
 
 import staged
 import staged.numpy as snp
 from staged import nn
-from tests.harness import PROFILES, TARGETS, assert_same, check, interpreted, on, small_integers
+from tests.harness import (
+    TARGETS,
+    assert_same,
+    check,
+    given_on_target,
+    interpreted,
+    on,
+    small_integers,
+)
 
 SIZES = [1, 2, 3, 4, 5, 8, 9, 16]
 MOST_ELEMENTS = 6000
@@ -187,15 +195,21 @@ GROWS += ["update", "order", "branch", "loop", "scan", "attend"]
 STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", "conv"]
 
 
-@on("cpu", "vulkan", "neon-tiles", "hexagon", "hvx-scalarised", *PROFILES, long=["desktop"])
-@settings(max_examples=2 * settings.default.max_examples)
-@given(
+@on(
+    "cpu",
+    "vulkan",
+    "minimum",
+    "hvx-scalarised",
+    long=["desktop", "mobile", "neon-tiles", "hexagon"],
+)
+@given_on_target(
     st.lists(st.sampled_from(SIZES[:-1]), min_size=1, max_size=4),
     st.lists(st.sampled_from(STEPS), min_size=4, max_size=16),
     st.integers(0, 2**32),
     st.sampled_from([None, "float16"]),
     st.booleans(),
     st.sampled_from([False, False, False, True]),
+    share=2,
 )
 def test_random_programs(target, shape, steps, seed, precision, frozen, donated):
     def f(x, y):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import staged
@@ -17,7 +17,9 @@ from tests.harness import (
     BFLOAT16,
     assert_same,
     check,
+    given_on_target,
     interpreted,
+    lowering_of,
     normal,
     on,
     on_all,
@@ -42,7 +44,7 @@ def maybe_frozen(array, frozen):
 
 
 @on_all
-@given(ROWS, DEPTHS, COLUMNS, PRECISIONS, st.booleans())
+@given_on_target(ROWS, DEPTHS, COLUMNS, PRECISIONS, st.booleans())
 def test_matmul_with_an_epilogue(target, rows, depth, columns, precision, frozen):
     def f(x, weights, bias, residual):
         y = x @ weights
@@ -63,7 +65,9 @@ def test_matmul_at_every_edge_of_the_register_tile(target):
 
 
 @on_each_target
-@given(st.integers(1, 3), ROWS, around(2, 8, 33), COLUMNS, st.booleans(), st.booleans(), st.data())
+@given_on_target(
+    st.integers(1, 3), ROWS, around(2, 8, 33), COLUMNS, st.booleans(), st.booleans(), st.data()
+)
 def test_batched_and_transposed_matmul(target, batch, rows, depth, columns, left, right, data):
     dtype = data.draw(st.sampled_from([np.float32, np.float16, np.float64, np.int32, np.int8]))
     x = small_integers(batch, *((depth, rows) if left else (rows, depth)), dtype=dtype)
@@ -80,8 +84,48 @@ def test_matmul_in_many_blocks_and_tasks(target, shape, precision):
     check(snp.matmul, x, y, target=target, precision=precision)
 
 
+@on("cpu", "tiny-caches", long=["avx2", "neon-tiles"])
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_result_takes_over_a_residual_that_is_dead(target, precision):
+    def f(w, x):
+        for _ in range(3):
+            x = snp.clip(snp.clip(x @ w[0], -1, 1) @ w[1] + x, -4, 4)
+        kept = x @ w[0]
+        shifted = snp.clip(x @ w[0] * 0 + snp.roll(kept, 1, 0), -1, 1)  # Not element by element.
+        return (shifted @ w[1] + x) @ w[0], x.sum(0)  # Read again afterwards.
+
+    w, x = staged.freeze((small_integers(200, 8), small_integers(8, 200))), small_integers(128, 200)
+    check(f, w, x, target=target, precision=precision)
+    steps = lowering_of(staged.compile(f, target=target).lower(w, x)).program.steps
+    assert sum(len(set(step.buffers)) < len(step.buffers) for step in steps) == 2
+
+
+@on("cpu", "avx2", long=["baseline", "neon-tiles", "vulkan"])
+@given_on_target(
+    st.tuples(st.integers(1, 9), st.integers(3, 19)),
+    st.sampled_from([(3, 3), (5, 5), (7, 7), (1, 4), (2, 3)]),
+    st.integers(1, 2),
+    st.integers(1, 2),
+    st.tuples(st.integers(0, 5), st.integers(0, 3)),
+    st.sampled_from([5, 16, 40]),
+    st.sampled_from([None, "float16"]),
+    share=0.5,
+)
+def test_depthwise_convolution(target, sides, window, stride, gap, pad, channels, precision):
+    def f(w, x):
+        options = {"stride": stride, "dilation": gap, "padding": [pad, pad], "groups": channels}
+        return nn.relu(nn.conv(x, w, layout="NHWC", **options) + 1)
+
+    space = (max(n, (taps - 1) * gap + 1 - sum(pad)) for n, taps in zip(sides, window, strict=True))
+    arguments = (
+        staged.freeze(small_integers(*window, 1, channels)),
+        small_integers(2, *space, channels),
+    )
+    check(f, *arguments, target=target, precision=precision)
+
+
 @on_all
-@given(st.data())
+@given_on_target(st.data())
 def test_convolution(target, data):
     draw = data.draw
     rank, groups = draw(st.sampled_from([1, 2, 2, 2, 3])), draw(st.sampled_from([1, 1, 1, 2, 5]))
@@ -113,7 +157,7 @@ def test_convolution(target, data):
 
 
 @on_all
-@given(
+@given_on_target(
     st.integers(1, 3), LENGTHS | around(16384), st.sampled_from([np.float32, np.float16, np.int8])
 )
 def test_pointwise(target, rows, length, dtype):
@@ -130,16 +174,20 @@ def test_pointwise(target, rows, length, dtype):
 
 
 @on_all
-@given(st.integers(1, 5), LENGTHS)
+@given_on_target(st.integers(1, 5), LENGTHS)
 def test_rows(target, rows, length):
     def f(x, scale):
         return nn.softmax(x), nn.layer_norm(x, scale), snp.argmax(x, -1), snp.var(x, -1)
 
-    check(f, normal(rows, length), normal(length), target=target, tolerance=2e-6)
+    args = normal(rows, length), normal(length)
+    actual, expected = staged.compile(f, target=target)(*args), interpreted(f, *args)
+    assert_same(actual[0], expected[0], 2e-6)
+    assert_same(actual[1], expected[1], 2e-6, terms=2)
+    assert_same(actual[2:], expected[2:], 2e-6)
 
 
 @on_all
-@given(
+@given_on_target(
     st.tuples(around(2), around(4, 16), LENGTHS), st.sets(st.integers(0, 2), min_size=1), st.data()
 )
 def test_reductions_over_any_axes(target, shape, axes, data):
@@ -152,7 +200,7 @@ def test_reductions_over_any_axes(target, shape, axes, data):
     check(f, small_integers(*shape).astype(np.int32).astype(dtype), target=target)
 
 
-@on("cpu", "vulkan", "minimum", long=["desktop", "hexagon"])
+@on("cpu", "vulkan", long=["minimum", "desktop", "hexagon"])
 @pytest.mark.parametrize("length", [16383, 16384, 16385, 20480, 1_000_003])
 def test_long_reductions_are_divided(target, length):
     x, y = small_integers(2, length), small_integers(length, 5)
@@ -161,7 +209,9 @@ def test_long_reductions_are_divided(target, length):
 
 
 @on_each_target
-@given(around(4, 8, 16), st.integers(3, 9), st.integers(1, 3), st.integers(1, 2), st.booleans())
+@given_on_target(
+    around(4, 8, 16), st.integers(3, 9), st.integers(1, 3), st.integers(1, 2), st.booleans()
+)
 def test_pooling(target, channels, side, window, stride, last):
     x = small_integers(2, side, side + 1, channels)
     options = {"stride": stride, "padding": window // 2, "layout": "NHWC" if last else "NCHW"}
@@ -173,7 +223,9 @@ def test_pooling(target, channels, side, window, stride, last):
 
 
 @on_all
-@given(around(1, 8, 16), around(1, 4, 16), st.sampled_from([np.int32, np.int64, np.uint8]))
+@given_on_target(
+    around(1, 8, 16), around(1, 4, 16), st.sampled_from([np.int32, np.int64, np.uint8])
+)
 def test_lookups(target, count, width, dtype):
     positions = np.random.default_rng(count).integers(-30, 30, count).astype(dtype)
 
@@ -184,7 +236,7 @@ def test_lookups(target, count, width, dtype):
 
 
 @on_each_target
-@given(ROWS, around(2, 8), around(4, 16), PRECISIONS)
+@given_on_target(ROWS, around(2, 8), around(4, 16), PRECISIONS)
 def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, precision):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SimdBackend, "_choose", lambda *_: general.plain)
@@ -195,13 +247,13 @@ def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, preci
         check(f, x, w, target=target, precision=precision, tolerance=1e-6)
 
 
-@on("cpu", "avx2", "baseline")
-@settings(max_examples=settings.default.max_examples // 2)
-@given(
+@on("cpu", "baseline", long=["avx2"])
+@given_on_target(
     st.tuples(st.integers(1, 3), around(2, 16, 64), st.integers(3, 30), around(4, 12)),
     around(5, 16, 64, 128),
     st.integers(0, 1),
     st.sampled_from([None, "float16"]),
+    share=1 / 2,
 )
 def test_winograd(target, shape, features, padding, precision):
     def f(w, x):
@@ -215,8 +267,11 @@ def test_winograd(target, shape, features, padding, precision):
         assert "winograd(" not in compiled.lower(w, x).as_text("main")
         actual = compiled(staged.freeze(w), x)
     expected = interpreted(f, w, x, precision=precision)
-    assert_same(actual[0], expected[0], 1e-5)
-    assert_same(actual[1], expected[1], 1e-3 if precision else 1e-5)
+    # Winograd's error follows the sums in each tile, of which the ReLU may leave only small ones.
+    sums = nn.conv(x + 1, w, padding=padding)
+    assert (actual[0].shape, actual[0].dtype) == (sums.shape, sums.dtype)
+    assert np.abs(actual[0] - expected[0]).max() <= 1e-5 * np.abs(sums).max()
+    assert_same(actual[1], expected[1], 1e-3 if precision else 1e-5, terms=np.inf)
 
 
 def _by_hand(q, k, v):
@@ -237,12 +292,12 @@ ATTENTION = {
 
 @on("cpu", "tiny-caches", "desktop", "hexagon", long=["hvx-scalarised"])
 @pytest.mark.parametrize("form", ATTENTION)
-@settings(max_examples=settings.default.max_examples // 5)
-@given(
+@given_on_target(
     st.sampled_from([4, 13, 45, 101]),
     st.sampled_from([5, 64, 77]),
     st.integers(1, 3),
     st.sampled_from([None, "float16", "bfloat16"]),
+    share=1 / 6,
 )
 def test_attention_runs_in_blocks(target, form, rows, keys, heads, precision):
     args = [normal(2, n, heads, 12, seed=at) for at, n in enumerate((rows, keys, keys))]
@@ -250,7 +305,7 @@ def test_attention_runs_in_blocks(target, form, rows, keys, heads, precision):
     assert "rows from start" in lowered.as_text()
     # A weight may round the other way, since sums come in another order.
     tolerance = {None: 1e-5, "float16": 1e-3, "bfloat16": 8e-3}[precision]
-    check(ATTENTION[form], *args, target=target, precision=precision, tolerance=tolerance)
+    check(ATTENTION[form], *args, target=target, precision=precision, tolerance=tolerance, terms=4)
 
 
 @pytest.mark.parametrize("precision", [None, "float16"])
@@ -258,7 +313,7 @@ def test_attention_runs_in_blocks(target, form, rows, keys, heads, precision):
 def test_long_attention_stores_no_scores(form, precision):
     x = np.zeros((1, 4096, 2, 64), np.float32)
     lowered = staged.compile(ATTENTION[form], precision=precision).lower(x, x, x)
-    assert lowered._lowering.program.arena_bytes < 4 * x.nbytes
+    assert lowering_of(lowered).program.arena_bytes < 4 * x.nbytes
 
 
 def test_scores_that_are_read_elsewhere_are_stored():
@@ -266,11 +321,11 @@ def test_scores_that_are_read_elsewhere_are_stored():
         weights = nn.softmax(q @ k.mT)
         return weights @ k, weights.sum(1)
 
-    check(f, normal(2, 40, 8), normal(2, 24, 8), target="cpu", tolerance=1e-5)
+    check(f, normal(2, 40, 8), normal(2, 24, 8), target="cpu", tolerance=1e-5, terms=2)
 
 
 @on("cpu", "neon-tiles", "tiny-caches")
-@given(st.sampled_from([1, 7, 300]), st.sampled_from([2, 7, 10, 64, 2310]), st.booleans())
+@given_on_target(st.sampled_from([1, 7, 300]), st.sampled_from([2, 7, 10, 64, 2310]), st.booleans())
 def test_bfloat16_in_pairs(target, rows, depth, frozen):
     def f(w, x):
         image = x.reshape(1, rows, 1, depth)
@@ -282,7 +337,7 @@ def test_bfloat16_in_pairs(target, rows, depth, frozen):
 
 
 @on("cpu", "avx2", "baseline")
-@given(
+@given_on_target(
     st.lists(st.sampled_from([1, 3, 16, 17, 40, 290]), min_size=3, max_size=3).filter(
         lambda shape: np.prod(shape) < 300_000
     ),

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import staged
@@ -18,9 +17,11 @@ from staged.errors import TargetError
 from tests.harness import (
     BFLOAT16,
     PROFILES,
+    SUBNORMALS,
     TARGETS,
     assert_same,
     check,
+    given_on_target,
     normal,
     on,
     shaders,
@@ -69,7 +70,7 @@ def test_odd_narrow_and_boolean_shapes(target):
 
 
 @on("vulkan", "minimum")
-@given(st.integers(2, 23), st.integers(0, 5), st.sampled_from([np.float16, BFLOAT16]))
+@given_on_target(st.integers(2, 23), st.integers(0, 5), st.sampled_from([np.float16, BFLOAT16]))
 def test_16_bit_floats_are_loaded_as_vectors_at_any_shape(target, width, start, dtype):
     def f(x):
         return x[:, start:].astype(snp.float32)
@@ -101,7 +102,9 @@ def test_temporaries_of_two_types_share_arena_space(target):
 def test_activations_saturate(target):
     f = staged.compile(lambda x: (nn.gelu(x[:2]), nn.silu(x[2:])), target=target)
     actual = f(np.float32([-13.24, 20.62, -100, 0, 100]))
-    assert_same(actual, (np.float32([0, 20.62]), np.float32([0, 0, 100])), tolerance=1e-7)
+    assert_same(
+        actual, (np.float32([0, 20.62]), np.float32([0, 0, 100])), tolerance=1e-7, terms=SUBNORMALS
+    )
 
 
 def test_a_large_launch_folds_its_grid():

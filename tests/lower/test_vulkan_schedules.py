@@ -7,12 +7,13 @@ import pytest
 
 import staged
 import staged.numpy as snp
-from staged import Target, nn, tuning
+from staged import Target, nn
 from staged.errors import InternalError
 from staged.ir import dtypes
+from staged.jit import tuning
 from staged.lower.schedules.gpu import choice
-from staged.vulkan_profile import Style, VulkanProfile
-from tests.harness import TARGETS, check, normal, on, shaders
+from staged.targets.vulkan_profile import Style, VulkanProfile
+from tests.harness import TARGETS, check, lowering_of, mostly_long, normal, on, shaders
 from tests.harness import small_integers as integers
 
 
@@ -46,7 +47,7 @@ PRODUCTS = {
 }
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", mostly_long(PRODUCTS, "ragged halves", "one row", "convolution"))
 def test_every_candidate_tile(monkeypatch, name):
     (function, w, x, precision), every, tried = PRODUCTS[name], choice.tiles, []
 
@@ -86,11 +87,11 @@ def test_cooperative_matrices_of_other_devices_are_valid(shape):
 def test_the_tile_suits_the_device(profile, rows, expected):
     f = staged.compile(snp.matmul, target=Target.vulkan(profile=profile))
     lowered = f.lower(normal(rows, 256), staged.freeze(normal(256, 256)))
-    (launch,) = lowered._lowering.launches
+    (launch,) = lowering_of(lowered).launches
     assert type(choice.tiles(launch.kernel, lowered.target.profile)[0]).__name__ == expected
 
 
-@on("desktop", "minimum")
+@on("desktop", long=["minimum"])
 @pytest.mark.parametrize("shape", [(3, 17), (9, 130), (2, 515), (1, 4099)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.int64, np.uint8, bool])
 def test_teams_reduce_rows_and_columns(target, shape, dtype):

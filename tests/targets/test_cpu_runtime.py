@@ -82,7 +82,8 @@ def test_dropped_code_leaves_no_memory_behind():
     done = run_python("""
         import os, staged
         from staged.runtime.cpu.jit import Library
-        code = staged.machine_code.object_file("define void @f() { ret void }", staged.Target.cpu())
+        from staged.targets import machine_code
+        code = machine_code.object_file("define void @f() { ret void }", staged.Target.cpu())
 
         def resident_after(count):
             for _ in range(count):

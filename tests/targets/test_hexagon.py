@@ -9,14 +9,24 @@ import pytest
 
 import staged
 import staged.numpy as snp
-from staged import Target, machine_code, nn
+from staged import Target, nn
 from staged.errors import InternalError, TargetError
 from staged.ir import dtypes
 from staged.lower.llvm import hexagon
-from staged.target import HvxFloats
-from tests.function_table import OURS, TABLE, evaluate
-from tests.harness import assert_same, check, interpreted, normal, on, small_integers
-from tests.test_function_table import draw_arrays
+from staged.targets import machine_code
+from staged.targets.target import HvxFloats
+from tests.harness import (
+    SUBNORMALS,
+    assert_same,
+    check,
+    interpreted,
+    loaded_program,
+    normal,
+    on,
+    small_integers,
+)
+from tests.language.function_table import OURS, TABLE, evaluate
+from tests.language.test_function_table import draw_arrays
 
 
 def assembly(function, *args, **options):
@@ -45,14 +55,17 @@ def test_each_arch_runs(arch, hvx):
         return nn.softmax(x @ w), counts[1:] * counts[:-1]
 
     args = staged.freeze(normal(20, 40)), normal(5, 20), small_integers(70, dtype=np.int8)
-    check(f, *args, target=Target.hexagon(arch, hvx=hvx), precision="float16", tolerance=1e-5)
+    check(
+        f, *args, target=Target.hexagon(arch, hvx=hvx), precision="float16", tolerance=1e-5, terms=4
+    )
 
 
 def test_integer_work_runs_on_hvx():
     f = staged.compile(lambda x: snp.maximum(x, 0) + 1, target="hexagon")
     x = small_integers(100, dtype=np.int32)
     assert_same(f(x), np.maximum(x, 0) + 1)
-    assert "int32x32" in repr(f.lower(x)._recipe.as_called().build().lowering.functions)
+    as_called = staged.compile(f.__wrapped__, target=loaded_program(f, x).target)
+    assert "int32x32" in as_called.lower(x).as_text("loops")
 
 
 def test_link_params_reaches_nothing_but_the_link():
@@ -174,6 +187,13 @@ def test_llvm_selects_hvx_code_for_every_function(group, hvx, dtype):
     )
 
 
+def test_a_loop_that_llvm_cannot_pipeline_compiles():
+    text = assembly(
+        lambda x: x.mean(-1), np.ones((3, 37), np.int8), target=Target.hexagon(hvx="ieee")
+    )
+    assert re.search(r"\.sf = vadd", text)
+
+
 @pytest.fixture
 def qfloat(monkeypatch):
     """A target whose additions and products are an ulp off, and make nonsense of inf and NaN."""
@@ -219,7 +239,7 @@ def test_masks_and_activations_need_no_infinity_in_qfloat(qfloat):
     x, keep = 4 * normal(5, 45), normal(5, 45, seed=1) > 0
     keep[0] = False
     args = x, np.where(keep, 0, -np.inf).astype(np.float32), keep
-    (added, selected), *_ = check(f, *args, target=qfloat, tolerance=1e-5)
+    (added, selected), *_ = check(f, *args, target=qfloat, tolerance=1e-5, terms=1)
     assert "hvx_add" in staged.compile(f, target=qfloat).lower(*args).as_text("loops")
     assert np.abs([added[1:][~keep[1:]], selected[1:][~keep[1:]]]).max() < 1e-37
 
@@ -231,7 +251,7 @@ def test_silu_and_softmax_at_the_extremes(qfloat, runs):
         target=qfloat if runs == "as qfloat" else "hexagon",
     )
     actual = f(np.float32([-100, 0, 100]), np.float32([0, -np.inf]))
-    assert_same(actual, (np.float32([0, 0, 100]), np.float32([1, 0])), 1e-6)
+    assert_same(actual, (np.float32([0, 0, 100]), np.float32([1, 0])), 1e-6, terms=SUBNORMALS)
 
 
 def test_what_needs_exact_arithmetic_stays_off_qfloat(qfloat):
@@ -250,4 +270,4 @@ def test_what_needs_exact_arithmetic_stays_off_qfloat(qfloat):
     w = staged.freeze(normal(8, 40))
     layer = lambda x, w: nn.layer_norm(nn.relu(x @ w))  # noqa: E731
     actual = staged.compile(layer, target=qfloat, precision="float16")(normal(5, 8), w)
-    assert_same(actual, interpreted(layer, normal(5, 8), w, precision="float16"), 1e-5)
+    assert_same(actual, interpreted(layer, normal(5, 8), w, precision="float16"), 1e-5, terms=1)

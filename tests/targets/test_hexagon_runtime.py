@@ -12,17 +12,17 @@ import pytest
 import staged
 from staged import Target
 from staged.errors import DeviceError, TargetError
-from staged.linking.tools import linker
 from staged.runtime.hexagon import emulator, executable
-from staged.target import HvxFloats
-from tests.harness import assert_same, run_python, small_integers
+from staged.targets.linking.tools import linker
+from staged.targets.target import HvxFloats
+from tests.harness import assert_same, loaded_program, run_python, small_integers
 
 W, X = small_integers(16, 8), small_integers(4, 16)
 
 
 def worker(f, *args):
     (entry,) = f._cache.entries.values()
-    return entry.compiled._current[1]._runner(args).emulator.child
+    return entry.specialization.compilation.load()._runner(args).emulator.child
 
 
 def is_alive(pid):
@@ -94,7 +94,7 @@ def test_only_a_while_loop_is_suspected_of_hanging():
             lambda x, n: staged.fori_loop(0, trips or n, lambda i, x: x * x, x), target="hexagon"
         )
         f(1.0, 2)
-        return f._cache.entries.popitem()[1].compiled._current[1]._executable.unbounded
+        return loaded_program(f, 1.0, 2)._executable.unbounded
 
     assert unbounded(None) and not unbounded(5)
 
@@ -108,7 +108,7 @@ def test_a_bad_timeout(monkeypatch):
 def test_ctrl_c_and_fork_leave_a_usable_process_and_no_worker():
     program = """
         import os, signal, threading
-        from tests.test_hexagon_runtime import endless, worker
+        from tests.targets.test_hexagon_runtime import endless, worker
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
         f = endless()
         f(7)

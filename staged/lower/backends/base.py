@@ -8,20 +8,36 @@ from typing import Protocol
 from staged.ir.graph import Node
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
+from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.loops import Loops
-from staged.program import NativeCode, Shader
+from staged.targets.byte_dots import ByteDot
+from staged.targets.program import NativeCode, Shader
 
 
 class Backend(Protocol):
+    """A target as lowering sees it: its limits, its choice of schedules, and its emitter."""
+
     #: The forms that `text` can print, from the earliest to the last.
     forms: tuple[str, ...]
-    #: For each dtype that may use Winograd's algorithm, the relative speed of doing without.
+    #: For each dtype that may use Winograd's algorithm, a direct convolution's relative speed.
     direct_speeds: Mapping[str, float]
     block_rows: BlockRows
     bindings: Bindings
+    #: None where a task is too small to keep anything in a cache.
+    threads: Threads | None
+    #: Whether it has the schedule for `staged.lower.few_rows`.
+    streams: bool
+    #: Whether its runtime can run launches at the same time, as `staged.lower.joining` allows.
+    joins: bool
+    #: Whether a product may write an element of a buffer that it reads under another number.
+    aliases: bool
 
-    def panel(self, node: Node, frozen: bool) -> Panel: ...
+    def panel(self, node: Node, frozen: bool) -> Panel | None:
+        """None for a right operand that is better read where it lies."""
+
+    def byte_dot(self, bits: int) -> ByteDot:
+        """What multiplies small integers, for a right operand of this many bits."""
 
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
         """Raises a `TargetError` for what the target cannot run."""

@@ -7,51 +7,72 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from staged import machine_code
 from staged.errors import TargetError
 from staged.ir import dtypes
 from staged.ir.graph import Node
-from staged.lower.builder import NeedsScalars, VectorFloats
+from staged.ir.sizes import most
+from staged.lower.few_rows import is_streamed
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
+from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.legalising import hvx
 from staged.lower.llvm.emit import FunctionWriter, emit_module
 from staged.lower.llvm.hexagon import HexagonWriter, vector_routines
 from staged.lower.loops import Loops
 from staged.lower.numerics.formats import HalfSupport
-from staged.lower.schedules import blocking, general, simd_tile, winograd_tile
+from staged.lower.schedules import blocking, general, simd_tile, winograd_tile, word_tile
 from staged.lower.schedules.evaluation import Machine, Schedule
 from staged.lower.schedules.launch import write_loops
-from staged.program import NativeCode, NativeKernel
-from staged.target import CpuTarget, HexagonTarget, HvxFloats, SimdTarget
+from staged.lower.schedules.streaming import Streamed, streaming
+from staged.lower.values import NeedsScalars, VectorFloats
+from staged.targets import machine_code
+from staged.targets.byte_dots import ByteDot
+from staged.targets.program import NativeCode, NativeKernel
+from staged.targets.target import CpuTarget, HexagonTarget, HvxFloats, SimdTarget
 
 _GRAIN = 16384
 
 
 class SimdBackend:
+    """What the CPU and Hexagon share: the tile schedules, and compiling through LLVM."""
+
     forms: tuple[str, ...] = ("llvm", "assembly")
     bindings = Bindings()
+    streams = joins = aliases = False
 
     def __init__(self, target: SimdTarget) -> None:
-        self._target = target
+        self._target, tasks = target, blocking.TASKS_PER_THREAD * target.threads
+        self.threads: Threads | None = Threads(target.l2_bytes, tasks)
         self.direct_speeds: Mapping[str, float] = {}
         self.block_rows: BlockRows = functools.partial(blocking.attention_rows, target)
 
-    def panel(self, node: Node, frozen: bool) -> Panel:
+    def panel(self, node: Node, frozen: bool) -> Panel | None:
+        if self.streams and is_streamed(node, frozen):
+            return None
         return blocking.choose_panel(self._target, node, frozen)
+
+    def byte_dot(self, bits: int) -> ByteDot:
+        return self._target.byte_dot(bits)
 
     def _choose(self, machine: Machine, kernel: Kernel) -> Schedule:
         if kernel.panel is None:
+            if self.streams and (product := Streamed.of(kernel, machine.lanes)):
+                return functools.partial(
+                    streaming, product=product, registers=self._target.registers
+                )
             return general.choose(kernel, machine)
         if size := kernel.panel.winograd:
-            return lambda writer: winograd_tile.convolution(writer, self._target, size)
-        return lambda writer: simd_tile.contraction(writer, self._target)
+            return functools.partial(winograd_tile.convolution, target=self._target, image=size)
+        tile = word_tile if kernel.codes else simd_tile
+        return functools.partial(tile.contraction, target=self._target)
 
     def _write(self, kernel: Kernel | Blocked, name: str, machine: Machine) -> Loops:
         function = write_loops(kernel, name, machine, functools.partial(self._choose, machine))
-        if function.tasks >= 2**31:
-            raise TargetError(f"a kernel has {function.tasks:,} tasks, and the limit is 2^31 - 1")
+        # The bound on a count that varies may be loose, but no task is without a result.
+        largest = max(most(buffer.size) for buffer in function.buffers if buffer.written)
+        if (tasks := min(most(function.tasks), largest)) >= 2**31:
+            raise TargetError(f"a kernel has {tasks:,} tasks, and the limit is 2^31 - 1")
         return function
 
     def module(
@@ -69,6 +90,10 @@ class SimdBackend:
 
 
 class CpuBackend(SimdBackend):
+    """The backend for x86-64 and AArch64."""
+
+    streams = joins = aliases = True
+
     def __init__(self, target: CpuTarget) -> None:
         super().__init__(target)
         self._machine = Machine(
@@ -76,20 +101,22 @@ class CpuBackend(SimdBackend):
             index_dtype=dtypes.INT64,
             half=HalfSupport.ROUNDING if target.converts_float16 else HalfSupport.NONE,
             grain=_GRAIN,
+            enough_tasks=blocking.TASKS_PER_THREAD * target.threads,
             is_simd=True,
+            masks=True,
+            has_fma=target.has_fma,
             row_cache=target.l2_bytes // 32,
         )
-        self.direct_speeds = {
-            "float32": 1,
-            "float16": 1,
-            "bfloat16": 1.8 if target.multiplies_bfloat16 else 1,
-        }
+        with_pairs = 1.8 if target.multiplies_bfloat16 else 1
+        self.direct_speeds = {"float32": 1, "float16": 1, "bfloat16": with_pairs}
 
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
         return self._write(kernel, name, self._machine)
 
 
 class HexagonBackend(SimdBackend):
+    """The backend for Qualcomm's DSP, with or without its HVX vectors."""
+
     def __init__(self, target: HexagonTarget) -> None:
         super().__init__(target)
         self._has_hvx, self._is_scalarised = bool(target.hvx), target.floats is HvxFloats.SCALARISED
@@ -99,6 +126,7 @@ class HexagonBackend(SimdBackend):
             index_dtype=dtypes.INT32,
             half=HalfSupport.NONE,
             grain=_GRAIN,
+            enough_tasks=blocking.TASKS_PER_THREAD * target.threads,
             is_simd=False,
             row_cache=target.l2_bytes // 32,
             floats=VectorFloats.NONE if target.floats is HvxFloats.SCALAR else floats,
@@ -106,9 +134,9 @@ class HexagonBackend(SimdBackend):
         )
 
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
-        """With vectors if HVX can do all of it. Otherwise only a product's tile has them."""
+        """Uses vectors if HVX can do the whole kernel, and otherwise only in a product's tile."""
         buffers = (kernel if isinstance(kernel, Kernel) else kernel.stages[0]).buffers
-        if (largest := max(b.size * b.dtype.itemsize for b in buffers)) >= 2**31:
+        if (largest := max(most(b.size) * b.dtype.itemsize for b in buffers)) >= 2**31:
             raise TargetError(f"a tensor has {largest:,} bytes, and Hexagon's limit is 2^31 - 1")
         if not self._has_hvx:
             return self._write(kernel, name, self._machine)

@@ -10,8 +10,10 @@ from typing import TypeAlias
 from staged.errors import TargetError
 from staged.ir import dtypes
 from staged.ir.graph import Node
+from staged.ir.sizes import most, symbols_in
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
+from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.legalising.pairs import in_pairs
 from staged.lower.legalising.words import in_words
@@ -22,10 +24,11 @@ from staged.lower.schedules.gpu import choice, quads, team
 from staged.lower.schedules.launch import write_loops
 from staged.lower.spirv.emit import ShaderWriter
 from staged.ops import contractions
-from staged.program import ALIGNMENT, Shader
-from staged.vulkan_profile import FEATURES, VulkanProfile
+from staged.targets.byte_dots import ByteDot
+from staged.targets.program import ALIGNMENT, Shader
+from staged.targets.vulkan_profile import FEATURES, VulkanProfile
 
-#: Is given a way to build each candidate, by its name and the default first. Returns the best name.
+#: Picks the name of the best tile, given a function that builds each. The default comes first.
 Tuner: TypeAlias = Callable[[Kernel, Mapping[str, Callable[[], Shader]]], str]
 
 _MACHINE = Machine(
@@ -39,7 +42,12 @@ _MACHINE = Machine(
 
 
 class VulkanBackend:
+    """The backend for a Vulkan device. It refuses a kernel that exceeds the profile's limits."""
+
     forms: tuple[str, ...] = ("spirv",)
+    threads: Threads | None = None
+
+    streams = joins = aliases = False
 
     def __init__(self, profile: VulkanProfile, tuner: Tuner | None = None) -> None:
         self._profile, self._tuner = profile, tuner
@@ -51,6 +59,9 @@ class VulkanBackend:
     def panel(self, node: Node, frozen: bool) -> Panel:
         return Panel(quads.panel_width(contractions.extents(node)[2]))
 
+    def byte_dot(self, bits: int) -> ByteDot:
+        return ByteDot.PACKED if self._profile.integer_dot_product else ByteDot.PLAIN
+
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
         function = self._loops(kernel, name)
         self._writers[name] = self._checked(function)
@@ -59,7 +70,7 @@ class VulkanBackend:
     def _loops(self, kernel: Kernel | Blocked, name: str, tile: Schedule | None = None) -> Loops:
         profile, stages = self._profile, kernel.stages if isinstance(kernel, Blocked) else [kernel]
         loads = [expr for stage in stages for expr in stage.exprs if expr.op == "load"]
-        # At other widths an odd length is left scalar, since neighbours then read neighbours.
+        # Only 16-bit loads use vectors at odd lengths. Others stay scalar, and so coalesce.
         machine = replace(_MACHINE, is_ragged=any(expr.dtype.itemsize == 2 for expr in loads))
 
         def choose(stage: Kernel) -> Schedule:
@@ -76,19 +87,20 @@ class VulkanBackend:
 
     def _best_tile(self, kernel: Kernel) -> Schedule:
         tiles = {repr(tile): tile for tile in choice.tiles(kernel, self._profile)}
-        if self._tuner is None or len(tiles) == 1:
+        if self._tuner is None or len(tiles) == 1 or any(symbols_in(kernel)):
             return next(iter(tiles.values()))
 
         def build(tile: Schedule) -> Shader:
             return self._checked(self._loops(kernel, "candidate", tile)).shader()
 
-        return tiles[
-            self._tuner(kernel, {k: functools.partial(build, v) for k, v in tiles.items()})
-        ]
+        builds = {name: functools.partial(build, tile) for name, tile in tiles.items()}
+        return tiles[self._tuner(kernel, builds)]
 
     def _checked(self, function: Loops) -> ShaderWriter:
         profile = self._profile
-        self._within("elements in one tensor", max(m.size for m in function.buffers), 2**31 - 1)
+        self._within(
+            "elements in one tensor", max(most(m.size) for m in function.buffers), 2**31 - 1
+        )
         self._within("bytes of shared memory", function.shared_bytes, profile.shared_bytes)
         if profile.loop_iterations is not None:
             iterations = most_iterations(function.body)
@@ -98,7 +110,9 @@ class VulkanBackend:
         what = f"bindings of up to {profile.binding_bytes:,} bytes in one kernel"
         self._within(what, bindings, profile.bindings)
         writer = ShaderWriter(function, profile)
-        self._within("workgroups along an axis", max(writer.groups), profile.workgroup_count)
+        self._within(
+            "workgroups along an axis", max(map(most, writer.groups)), profile.workgroup_count
+        )
         if "Float64" in writer.module.capabilities and not profile.float64:
             raise TargetError(
                 f"float64 needs the Vulkan feature {FEATURES['float64']}, "

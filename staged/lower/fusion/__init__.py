@@ -9,7 +9,7 @@ Where the target asks for it, `attention` then joins some of those kernels.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from staged.ir.graph import Graph, Var
 from staged.lower.fusion.anchors import find_anchors
@@ -22,7 +22,17 @@ from staged.lower.layout import Layouts
 __all__ = ["Fused", "fuse", "move"]
 
 
-def fuse(graph: Graph, panels: Mapping[Var, Panel], bindings: Bindings) -> list[Fused]:
-    """Every output of `graph` must be a distinct result of a node."""
-    anchors = find_anchors(graph, panels, bindings)
-    return assemble(graph, Placement(graph, anchors, Layouts(graph), bindings))
+def fuse(
+    graph: Graph,
+    panels: Mapping[Var, Panel],
+    bindings: Bindings,
+    early_reads: Collection[Var],
+    joins: bool,
+) -> list[Fused]:
+    """The launches that compute `graph`. Each of its outputs must be a distinct node's result.
+
+    `early_reads` are stored, so that they can run before an update overwrites what they read.
+    With `joins`, products that share an operand can run at the same time.
+    """
+    anchors = find_anchors(graph, panels, bindings, early_reads, joins)
+    return assemble(graph, Placement(graph, anchors, Layouts(graph), bindings), anchors.measures)

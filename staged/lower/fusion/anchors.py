@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import Coords, ravel, unravel
 from staged.ir.primitive import Kind, Role
+from staged.ir.sizes import most
+from staged.lower.few_rows import MOST_ROWS
 from staged.lower.flattening import loops_around
 from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.group import Group
 from staged.lower.kernel import Panel
+from staged.lower.measuring import Measures, measure
 from staged.lower.probe import AxisPool
-from staged.ops import contractions, views
+from staged.ops import contractions, elementwise, views
 from staged.ops.guard import must_stay, watch
 
 # These bound a kernel's compile time and recursion.
@@ -39,39 +42,62 @@ class Chain:
 
 @dataclass
 class Anchors:
-    #: The contraction whose epilogue could compute a value.
+    """What the forward pass found out about each value, for `Placement` to decide with."""
+
+    measures: Measures
+    #: For each value that an epilogue could compute, that contraction's group.
     groups: dict[Var, Group] = field(default_factory=dict)
     #: Values that must be stored, and why.
     forced: dict[Var, str] = field(default_factory=dict)
     chains: dict[Var, Chain] = field(default_factory=dict)
     #: Values that every kernel computes for itself.
     constants: set[Var] = field(default_factory=set)
+    #: Broadcasts along their last axis.
+    repeated: set[Var] = field(default_factory=set)
 
     def needs(self, node: Node) -> set[Var]:
         """What computing `node` may take from buffers."""
-        return {var for var in node.inputs if var not in self.constants} | _own_buffers(node)
+        return {var for var in node.inputs if var not in self.constants} | self.own_buffers(node)
+
+    def cost(self, node: Node) -> int:
+        """Of computing one element of `node`. A mask that is repeated is computed seldom."""
+        is_masked = node.primitive is elementwise.select and node.inputs[0] in self.repeated
+        return node.primitive.cost + sum(self.chains[var].cost for var in node.inputs[is_masked:])
+
+    def own_buffers(self, node: Node) -> frozenset[Var]:
+        """The buffers that `node` uses besides its operands: for the guard, and measured sizes."""
+        peaks = [node.params["fits"].peaks] if node.primitive is watch else []
+        return frozenset([*peaks, *self.measures.needed_by(node)])
 
 
-def find_anchors(graph: Graph, panels: Mapping[Var, Panel], bindings: Bindings) -> Anchors:
-    search = _Search(graph, bindings)
+def find_anchors(
+    graph: Graph,
+    panels: Mapping[Var, Panel],
+    bindings: Bindings,
+    early_reads: Collection[Var],
+    joins: bool,
+) -> Anchors:
+    search = _Search(graph, bindings, joins)
+    for var in early_reads:
+        search.anchors.forced.setdefault(var, "read before an update in place")
     for node in graph.nodes:
         search.visit(node, panels.get(node.outputs[0]))
     return search.anchors
 
 
 def only_moves(node: Node) -> bool:
-    """Whether it is a view of one array, which costs nothing but addresses."""
+    """Whether `node` is a view of one array, which costs nothing but addresses."""
     return node.primitive.kind is Kind.VIEW and not any(var.type.shape for var in node.inputs[1:])
 
 
-def _own_buffers(node: Node) -> frozenset[Var]:
-    return frozenset([node.params["fits"].peaks] if node.primitive is watch else [])
-
-
 class _Search:
-    def __init__(self, graph: Graph, bindings: Bindings) -> None:
-        self._bindings = bindings
-        self.anchors = Anchors(forced=dict.fromkeys(graph.outputs, "result"))
+    """The forward pass's state. It visits the nodes in order, and fills in `anchors`."""
+
+    def __init__(self, graph: Graph, bindings: Bindings, joins: bool) -> None:
+        self._bindings, self._joins = bindings, joins
+        #: For each group of few rows, what its product's left operand is read from.
+        self._shared: dict[Group, set[Var]] = {}
+        self.anchors = Anchors(Measures(graph), forced=dict.fromkeys(graph.outputs, "result"))
         self.anchors.chains.update((var, Chain.load(var)) for var in graph.inputs)
         self._uses = Counter([*(v for n in graph.nodes for v in set(n.inputs)), *graph.outputs])
         self._uses_outside = self._uses.copy()
@@ -84,7 +110,8 @@ class _Search:
         self._latest = dict.fromkeys(graph.inputs, -1)
 
     def visit(self, node: Node, panel: Panel | None) -> None:
-        latest = max((self._latest[operand] for operand in node.inputs), default=-1)
+        needed = *node.inputs, *self.anchors.measures.needed_by(node)
+        latest = max((self._latest[operand] for operand in needed), default=-1)
         self._latest.update(dict.fromkeys(node.outputs, latest))
         if node.primitive.kind is Kind.CONTROL:
             self.anchors.chains.update((var, Chain.load(var)) for var in node.outputs)
@@ -94,13 +121,19 @@ class _Search:
             self.anchors.forced.setdefault(var, node.params["reason"])
         elif node.primitive.kind is Kind.UPDATE:
             self.anchors.forced.setdefault(var, "updated in place")
+        elif node.primitive is measure:
+            self.anchors.forced.setdefault(var, "a size that is measured")
         elif node.primitive.kind is Kind.SORT:
             self.anchors.forced.setdefault(var, "sorted")
+        elif node.primitive.kind is Kind.MIXING:
+            self.anchors.forced.setdefault(var, "rotated")
         elif node.primitive.kind is Kind.CONSTANT and var not in self.anchors.forced:
             self.anchors.constants.add(var)
+        if node.primitive is views.broadcast and node.inputs[0].type.shape[-1:] in ((), (1,)):
+            self.anchors.repeated.add(var)
         if panel:
             self._start_group(node, panel)
-        elif self._latest[var] >= 0 and not must_stay(node):
+        elif self._latest[var] >= 0 and not must_stay(node) and node.primitive is not measure:
             self._join(node, self._groups[self._latest[var]])
         joined = var in self.anchors.groups or var in self.anchors.forced
         chain = self._chain(node)
@@ -108,8 +141,8 @@ class _Search:
         if only_moves(node) and not joined:
             self._views[var] = node
 
-    def _behind_views(self, node: Node) -> set[Var]:
-        found, pending = set(), list(self.anchors.needs(node))
+    def _behind_views(self, variables: Iterable[Var]) -> set[Var]:
+        found, pending = set(), list(variables)
         while pending:
             var = pending.pop()
             if var in self._views and var not in self.anchors.forced:
@@ -128,10 +161,14 @@ class _Search:
             for role, axis in zip(Role, axes, strict=True)
         }
         position = ravel([next(parts[role]) for _, role in factors], [n for n, _ in factors])
-        group = Group(axes, pool, panel, touched=self._behind_views(node) | {node.output})
+        group = Group(
+            axes, pool, panel, touched={*self._behind_views(self.anchors.needs(node)), node.output}
+        )
         self._latest[node.output] = len(self._groups)
         self._groups.append(group)
-        self._buffers[group] = 3
+        if self._joins and most(axes[1].size) <= MOST_ROWS:
+            self._shared[group] = self._behind_views(node.inputs[:1])
+        self._buffers[group] = len(node.inputs) + 1
         self._add_member(group, node.output, unravel(position, node.output.type.shape))
 
     def _add_member(self, group: Group, var: Var, coords: Coords) -> None:
@@ -140,14 +177,18 @@ class _Search:
         self._buffers[group] += self._uses[var] - 1  # Each further reader may need a store.
 
     def _join(self, node: Node, group: Group) -> None:
-        inside = {group.members[var] for var in node.inputs if var in group.members}
-        outside = [var for var in node.inputs if var not in group.members]
+        """Adds `node` to a contraction's epilogue, if it reads one element of it and fits."""
+        members = {var for var in node.inputs if var in group.members}
+        inside = {group.members[var] for var in members}
+        outside = [var for var in node.inputs if var not in members]
         if len(inside) != 1 or any(self._latest[v] == self._latest[node.output] for v in outside):
             return
-        if any(
-            self._loops[var] != self._loops[node.output]
-            for var in node.inputs
-            if var in group.members
+        if any(self._loops[var] != self._loops[node.output] for var in members):
+            return
+        # Reading a sibling's result, as a gated layer's product would, puts a barrier between them.
+        others = (self.anchors.groups.get(var) for var in outside)
+        if group in self._shared and any(
+            other and self._shared.get(other) == self._shared[group] for other in others
         ):
             return
         coords = inside.pop()
@@ -156,8 +197,7 @@ class _Search:
         elif node.primitive.kind is not Kind.ELEMENTWISE:
             return
         reads = sum(len(self.anchors.chains[var].reads) for var in outside)
-        buffers = self._buffers[group] + reads + len(_own_buffers(node))
-        members = {var for var in node.inputs if var in group.members}
+        buffers = self._buffers[group] + reads + len(self.anchors.own_buffers(node))
         unstored = {
             v for v in members if self._uses_outside[v] == 1 and v not in self.anchors.forced
         }
@@ -172,25 +212,22 @@ class _Search:
             self._add_member(group, node.output, coords)
 
     def _chain(self, node: Node) -> Chain:
-        """Stores operands, those with most behind them first, until the chain is within bounds."""
+        """The chain behind `node`, after storing its largest operands until that is in bounds."""
         chains, kind = self.anchors.chains, node.primitive.kind
         while True:
             parts = [chains[var] for var in node.inputs]
             length = 1 + max((part.length for part in parts), default=0)
-            reads = _own_buffers(node).union(*(part.reads for part in parts))
+            reads = self.anchors.own_buffers(node).union(*(part.reads for part in parts))
             if length > _LONGEST_CHAIN:
                 cut, why = max(node.inputs, key=lambda v: chains[v].length), "ends a long chain"
             elif len(reads) > _MOST_BUFFERS:
-                cut, why = (
-                    max(node.inputs, key=lambda v: len(chains[v].reads)),
-                    "reads many buffers",
-                )
+                cut = max(node.inputs, key=lambda v: len(chains[v].reads))
+                why = "reads many buffers"
             else:
                 break
             self.anchors.forced[cut], chains[cut] = why, Chain.load(cut)
         reduces = kind in (Kind.REDUCTION, Kind.CONTRACTION)
-        cost = node.primitive.cost + (0 if reduces else sum(part.cost for part in parts))
-        after_reduction = node.primitive is not views.broadcast and any(
-            part.has_reduction for part in parts
-        )
+        cost = node.primitive.cost if reduces else self.anchors.cost(node)
+        after_reduction = any(part.has_reduction for part in parts)
+        after_reduction &= node.primitive is not views.broadcast
         return Chain(length, min(cost, _COST_CEILING), reads, reduces or after_reduction)

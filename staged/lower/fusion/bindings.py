@@ -6,21 +6,22 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from staged.ir import sizes
 from staged.ir.graph import Var
-from staged.ir.index import ceil_div
+from staged.ir.sizes import ceil_div
 
 
 @dataclass(frozen=True)
 class Bindings:
+    """A device's limit on one kernel's buffers: `most` bindings, of `nbytes` each."""
+
     most: int = sys.maxsize
-    #: A larger tensor takes several.
     nbytes: int = sys.maxsize
 
     def parts(self, nbytes: int) -> int:
-        return ceil_div(nbytes, self.nbytes)
+        """How many bindings a tensor of `nbytes` takes."""
+        return ceil_div(sizes.most(nbytes), self.nbytes)
 
     def hold(self, tensors: Iterable[Var]) -> bool:
-        return (
-            self.most == sys.maxsize
-            or sum(self.parts(var.type.nbytes) for var in tensors) <= self.most
-        )
+        needed = (self.parts(var.type.nbytes) for var in tensors)
+        return self.most == sys.maxsize or sum(needed) <= self.most

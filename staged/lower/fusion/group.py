@@ -6,33 +6,39 @@ from dataclasses import dataclass, field
 
 from staged.ir.graph import Var
 from staged.ir.index import Axis, Coords, axes_of, volume
+from staged.ir.sizes import is_within, most
 from staged.lower.kernel import Panel
 from staged.lower.long_axes import LONGEST_REDUCTION
 from staged.lower.probe import AxisPool
 
-# What one row may loop through in all, which keeps within lavapipe's 65,535 iterations.
+# The most terms that one row may loop through, to keep within lavapipe's 65,535 iterations.
 _ROW_BUDGET = 3 * LONGEST_REDUCTION
 
 
 @dataclass(eq=False)
 class Group:
+    """The values that one kernel will compute, over `axes`."""
+
     axes: tuple[Axis, ...]
     pool: AxisPool
     panel: Panel | None = None
     #: What it stores, and which element of it at each point of `axes`.
     stores: dict[Var, Coords] = field(default_factory=dict)
-    #: A contraction and its epilogue, likewise.
+    #: A contraction and its epilogue's values, each with its element at each point of `axes`.
     members: dict[Var, Coords] = field(default_factory=dict)
     #: How many leading axes pick a row, once something is computed once per row.
     row_rank: int | None = None
     #: For an update, the value in whose buffer it works.
     overwrites: Var | None = None
-    #: Each value that it stores, or reads and may not get to compute: a bound on its buffers.
+    #: The values that it may need a buffer for: those it stores, and those it might only load.
     touched: set[Var] = field(default_factory=set)
     _row_work: int = 0
 
     def compute_per_row(self, coords: Coords, size: int, work: int = 0) -> bool:
-        """Takes on a value of `size` elements, if each row needs one of its own."""
+        """Whether the group can compute a value of `size` elements once per row, at `coords`.
+
+        If so, it records which axes pick a row, and the `work` that the value adds to each.
+        """
         rank = len(axes_of(coords))
         rows, inner = self.axes[:rank], self.axes[rank:]
         if (
@@ -40,9 +46,9 @@ class Group:
             or self.overwrites
             or self.row_rank not in (None, rank)
             or axes_of(coords) != set(rows)
-            or volume(rows) > size
-            or volume(inner) > LONGEST_REDUCTION
-            or (self._row_work and self._row_work + work + volume(inner) > _ROW_BUDGET)
+            or not is_within(volume(rows), size)
+            or most(volume(inner)) > LONGEST_REDUCTION
+            or (self._row_work and self._row_work + work + most(volume(inner)) > _ROW_BUDGET)
         ):
             return False
         self.row_rank = rank

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
+from staged.ir.dtypes import is_integer
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.index import Coords, axes_of, volume
 from staged.ir.primitive import Kind
+from staged.ir.sizes import is_within, most
 from staged.lower.fusion.anchors import Anchors, only_moves
 from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.group import Group
@@ -26,13 +28,17 @@ _LONGEST_INDEX = 1000  # In characters. Reshapes between transposes double an in
 
 
 class Demand(NamedTuple):
+    """One element of a value, at `coords`, that the kernel of `group` reads."""
+
     group: Group
     coords: Coords
-    #: A register tile reads its operands many times over, so they must come straight from memory.
+    #: Whether a register tile reads it. That does so many times, so the value must be stored.
     feeds_tile: bool = False
 
 
 class Placement:
+    """For each value that is stored, the group that writes it and the reason."""
+
     def __init__(
         self, graph: Graph, anchors: Anchors, layouts: Layouts, bindings: Bindings
     ) -> None:
@@ -41,6 +47,7 @@ class Placement:
         self.reasons: dict[Var, str] = {}
         self._anchors = anchors
         self._demands: dict[Var, dict[Demand, None]] = defaultdict(dict)
+        self._producers = {var: node for node in graph.nodes for var in node.outputs}
         self._in_epilogue: set[Var] = set()
         self._readers: dict[Var, list[Node]] = defaultdict(list)
         for node in graph.nodes:
@@ -66,7 +73,7 @@ class Placement:
             demands = [self._update(node)]
         elif reason := reason or self._why_store(node, demands):
             demands = [self._store(node, reason)]
-            if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION, Kind.SORT):
+            if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION, Kind.SORT, Kind.MIXING):
                 demands[0].group.compute_per_row(demands[0].coords, var.type.size, _work(node))
         for demand in demands:
             if not demand.feeds_tile:  # A tile has counted what lies behind its views.
@@ -81,7 +88,8 @@ class Placement:
         var, kind = node.output, node.primitive.kind
         if kind is Kind.CONTRACTION or var in self._in_epilogue or var in self._anchors.forced:
             return True
-        if kind is Kind.VIEW:
+        feeds_tile = any(demand.feeds_tile for demand in demands)
+        if kind is Kind.VIEW or (not feeds_tile and self._decodes_bytes(node, group)):
             return False
         # A cheap function of what is stored anyway, such as a norm's squares, saves no traffic.
         stored_anyway = all(
@@ -89,8 +97,18 @@ class Placement:
             for operand in node.inputs
             if operand.type.shape
         ) and all(operand in group.members for operand in node.inputs if operand.type.shape)
-        feeds_tile = any(demand.feeds_tile for demand in demands)
         return feeds_tile or node.primitive.cost > 1 or not stored_anyway
+
+    def _decodes_bytes(self, node: Node, group: Group) -> bool:
+        """Whether it is a cheap function of the epilogue's codes, which are less to store."""
+        for _ in range(_CHEAP):
+            arrays = [var for var in node.inputs if var.type.shape]
+            if len(arrays) != 1 or arrays[0] not in group.members or node.primitive.cost > 1:
+                break
+            if is_integer(dtype := arrays[0].type.dtype) and dtype.itemsize == 1:
+                return node.primitive is elementwise.convert and node.output.type.dtype.itemsize > 1
+            node = self._producers[arrays[0]]
+        return False
 
     def _place_in_epilogue(self, node: Node, group: Group, demands: list[Demand]) -> None:
         var, coords = node.output, group.members[node.output]
@@ -131,22 +149,18 @@ class Placement:
         evaluations = sum(volume(axes_of(d.coords).union(d.group.axes)) for d in demands)
         if len(demands) > 1 and chain.has_reduction:
             return "follows a reduction and is reused"
-        if evaluations <= var.type.size or self._is_cheap(node):
+        if is_within(evaluations, var.type.size) or self._anchors.cost(node) <= _CHEAP:
             return None
         if chain.has_reduction and group.compute_per_row(coords, var.type.size):
             return None
         return "costly and reused"
-
-    def _is_cheap(self, node: Node) -> bool:
-        chains = self._anchors.chains
-        return node.primitive.cost + sum(chains[var].cost for var in node.inputs) <= _CHEAP
 
     def _store(self, node: Node, reason: str) -> Demand:
         """Gives a value a kernel of its own, which runs through it in the order of its memory."""
         var, pool, shape = node.output, AxisPool(), node.output.type.shape
         axes = {at: pool.new("i", shape[at]) for at in self.layouts.order(var)}
         coords = tuple(axes[at].index for at in range(len(shape)))
-        group = Group(tuple(axis for axis in axes.values() if axis.size > 1), pool)
+        group = Group(tuple(axis for axis in axes.values() if axis.moves), pool)
         self.reasons[var] = reason
         group.stores[var], self.owners[var] = coords, group
         for copy in self._narrow_copies(var):
@@ -160,10 +174,8 @@ class Placement:
         pool, (_, positions, updates), first = AxisPool(), node.inputs, node.params["axis"]
         axes = [pool.new("i", size) for size in updates.type.shape]
         picks = range(first, first + len(positions.type.shape) - node.params["batch"])
-        ordered = (
-            () if node.params["unique"] else tuple(axes[at] for at in picks if axes[at].size > 1)
-        )
-        parallel = tuple(axis for axis in axes if axis.size > 1 and axis not in ordered)
+        ordered = () if node.params["unique"] else tuple(axes[at] for at in picks if axes[at].moves)
+        parallel = tuple(axis for axis in axes if axis.moves and axis not in ordered)
         group = Group(parallel + ordered, pool, row_rank=len(parallel), overwrites=node.inputs[0])
         group.stores[node.output] = coords = tuple(axis.index for axis in axes)
         self.owners[node.output], self.reasons[node.output] = group, "updated in place"
@@ -191,5 +203,5 @@ class Placement:
 def _work(node: Node) -> int:
     """How many terms go into one element of a reduction or a contraction."""
     if node.primitive.kind is Kind.CONTRACTION:
-        return contractions.extents(node)[3]
-    return node.inputs[0].type.size // node.output.type.size
+        return most(contractions.extents(node)[3])
+    return most(node.inputs[0].type.size // node.output.type.size)

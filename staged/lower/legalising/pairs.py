@@ -9,25 +9,28 @@ from staged.ir import dtypes
 from staged.ir.dtypes import FLOAT32, FLOAT64, INT32, UINT32, DType
 from staged.lower import loops
 from staged.lower.legalising.replay import Parts, Replay
-from staged.lower.loops import Address, Loops, Value
+from staged.lower.loops import Address, Loops, Opcode, Register
 from staged.lower.numerics.bits import bits, power_of_two
+from staged.lower.values import Value
 
 _WIDE = (dtypes.INT64, dtypes.UINT64)
+_BITWISE = (Opcode.AND, Opcode.OR, Opcode.XOR)
+_MOVING_LANES = (Opcode.SPLAT, Opcode.VECTOR, Opcode.LANE, Opcode.SHUFFLE)
 
 
 def in_pairs(function: Loops) -> Loops:
     retyped = {
         memory: replace(memory, dtype=UINT32, size=2 * memory.size)
-        for memory in function.buffers + function.scratch
+        for memory in function.memories
         if memory.dtype in _WIDE
     }
-    ops = (s for s in loops.statements(function.body) if isinstance(s, loops.Op))
-    has_any = retyped or any(op.result.dtype in _WIDE for op in ops)
+    results = (s.result for s in loops.statements(function.body) if isinstance(s, loops.Op))
+    has_any = retyped or any(x.dtype in _WIDE for x in (*function.constants, *results))
     return _Pairs(function, retyped).run() if has_any else function
 
 
 class _Pair(NamedTuple):
-    """Both are unsigned, whatever the sign of the whole."""
+    """A 64-bit integer as two words. Both are unsigned, whatever the sign of the whole."""
 
     low: Value
     high: Value
@@ -37,25 +40,21 @@ class _Pair(NamedTuple):
         return self.high >= 2**31
 
 
-def _one_if(condition: Value) -> Value:
-    return condition.select(condition.builder.constant(1, UINT32), 0)
-
-
 def _select(condition: Value, a: _Pair, b: _Pair) -> _Pair:
     return _Pair(condition.select(a.low, b.low), condition.select(a.high, b.high))
 
 
 def _add(a: _Pair, b: _Pair) -> _Pair:
     low = a.low + b.low
-    return _Pair(low, a.high + b.high + _one_if(low < a.low))
+    return _Pair(low, a.high + b.high + (low < a.low).as_number(UINT32))
 
 
 def _subtract(a: _Pair, b: _Pair) -> _Pair:
-    return _Pair(a.low - b.low, a.high - b.high - _one_if(a.low < b.low))
+    return _Pair(a.low - b.low, a.high - b.high - (a.low < b.low).as_number(UINT32))
 
 
 def _negated_if(condition: Value, a: _Pair) -> _Pair:
-    return _select(condition, _Pair(-a.low, ~a.high + _one_if(a.low.eq(0))), a)
+    return _select(condition, _Pair(-a.low, ~a.high + a.low.eq(0).as_number(UINT32)), a)
 
 
 def _multiply(a: _Pair, b: _Pair) -> _Pair:
@@ -98,11 +97,13 @@ def _divide(a: _Pair, b: _Pair, signed: bool) -> _Pair:
         doubled = [words[at] << 1 | words[at - 1] >> 31 for at in (1, 2, 3)]
         rest = _Pair(*doubled[1:])
         fits = (words[3] >= 2**31) | ~_less(rest, b, signed=False)
-        return [words[0] << 1 | _one_if(fits), doubled[0], *_select(fits, _subtract(rest, b), rest)]
+        lowest = words[0] << 1 | fits.as_number(UINT32)
+        return [lowest, doubled[0], *_select(fits, _subtract(rest, b), rest)]
 
     builder = a.low.builder
     zero = builder.constant(0, UINT32, a.low.lanes)
-    return _Pair(*builder.fold(64, [*a, zero, zero], step)[:2])
+    trips = builder.constant(64, builder.index_dtype)
+    return _Pair(*builder.counted(trips, range(64, 65), [*a, zero, zero], step)[:2])
 
 
 def _to_float(a: _Pair, signed: bool, dtype: DType) -> Value:
@@ -115,7 +116,8 @@ def _to_float(a: _Pair, signed: bool, dtype: DType) -> Value:
     count = a.high.eq(0).select(0, (bits(a.high.convert(FLOAT32)) >> 23) - 126)
     top = _shifted_right(a, count, signed=False)
     back = _shifted_left(top, count)
-    rounded = (top.low | _one_if(back.low.ne(a.low) | back.high.ne(a.high))).convert(FLOAT32)
+    inexact = back.low.ne(a.low) | back.high.ne(a.high)
+    rounded = (top.low | inexact.as_number(UINT32)).convert(FLOAT32)
     return rounded * power_of_two(count, rounded)
 
 
@@ -127,13 +129,15 @@ def _from_float(x: Value) -> _Pair:
 
 
 class _Pairs(Replay):
-    def constant(self, old: Value) -> Parts:
+    """The rewrite in which each 64-bit integer is two values, and two words in memory."""
+
+    def constant(self, old: Register) -> Parts:
         if old.dtype not in _WIDE:
             return super().constant(old)
         words = (int(old.constant) >> at & 0xFFFFFFFF for at in (0, 32))
         return tuple(self.builder.constant(word, UINT32, old.lanes) for word in words)
 
-    def _pair(self, old: Value) -> _Pair:
+    def _pair(self, old: Register) -> _Pair:
         return _Pair(*self.parts(old))
 
     def _places(self, old: Address) -> list[Address]:
@@ -142,10 +146,10 @@ class _Pairs(Replay):
         return [Address(memory, offset, 2 * start, 2, True) for start in starts]
 
     def _gathered(self, elements: list[Value], lanes: int) -> Parts:
-        """From a vector of two words for each lane."""
+        """The vectors of low and of high words, from a vector of two words for each lane."""
         return tuple(self.builder.vector([x.lane(at) for x in elements], lanes) for at in (0, 1))
 
-    def _element(self, old: Value, lane: int) -> Value:
+    def _element(self, old: Register, lane: int) -> Value:
         return self.builder.vector([part.lane(lane) for part in self.parts(old)], 2)
 
     def load(self, load: loops.Load) -> Parts:
@@ -164,48 +168,49 @@ class _Pairs(Replay):
     def op(self, op: loops.Op) -> Parts:
         if all(value.dtype not in _WIDE for value in (op.result, *op.args)):
             return super().op(op)
-        if op.name in ("convert", "bitcast"):
-            return self._converted(op.args[0], op.result.dtype, op.name == "bitcast")
-        if op.name == "select":
+        if op.code in (Opcode.CONVERT, Opcode.BITCAST):
+            return self._converted(op.args[0], op.result.dtype, op.code is Opcode.BITCAST)
+        if op.code is Opcode.SELECT:
             return _select(self.value(op.args[0]), *map(self._pair, op.args[1:]))
-        if op.name in ("and", "or", "xor", "splat", "vector", "lane", "shuffle"):
+        if op.code in _BITWISE or op.code in _MOVING_LANES:
             return tuple(
-                self.builder.emit(op.name, UINT32, op.result.lanes, *words, detail=op.detail)
+                self.builder.emit(op.code, UINT32, op.result.lanes, *words, detail=op.detail)
                 for words in zip(*map(self.parts, op.args), strict=True)
             )
         (a, b), signed = map(self._pair, op.args), op.args[0].dtype.kind == "i"
-        match op.name:
-            case "eq":
+        match op.code:
+            case Opcode.EQ:
                 return (a.low.eq(b.low) & a.high.eq(b.high),)
-            case "ne":
+            case Opcode.NE:
                 return (a.low.ne(b.low) | a.high.ne(b.high),)
-            case "lt":
+            case Opcode.LT:
                 return (_less(a, b, signed),)
-            case "le":
+            case Opcode.LE:
                 return (~_less(b, a, signed),)
-            case "shl":
+            case Opcode.SHL:
                 return _shifted_left(a, b.low)
-            case "shr":
+            case Opcode.SHR:
                 return _shifted_right(a, b.low, signed)
-            case "div":
+            case Opcode.DIV:
                 return _divide(a, b, signed)
-        return {"add": _add, "sub": _subtract, "mul": _multiply}[op.name](a, b)
+        return {Opcode.ADD: _add, Opcode.SUB: _subtract, Opcode.MUL: _multiply}[op.code](a, b)
 
-    def _converted(self, old: Value, dtype: DType, keeps_bits: bool) -> Parts:
+    def _converted(self, old: Register, dtype: DType, keeps_bits: bool) -> Parts:
         builder, lanes = self.builder, range(old.lanes)
         if old.dtype in _WIDE and dtype in _WIDE:
             return self.parts(old)
         if keeps_bits and dtype == FLOAT64:
-            doubles = [builder.emit("bitcast", dtype, 1, self._element(old, at)) for at in lanes]
-            return (builder.vector(doubles, old.lanes),)
+            elements = (self._element(old, at) for at in lanes)
+            floats = [builder.emit(Opcode.BITCAST, dtype, 1, words) for words in elements]
+            return (builder.vector(floats, old.lanes),)
         if old.dtype in _WIDE:
             pair, signed = self._pair(old), old.dtype.kind == "i"
             is_float = dtypes.is_float(dtype)
             return (_to_float(pair, signed, dtype) if is_float else pair.low.bitcast(dtype),)
         x = self.value(old)
         if keeps_bits:
-            elements = [builder.emit("bitcast", UINT32, 2, x.lane(at)) for at in lanes]
-            return self._gathered(elements, old.lanes)
+            pairs = [builder.emit(Opcode.BITCAST, UINT32, 2, x.lane(at)) for at in lanes]
+            return self._gathered(pairs, old.lanes)
         if dtypes.is_float(x.dtype):
             return _from_float(x)
         high = x >> 31 if x.dtype.kind == "i" else builder.constant(0, UINT32, x.lanes)

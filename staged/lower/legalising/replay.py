@@ -7,17 +7,20 @@ from dataclasses import replace
 
 from staged.lower import loops
 from staged.lower.builder import Builder
-from staged.lower.loops import Address, Loops, Memory, Value
+from staged.lower.loops import Address, Loops, Memory, Register
+from staged.lower.values import Value, VectorFloats
 
 #: What stands for one value of the original: itself, or its halves.
 Parts = tuple[Value, ...]
 
 
 class Replay:
+    """Copies `function` statement by statement, with each memory in `retyped` replaced."""
+
     def __init__(self, function: Loops, retyped: Mapping[Memory, Memory]) -> None:
-        self.builder, self.retyped = Builder(function.task.dtype), retyped
-        self._function = function
-        self._parts: dict[Value, Parts] = {}
+        self.builder = Builder(function.task.dtype, VectorFloats.EXACT, keeps_subnormals=False)
+        self._function, self.retyped = function, retyped
+        self._parts: dict[Register, Parts] = {}
 
     def run(self) -> Loops:
         old, builder = self._function, self.builder
@@ -27,13 +30,13 @@ class Replay:
             tuple(self.retyped.get(memory, memory) for memory in memories)
             for memories in (old.buffers, old.scratch)
         )
-        body = builder.finish(old.name, buffers).body
-        return replace(old, buffers=buffers, scratch=scratch, task=task, body=body)
+        new = builder.finish(old.name, buffers)
+        return replace(new, scratch=scratch, task=task, tasks=old.tasks, workgroup=old.workgroup)
 
-    def parts(self, old: Value) -> Parts:
+    def parts(self, old: Register) -> Parts:
         return self._parts[old] if old.constant is None else self.constant(old)
 
-    def value(self, old: Value) -> Value:
+    def value(self, old: Register) -> Value:
         (new,) = self.parts(old)
         return new
 
@@ -41,12 +44,12 @@ class Replay:
         memory = self.retyped.get(old.memory, old.memory)
         return replace(old, memory=memory, offset=self.value(old.offset))
 
-    def constant(self, old: Value) -> Parts:
+    def constant(self, old: Register) -> Parts:
         return (self.builder.constant(old.constant, old.dtype, old.lanes),)
 
     def op(self, op: loops.Op) -> Parts:
         args = map(self.value, op.args)
-        return (self.builder.emit_here(op.name, op.result, *args, detail=op.detail),)
+        return (self.builder.emit_here(op.code, op.result, *args, detail=op.detail),)
 
     def load(self, load: loops.Load) -> Parts:
         address, result = self.address(load.address), load.result
@@ -59,7 +62,7 @@ class Replay:
     def _body(self, body: Sequence[loops.Statement]) -> None:
         for statement in body:
             match statement:
-                case loops.Op(result, name) if name != "const":
+                case loops.Op(result):
                     self._parts[result] = self.op(statement)
                 case loops.Load(result):
                     self._parts[result] = self.load(statement)
@@ -72,6 +75,8 @@ class Replay:
                         self._body(nested)
                 case loops.For():
                     self._for(statement)
+                case _:
+                    raise loops.not_implemented(statement, "in a rewrite of loops")
 
     def _for(self, loop: loops.For) -> None:
         initial = [self.parts(value) for value in loop.initial]

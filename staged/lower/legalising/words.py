@@ -10,16 +10,20 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from staged.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
-from staged.ir.index import ceil_div
+from staged.ir.sizes import ceil_div, room
 from staged.lower import loops
 from staged.lower.legalising.replay import Parts, Replay
-from staged.lower.loops import Address, Loops, Memory, Value, register_dtype
+from staged.lower.loops import Address, Atomic, Loops, Memory, Opcode, register_dtype
+from staged.lower.values import Value
 
 _LANES = 4
 
 
 def in_words(function: Loops, storable: Collection[int]) -> Loops:
-    """`storable` has the sizes below 4 bytes that the device can keep in a buffer."""
+    """Packs narrow buffers into words where the device needs it, or where it is faster.
+
+    `storable` has the sizes below 4 bytes that the device can keep in a buffer.
+    """
     used, retyped = loops.accesses(function.body), {}
     for memory in function.buffers:
         size = memory.dtype.itemsize
@@ -32,7 +36,7 @@ def in_words(function: Loops, storable: Collection[int]) -> Loops:
 
 
 def _quads(memory: Memory) -> int:
-    """Four elements take as many words as one takes bytes."""
+    """The groups of four elements in `memory`. The last may reach into the padding after it."""
     return ceil_div(memory.size, _LANES)
 
 
@@ -47,6 +51,8 @@ def _is_better_in_words(accesses: Sequence[loops.Load | loops.Store]) -> bool:
 
 
 class _Words(Replay):
+    """The rewrite in which narrow elements are shifted out of words, and into them."""
+
     def _is_packed(self, memory: Memory) -> bool:
         return memory in self.retyped and memory not in self._function.scratch
 
@@ -57,14 +63,13 @@ class _Words(Replay):
     def _word(self, memory: Memory, element: Value) -> tuple[Address, Value]:
         """The word that holds an element, and the element's lowest bit in it."""
         byte = element * memory.dtype.itemsize
-        return Address(self.retyped[memory], byte >> 2, 0, 1, True), _unsigned((byte & 3) << 3)
+        word = Address(self.retyped[memory], byte >> 2, 0, 1, True)
+        return word, ((byte & 3) << 3).bitcast(UINT32)
 
     def _quad(self, memory: Memory, start: Value, displacement: int = 0) -> Address:
         """The words of the four elements from `start + displacement`, both multiples of 4."""
-        count, halvings = memory.dtype.itemsize, 3 - memory.dtype.itemsize
-        return Address(
-            self.retyped[memory], start >> halvings, displacement >> halvings, count, True
-        )
+        count, shift = memory.dtype.itemsize, 3 - memory.dtype.itemsize
+        return Address(self.retyped[memory], start >> shift, displacement >> shift, count, True)
 
     def _load_words(self, address: Address) -> list[Value]:
         words = self.builder.load_here(address, UINT32, address.active)
@@ -78,9 +83,8 @@ class _Words(Replay):
             place, bit = self._word(memory, self._first(address))
             return (_unpacked(self._load_words(place)[0] >> bit, memory.dtype)[0],)
         if address.aligned:
-            words = self._load_words(
-                self._quad(memory, self.value(address.offset), address.displacement)
-            )
+            place = self._quad(memory, self.value(address.offset), address.displacement)
+            words = self._load_words(place)
         else:
             words = self._straddling(memory, self._first(address))
         elements = [element for word in words for element in _unpacked(word, memory.dtype)]
@@ -90,7 +94,7 @@ class _Words(Replay):
 
     def _straddling(self, memory: Memory, first: Value) -> list[Value]:
         """Four elements from anywhere: the two quads that they may lie in, shifted together."""
-        start, last = first & -_LANES, (_quads(memory) - 1) * _LANES
+        start, last = first & -_LANES, self.builder.value_of(room(_quads(memory) - 1) * _LANES)
         starts = start, (start < last).select(start + _LANES, last)
         words = [word for at in starts for word in self._load_words(self._quad(memory, at))]
         if memory.dtype.itemsize == 2:
@@ -118,12 +122,8 @@ class _Words(Replay):
         # Other invocations may be writing the rest of the word.
         for at, element in enumerate(elements):
             place, bit = self._word(memory, self._first(address) + at)
-            builder.add(loops.Store(place, ~(bit.like(_mask(memory.dtype)) << bit), "and"))
-            builder.add(loops.Store(place, _packed([element], memory.dtype) << bit, "or"))
-
-
-def _unsigned(value: Value) -> Value:
-    return value.bitcast(UINT32)
+            builder.add(loops.Store(place, ~(bit.like(_mask(memory.dtype)) << bit), Atomic.AND))
+            builder.add(loops.Store(place, _packed([element], memory.dtype) << bit, Atomic.OR))
 
 
 def _mask(dtype: DType) -> int:
@@ -132,7 +132,7 @@ def _mask(dtype: DType) -> int:
 
 def _unpacked(word: Value, dtype: DType) -> list[Value]:
     if dtype == FLOAT16:
-        pair = word.builder.emit("unpack_halves", FLOAT32, 2, word)
+        pair = word.builder.emit(Opcode.UNPACK_HALVES, FLOAT32, 2, word)
         return [pair.lane(0), pair.lane(1)]
     bits = 8 * dtype.itemsize
     word = word.bitcast(INT32) if dtype.kind == "i" else word
@@ -140,12 +140,12 @@ def _unpacked(word: Value, dtype: DType) -> list[Value]:
 
 
 def _packed(elements: Sequence[Value], dtype: DType) -> Value:
-    """Where there are too few to fill the word, the rest of it is 0."""
+    """One word of narrow elements. Where there are too few to fill it, the rest is 0."""
     builder = elements[0].builder
     if dtype == FLOAT16:
         pair = builder.vector([*elements, elements[0].like(0)][:2], 2)
-        return builder.emit("pack_halves", UINT32, 1, pair)
-    word = _unsigned(elements[0]) & _mask(dtype)
+        return builder.emit(Opcode.PACK_HALVES, UINT32, 1, pair)
+    word = elements[0].bitcast(UINT32) & _mask(dtype)
     for at, element in enumerate(elements[1:], 1):
-        word |= (_unsigned(element) & _mask(dtype)) << 8 * dtype.itemsize * at
+        word |= (element.bitcast(UINT32) & _mask(dtype)) << 8 * dtype.itemsize * at
     return word

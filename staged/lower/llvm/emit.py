@@ -8,30 +8,33 @@ from collections.abc import Sequence
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
-from staged.ir.index import ceil_div
+from staged.ir.sizes import room, round_up, varies
 from staged.lower import loops
-from staged.lower.loops import Address, Loops, Memory, Value
-from staged.program import NativeKernel
+from staged.lower.llvm.byte_dots import byte_dot
+from staged.lower.loops import Address, Atomic, Loops, Opcode, Register
+from staged.targets.program import NativeKernel
 
 _FLOAT_TYPES = {2: "half", 4: "float", 8: "double"}
 
-#: For floats, signed integers, and unsigned integers or booleans.
+#: Each op's instruction for floats, for signed integers, and for unsigned ones or booleans.
 _BINARY = {
-    "add": ("fadd", "add", "add"),
-    "sub": ("fsub", "sub", "sub"),
-    "mul": ("fmul", "mul", "mul"),
-    "div": ("fdiv", "sdiv", "udiv"),
-    "and": ("", "and", "and"),
-    "or": ("", "or", "or"),
-    "xor": ("", "xor", "xor"),
-    "shl": ("", "shl", "shl"),
-    "shr": ("", "ashr", "lshr"),
-    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
-    "ne": ("fcmp une", "icmp ne", "icmp ne"),
-    "lt": ("fcmp olt", "icmp slt", "icmp ult"),
-    "le": ("fcmp ole", "icmp sle", "icmp ule"),
+    Opcode.ADD: ("fadd", "add", "add"),
+    Opcode.SUB: ("fsub", "sub", "sub"),
+    Opcode.MUL: ("fmul", "mul", "mul"),
+    Opcode.DIV: ("fdiv", "sdiv", "udiv"),
+    Opcode.AND: ("", "and", "and"),
+    Opcode.OR: ("", "or", "or"),
+    Opcode.XOR: ("", "xor", "xor"),
+    Opcode.SHL: ("", "shl", "shl"),
+    Opcode.SHR: ("", "ashr", "lshr"),
+    Opcode.EQ: ("fcmp oeq", "icmp eq", "icmp eq"),
+    Opcode.NE: ("fcmp une", "icmp ne", "icmp ne"),
+    Opcode.LT: ("fcmp olt", "icmp slt", "icmp ult"),
+    Opcode.LE: ("fcmp ole", "icmp sle", "icmp ule"),
 }
-_INTRINSICS = {"sqrt": "sqrt", "fma": "fmuladd"}
+_INTRINSICS = {Opcode.SQRT: "sqrt", Opcode.FMA: "fmuladd"}
+_SUMMING = Opcode.FMA, Opcode.DOT_PAIRS, Opcode.DOT_BYTES
+_SUMS_OF_A_TILE = 8
 
 
 def emit_module(writers: Sequence[FunctionWriter]) -> tuple[str, list[NativeKernel]]:
@@ -48,11 +51,11 @@ def _type(dtype: DType, lanes: int = 1) -> str:
     return name if lanes == 1 else f"<{lanes} x {name}>"
 
 
-def type_of(value: Value) -> str:
+def type_of(value: Register) -> str:
     return _type(value.dtype, value.lanes)
 
 
-def name_of(value: Value) -> str:
+def name_of(value: Register) -> str:
     if value.constant is None:
         return f"%v{value.number}"
     if dtypes.is_float(value.dtype):  # LLVM spells every float by the bits of a double.
@@ -62,12 +65,22 @@ def name_of(value: Value) -> str:
     return text if value.lanes == 1 else f"splat ({_type(value.dtype)} {text})"
 
 
-def typed(value: Value) -> str:
+def typed(value: Register) -> str:
     return f"{type_of(value)} {name_of(value)}"
+
+
+def phi(value: Register, first: str, before: str, later: str, loop: str) -> str:
+    """`first` on coming from the block `before`, and `later` after each trip of `loop`."""
+    return f"phi {type_of(value)} [{first}, %{before}], [{later}, %{loop}.next]"
 
 
 def _mask(lanes: Sequence[int]) -> str:
     return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+
+
+def _bits_type(address: Address) -> str:
+    """Masked accesses move integers, as processors have none for 16-bit floats."""
+    return f"<{address.active} x i{8 * address.memory.dtype.itemsize}>"
 
 
 def _conversion(source: DType, dtype: DType) -> str:
@@ -81,27 +94,32 @@ def _conversion(source: DType, dtype: DType) -> str:
     return ("sext" if source.kind == "i" else "zext") if widens else "trunc"
 
 
+def _is_tile(loop: loops.For) -> bool:
+    return sum(value.lanes > 1 for value in loop.carried) >= _SUMS_OF_A_TILE
+
+
 class FunctionWriter:
-    """A private kernel can be called only from its own module."""
+    """Writes one function as `lines` of LLVM IR. If private, only its own module can call it."""
 
     _scratch_alignment = 64
+    #: Whether the processor reorders instructions by itself, and so needs no help from LLVM.
+    _is_out_of_order = True
 
     def __init__(self, function: Loops, is_private: bool) -> None:
         self._linkage = "internal " * is_private
         self.declarations: set[str] = set()
         self._numbers = itertools.count()
-        self._block = "entry"
         # The buffers are arguments of an inner function, where they can be marked as distinct.
-        memories = function.buffers + function.scratch
-        parameters = ", ".join(f"ptr noalias %{memory.name}" for memory in memories)
-        task = typed(function.task)
-        self.lines = [
-            f"define internal void @{function.name}.body({parameters}, {task}) nounwind {{",
-            "entry:",
-        ]
+        parameters = ", ".join(f"ptr noalias %{memory.name}" for memory in function.memories)
+        name, task = function.name, typed(function.task)
+        self._sizes, self._varies = function.sizes, bool(function.sizes) or function.measures
+        parameters += ", ptr noalias %sizes" * bool(self._sizes)
+        self.lines = [f"define internal void @{name}.body({parameters}, {task}) nounwind {{"]
+        self._start("entry")
         self._body(function.body)
         self.lines += ["  ret void", "}", ""]
-        self.kernel = NativeKernel(function.name, function.tasks, self._entry_point(function))
+        scratch_bytes = self._entry_point(function)
+        self.kernel = NativeKernel(name, function.tasks, scratch_bytes, tuple(self._sizes))
 
     def _entry_point(self, function: Loops) -> int:
         """Writes the function that `NativeKernel` describes, and returns its bytes of scratch."""
@@ -111,163 +129,201 @@ class FunctionWriter:
         )
 
         def entry(table: str, position: object, type: str) -> str:
-            return self._new(
-                f"load {type}, ptr {self._new(f'getelementptr i64, ptr {table}, i64 {position}')}"
-            )
+            pointer = self._new(f"getelementptr i64, ptr {table}, i64 {position}")
+            return self._new(f"load {type}, ptr {pointer}")
 
         pointers, scratch_bytes = [], 0
         for at in range(len(function.buffers)):
             base = entry("%bases", entry("%places", 2 * at, "i64"), "ptr")
             offset = entry("%places", 2 * at + 1, "i64")
             pointers.append(self._new(f"getelementptr i8, ptr {base}, i64 {offset}"))
+        first_size, reads_sizes = 2 * len(function.buffers), bool(self._sizes)
         for memory in function.scratch:
-            pointers.append(self._new(f"getelementptr i8, ptr %scratch, i64 {scratch_bytes}"))
-            size = memory.size * memory.dtype.itemsize
-            scratch_bytes += ceil_div(size, self._scratch_alignment) * self._scratch_alignment
+            start: object = scratch_bytes
+            if varies(scratch_bytes):
+                start = entry("%places", first_size + len(self._sizes), "i64")
+                self._sizes.append(scratch_bytes)
+            pointers.append(self._new(f"getelementptr i8, ptr %scratch, i64 {start}"))
+            size = room(memory.size) * memory.dtype.itemsize
+            scratch_bytes += round_up(size, self._scratch_alignment)
+        if reads_sizes:
+            pointers.append(self._new(f"getelementptr i64, ptr %places, i64 {first_size}"))
         arguments = "".join(f"ptr {pointer}, " for pointer in pointers)
         index = type_of(function.task)
         task = "%task" if index == "i64" else self._new(f"trunc i64 %task to {index}")
-        self.lines += [
-            f"  call void @{function.name}.body({arguments}{index} {task})",
-            "  ret void",
-            "}",
-            "",
-        ]
+        self._add(f"call void @{function.name}.body({arguments}{index} {task})")
+        self.lines += ["  ret void", "}", ""]
         return scratch_bytes
+
+    def _add(self, instruction: str) -> None:
+        self.lines.append(f"  {instruction}")
 
     def _new(self, instruction: str) -> str:
         name = f"%t{next(self._numbers)}"
         self.lines.append(f"  {name} = {instruction}")
         return name
 
-    def _define(self, value: Value, instruction: str) -> None:
+    def _define(self, value: Register, instruction: str) -> None:
         self.lines.append(f"  {name_of(value)} = {instruction}")
 
     def _start(self, block: str) -> None:
         self.lines.append(f"{block}:")
         self._block = block
 
+    def _jump(self, block: str, start: str = "") -> None:
+        """Ends this block with a branch to `block`, and starts that one, or else `start`."""
+        self._add(f"br label %{block}")
+        self._start(start or block)
+
+    def _branch(self, condition: str, taken: str, otherwise: str, start: str = "") -> None:
+        self._add(f"br i1 {condition}, label %{taken}, label %{otherwise}")
+        self._start(start or taken)
+
     def _body(self, body: Sequence[loops.Statement]) -> None:
         for statement in body:
             match statement:
-                case loops.Op(result, name) if name != "const":
+                case loops.Op(result):
                     self._define(result, self._instruction(statement))
-                case loops.Load(result, address):
+                case loops.Load(result, address) if not address.pitch:
                     self._define(result, self._load(result, address))
-                case loops.Store(address, value, "store"):
-                    pointer = self._pointer(address)
-                    self.lines.append(
-                        f"  store atomic {typed(value)}, ptr {pointer} monotonic, align 4"
-                    )
-                case loops.Store(address, value, "max"):
-                    self._new(
-                        f"atomicrmw max ptr {self._pointer(address)}, {typed(value)} monotonic"
-                    )
-                case loops.Store(address, value):
+                case loops.Store(address, value, None) if not address.pitch:
                     self._store(address, value)
+                case loops.Store(address, value, Atomic.STORE):
+                    pointer = self._pointer(address)
+                    self._add(f"store atomic {typed(value)}, ptr {pointer} monotonic, align 4")
+                case loops.Store(address, value, Atomic.MAX):
+                    pointer = self._pointer(address)
+                    self._new(f"atomicrmw max ptr {pointer}, {typed(value)} monotonic")
                 case loops.Prefetch(address):
                     self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
                     pointer = self._pointer(address)
-                    self.lines.append(
-                        f"  call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)"
-                    )
+                    self._add(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
                 case loops.For():
                     self._for(statement)
                 case loops.If(condition, nested):
                     label = f"if{next(self._numbers)}"
-                    self.lines.append(
-                        f"  br {typed(condition)}, label %{label}, label %{label}.end"
-                    )
-                    self._start(label)
+                    self._branch(name_of(condition), label, f"{label}.end")
                     self._body(nested)
-                    self.lines.append(f"  br label %{label}.end")
-                    self._start(f"{label}.end")
+                    self._jump(f"{label}.end")
+                case _:
+                    raise loops.not_implemented(statement, "for LLVM")
 
     def _for(self, loop: loops.For) -> None:
         label, before, counter = f"for{next(self._numbers)}", self._block, loop.counter
-        self.lines.append(f"  br label %{label}")
-        self._start(label)
-        phis = [(counter, "0", f"%{label}.count")]
-        phis += zip(
-            loop.carried, map(name_of, loop.initial), map(name_of, loop.updated), strict=True
-        )
-        for value, first, later in phis:
-            self._define(
-                value, f"phi {type_of(value)} [{first}, %{before}], [{later}, %{label}.next]"
-            )
+        self._jump(label)
+        self._define(counter, phi(counter, "0", before, f"%{label}.count", label))
+        for value, first, later in zip(loop.carried, loop.initial, loop.updated, strict=True):
+            self._define(value, phi(value, name_of(first), before, name_of(later), label))
         more = self._new(f"icmp slt {typed(counter)}, {name_of(loop.stop)}")
-        self.lines.append(f"  br i1 {more}, label %{label}.body, label %{label}.end")
-        self._start(f"{label}.body")
-        self._body(loop.body)
-        self.lines.append(f"  br label %{label}.next")
-        self._start(f"{label}.next")
-        self.lines += [
-            f"  %{label}.count = add nuw nsw {typed(counter)}, 1",
-            f"  br label %{label}",
-        ]
-        self._start(f"{label}.end")
+        self._branch(more, f"{label}.body", f"{label}.end")
+        if _is_tile(loop) and self._is_out_of_order:
+            # Unless it knows how hot the loop is, LLVM may spill sums for an epilogue's constants.
+            self.lines[-2] += ', !prof !{!"branch_weights", i32 4096, i32 1}'
+        self._trip(loop, label)
+        self._jump(label, start=f"{label}.end")
+
+    def _trip(self, loop: loops.For, label: str) -> None:
+        """The loop's body, and then the counter's next value."""
+        has_bytes = any(getattr(s, "code", None) is Opcode.DOT_BYTES for s in loop.body)
+        if _is_tile(loop) and (self._varies or has_bytes) and self._is_out_of_order:
+            self._in_order(loop.body)
+        else:
+            self._body(loop.body)
+        self._jump(f"{label}.next")
+        self._add(f"%{label}.count = add nuw nsw {typed(loop.counter)}, 1")
+
+    def _in_order(self, body: Sequence[loops.Statement]) -> None:
+        """Writes a label after each run of multiply-adds, as LLVM moves nothing across a label.
+
+        Where strides vary, its scheduler runs short of integer registers. It then moves all of a
+        trip's loads to the top and spills the sums, which takes up to four times as long. It does
+        the same to a tile of bytes.
+        """
+        self.declarations.add("declare void @llvm.codeview.annotation(metadata)")
+        for adds, run in itertools.groupby(body, lambda s: getattr(s, "code", None) in _SUMMING):
+            self._body(list(run))
+            if adds:
+                self._add("call void @llvm.codeview.annotation(metadata !{})")
 
     def _instruction(self, op: loops.Op) -> str:
-        first, type, operands = op.args[0], type_of(op.result), ", ".join(map(typed, op.args))
-        if op.name in _BINARY:
+        first = op.args[0] if op.args else op.result
+        type, operands = type_of(op.result), ", ".join(map(typed, op.args))
+        if op.code in _BINARY:
             family = {"f": 0, "i": 1}.get(first.dtype.kind, 2)
-            return f"{_BINARY[op.name][family]} {typed(first)}, {name_of(op.args[1])}"
-        if op.name in _INTRINSICS:
+            return f"{_BINARY[op.code][family]} {typed(first)}, {name_of(op.args[1])}"
+        if op.code in _INTRINSICS:
             suffix = f"{f'v{first.lanes}' if first.lanes > 1 else ''}f{8 * first.dtype.itemsize}"
-            callee = f"{type} @llvm.{_INTRINSICS[op.name]}.{suffix}"
+            callee = f"{type} @llvm.{_INTRINSICS[op.code]}.{suffix}"
             self.declarations.add(f"declare {callee}({', '.join([type] * len(op.args))})")
             return f"call {callee}({operands})"
-        match op.name:
-            case "neg":
+        match op.code:
+            case Opcode.SIZE:  # The low half of a word comes first on every processor.
+                place = self._new(
+                    f"getelementptr i64, ptr %sizes, i64 {self._sizes.index(op.detail)}"
+                )
+                return f"load {type}, ptr {place}, align 8, !invariant.load !{{}}"
+            case Opcode.NEG:
                 return f"fneg {operands}"
-            case "select":
+            case Opcode.SELECT:
                 return f"select {operands}"
-            case "bitcast":
+            case Opcode.BITCAST:
                 return f"bitcast {operands} to {type}"
-            case "convert":
+            case Opcode.CONVERT:
                 return f"{_conversion(first.dtype, op.result.dtype)} {operands} to {type}"
-            case "round_half":
+            case Opcode.ROUND_HALF:
                 half = _type(dtypes.FLOAT16, first.lanes)
                 return f"fpext {half} {self._new(f'fptrunc {operands} to {half}')} to {type}"
-            case "any":
+            case Opcode.ANY:
                 word = f"i{first.lanes}"
                 return f"icmp ne {word} {self._new(f'bitcast {operands} to {word}')}, 0"
-            case "lane":
+            case Opcode.LANE:
                 return f"extractelement {operands}, i32 {op.detail}"
-            case "shuffle":
+            case Opcode.SHUFFLE:
                 return f"shufflevector {typed(first)}, {typed(op.args[-1])}, {_mask(op.detail)}"
-            case "dot_pairs":
+            case Opcode.DOT_PAIRS:
                 pairs = f"<{2 * first.lanes} x bfloat>"
                 callee = f"{type} @llvm.x86.avx512bf16.dpbf16ps.{32 * first.lanes}"
                 self.declarations.add(f"declare {callee}({type}, {pairs}, {pairs})")
                 a, b = (self._new(f"bitcast {typed(x)} to {pairs}") for x in op.args[:2])
                 return f"call {callee}({typed(op.args[2])}, {pairs} {a}, {pairs} {b})"
-        vector = "poison"
-        for lane, element in enumerate(op.args):
-            vector = self._new(f"insertelement {type} {vector}, {typed(element)}, i32 {lane}")
-        lanes = [0] * op.result.lanes if op.name == "splat" else range(op.result.lanes)
-        return f"shufflevector {type} {vector}, {type} poison, {_mask(lanes)}"
+            case Opcode.DOT_BYTES:
+                names = list(map(name_of, op.args))
+                return byte_dot(
+                    op.detail, first.lanes, names, self._new, self._add, self.declarations
+                )
+            case Opcode.SPREAD_BYTES:
+                halves = f"<{2 * first.lanes} x i16>"
+                high = self._new(f"bitcast {operands} to {halves}")
+                high = high if op.detail else self._new(f"shl {halves} {high}, splat (i16 8)")
+                low = self._new(f"ashr {halves} {high}, splat (i16 8)")
+                return f"bitcast {halves} {low} to {type}"
+            case Opcode.SPLAT | Opcode.VECTOR:
+                vector = "poison"
+                for lane, x in enumerate(op.args):
+                    vector = self._new(f"insertelement {type} {vector}, {typed(x)}, i32 {lane}")
+                lanes = [0] * op.result.lanes if op.code is Opcode.SPLAT else range(op.result.lanes)
+                return f"shufflevector {type} {vector}, {type} poison, {_mask(lanes)}"
+        raise loops.not_implemented(op, "for LLVM")
 
     def _pointer(self, address: Address) -> str:
-        element = _type(address.memory.dtype)
-        pointer = self._new(
-            f"getelementptr {element}, ptr %{address.memory.name}, {typed(address.offset)}"
-        )
+        step = f"getelementptr {_type(address.memory.dtype)}, ptr"
+        pointer = self._new(f"{step} %{address.memory.name}, {typed(address.offset)}")
         if address.displacement:
-            pointer = self._new(
-                f"getelementptr {element}, ptr {pointer}, i64 {address.displacement}"
-            )
+            pointer = self._new(f"{step} {pointer}, i64 {address.displacement}")
         return pointer
 
     def _access(self, address: Address) -> str:
         return f"ptr {self._pointer(address)}, align {address.memory.dtype.itemsize}"
 
-    def _load(self, result: Value, address: Address) -> str:
-        memory: Memory = address.memory
+    def _load(self, result: Register, address: Address) -> str:
+        memory = address.memory
         if address.active > result.lanes:
             return f"load {type_of(result)}, {self._access(address)}"
         part, whole = _type(memory.dtype, address.active), _type(memory.dtype, result.lanes)
-        instruction = f"load {part}, {self._access(address)}"
+        if address.mask is None:
+            instruction = f"load {part}, {self._access(address)}"
+        else:
+            instruction = self._masked_load(address, whole)
         if address.active < result.lanes:
             lanes = [min(lane, address.active) for lane in range(result.lanes)]
             loaded = self._new(instruction)
@@ -277,13 +333,39 @@ class FunctionWriter:
             instruction = f"{widen} {whole} {self._new(instruction)} to {type_of(result)}"
         return instruction
 
-    def _store(self, address: Address, value: Value) -> None:
+    def _store(self, address: Address, value: Register) -> None:
         dtype, stored = address.memory.dtype, name_of(value)
         part, whole = _type(dtype, address.active), _type(dtype, value.lanes)
         if dtype != value.dtype:
             stored = self._new(f"{_conversion(value.dtype, dtype)} {typed(value)} to {whole}")
         if address.active < value.lanes:
-            stored = self._new(
-                f"shufflevector {whole} {stored}, {whole} poison, {_mask(range(address.active))}"
-            )
-        self.lines.append(f"  store {part} {stored}, {self._access(address)}")
+            active = _mask(range(address.active))
+            stored = self._new(f"shufflevector {whole} {stored}, {whole} poison, {active}")
+        if address.mask is None:
+            self._add(f"store {part} {stored}, {self._access(address)}")
+            return
+        bits = _bits_type(address)
+        stored = self._new(f"bitcast {whole} {stored} to {bits}")
+        self._add(self._masked("void", "store", address, before=[f"{bits} {stored}"]))
+
+    def _masked_load(self, address: Address, type: str) -> str:
+        bits = _bits_type(address)
+        loaded = self._new(self._masked(bits, "load", address, after=[f"{bits} zeroinitializer"]))
+        return f"bitcast {bits} {loaded} to {type}"
+
+    def _masked(
+        self,
+        result: str,
+        verb: str,
+        address: Address,
+        before: Sequence[str] = (),
+        after: Sequence[str] = (),
+    ) -> str:
+        """A call of LLVM's masked load or store, with these arguments around the usual ones."""
+        assert address.mask is not None
+        size, pointer = address.memory.dtype.itemsize, self._pointer(address)
+        callee = f"{result} @llvm.masked.{verb}.v{address.active}i{8 * size}.p0"
+        arguments = [*before, f"ptr {pointer}", f"i32 {size}", typed(address.mask), *after]
+        types = ", ".join(argument.rpartition(" ")[0] for argument in arguments)
+        self.declarations.add(f"declare {callee}({types})")
+        return f"call {callee}({', '.join(arguments)})"

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
-from staged.lower.loops import Value
+from staged.lower.values import Value
 
 
 @dataclass(frozen=True)
 class Format:
+    """The bit layout of a float dtype, and the integer dtypes of the same width."""
+
     width: int
     fraction_bits: int
     bias: int
@@ -74,7 +76,7 @@ def power_of_two(n: Value, like: Value) -> Value:
 
 
 def times_power_of_two(x: Value, n: Value) -> Value:
-    """In two steps, as 2^n itself may be out of range when the result is not."""
+    """x * 2^n, in two steps, as 2^n itself may be out of range when the result is not."""
     return x * power_of_two(n >> 1, x) * power_of_two(n - (n >> 1), x)
 
 

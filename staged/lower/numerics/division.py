@@ -6,8 +6,6 @@ import functools
 import math
 
 from staged.ir import dtypes
-from staged.ir.index import Index
-from staged.lower.loops import Value
 from staged.lower.numerics.bits import (
     bits,
     floor,
@@ -18,6 +16,7 @@ from staged.lower.numerics.bits import (
     times_power_of_two,
     with_sign_of,
 )
+from staged.lower.values import Value
 
 
 def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
@@ -25,7 +24,7 @@ def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
 
 
 def _of_integers(a: Value, b: Value) -> tuple[Value, Value]:
-    """Avoids the divisions by 0 and -1 on which processors trap."""
+    """The quotient and remainder, avoiding the divisions by 0 and -1 on which processors trap."""
     signed = a.dtype.kind == "i"
     divisor = (b.eq(0) | b.eq(-1) if signed else b.eq(0)).select(1, b)
     quotient = a / divisor
@@ -63,7 +62,7 @@ def _truncated_remainder(a: Value, b: Value) -> Value:
 
     (dividend, higher), (divisor, lower) = parts(a), parts(b)
 
-    def step(_: Index, values: list[Value]) -> list[Value]:
+    def step(_: Value, values: list[Value]) -> list[Value]:
         rest, gap = values
         shift = (gap < spare).select(gap, spare)
         return [(rest << shift) - (rest << shift) / divisor * divisor, gap - shift]
@@ -71,9 +70,7 @@ def _truncated_remainder(a: Value, b: Value) -> Value:
     gap = higher - lower
     widest = functools.reduce(lambda x, y: (x > y).select(x, y), map(gap.lane, range(gap.lanes)))
     trips = (widest / spare + 1).bitcast(form.signed).convert(builder.index_dtype)
-    rest, _ = builder.fold(
-        builder.as_index(trips, 2 * form.bias // spare + 3), [dividend, gap], step
-    )
+    rest, _ = builder.counted(trips, range(2 * form.bias // spare + 3), [dividend, gap], step)
     exponent = lower.bitcast(form.signed) - (form.bias + form.fraction_bits)
     size = times_power_of_two(rest.bitcast(form.signed).convert(a.dtype), exponent)
     return undefined.select(math.nan, divides.select(with_sign_of(size, a), a))

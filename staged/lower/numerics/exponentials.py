@@ -9,8 +9,6 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from staged.lower.builder import VectorFloats
-from staged.lower.loops import Value
 from staged.lower.numerics.bits import (
     bits,
     floor,
@@ -23,13 +21,14 @@ from staged.lower.numerics.bits import (
     times_power_of_two,
     with_sign_of,
 )
+from staged.lower.values import Value, VectorFloats
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255")
 _LN10 = Fraction("2.302585092994045684017991454684364207601101488628773")
 
 # -log(erfc(x)) / x - 1 from 0 to 4, where erf rounds to 1 in float32: a minimax fit, weighted so
 # that erf's relative error is at most 4e-9.
-_ERFC_EXPONENT = [
+ERFC_EXPONENT = [
     0.12837917, 0.636619382, 0.10277783, -0.0191530631, -0.000160397425, 0.00166702878,
     -0.000632837565, 0.000117641468, -9.256287e-06,
 ]  # fmt: skip
@@ -54,14 +53,14 @@ def _terms(x: Value, in_float32: int, in_float64: int) -> range:
 
 
 def _in_two_parts(number: Fraction, x: Value) -> tuple[float, float]:
-    """The first part is so short that its product with any exponent is exact."""
+    """`number` as a sum. The first part is so short that its product with any exponent is exact."""
     scale = 1 << (15 if format_of(x).width == 32 else 40)
     high = Fraction(round(number * scale), scale)
     return float(high), float(number - high)
 
 
 def _exp_limits(x: Value) -> tuple[float, float]:
-    """Below the first, exp rounds to 0. At the second it has overflowed."""
+    """The arguments below which exp rounds to 0, and at which it has overflowed."""
     form = format_of(x)
     return -(form.bias + form.fraction_bits) * math.log(2), (form.bias + 2) * math.log(2)
 
@@ -77,7 +76,10 @@ def _reduce(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
 
 
 def _nearest_multiple(x: Value, factor: float) -> tuple[Value, Value]:
-    """The whole number nearest to `x * factor`, which is at most an exponent, in both types."""
+    """The whole number nearest to `x * factor`, as an integer and as a float.
+
+    It must be no larger than a float's exponent can be.
+    """
     form = format_of(x)
     if x.lanes > 1 and x.builder.floats is VectorFloats.APPROXIMATE:
         whole = x.mul_add(factor, 256.5).convert(form.signed) - 256
@@ -120,7 +122,7 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     if format_of(x).width == 32:
         size = (magnitude(x) > 4.0).select(4.0, magnitude(x))
-        n, less_one = _reduce(-size.mul_add(polynomial(size, _ERFC_EXPONENT), size))
+        n, less_one = _reduce(-size.mul_add(polynomial(size, ERFC_EXPONENT), size))
         scale = power_of_two(n, x)
         return with_sign_of((-scale).mul_add(less_one, 1 - scale), x)
     series = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]
@@ -202,7 +204,7 @@ def _precise_log(x: Value) -> Pair:
 
 
 def _log_in_base(x: Value, log_of_base: Fraction) -> Value:
-    """Carried in two floats, so that whole powers of the base give whole numbers."""
+    """A logarithm carried in two floats, so that whole powers of the base give whole numbers."""
     high, low = _in_two_parts(1 / log_of_base, x)
     total, lost = _product(_precise_log(x), _exact_sum(x.like(high), x.like(low)))
     return _log_at_the_edges(x, total + lost)

@@ -11,8 +11,9 @@ import math
 
 from staged.ir import dtypes
 from staged.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT32, DType, is_bfloat16
-from staged.lower.loops import Value, register_dtype
+from staged.lower.loops import Opcode, register_dtype
 from staged.lower.numerics.bits import bits, is_nan, magnitude, sign_bit
+from staged.lower.values import Value
 
 # As the bits of a float32.
 _SMALLEST_NORMAL_HALF, _SMALLEST_HALF, _INFINITY = (127 - 14) << 23, (127 - 24) << 23, 255 << 23
@@ -21,7 +22,7 @@ _HALF_REBIAS = (127 - 15) << 23
 
 
 class HalfSupport(enum.Enum):
-    """What a target's own float16 conversions can be trusted with."""
+    """Which values a target's own instructions convert to float16 correctly."""
 
     NONE = "nothing: float16 is stored as 16-bit integers"
     EXACT = "values that need no rounding"
@@ -58,7 +59,7 @@ def encoded(value: Value, dtype: DType, memory: DType) -> Value:
     if memory == dtype:
         return value
     if dtype == BOOL:
-        return value.select(value.builder.constant(1, UINT32), 0)
+        return value.as_number(UINT32)
     if is_bfloat16(dtype):
         return bits(value) >> 16
     size = bits(magnitude(value))
@@ -89,7 +90,7 @@ def rounded(value: Value, dtype: DType, half: HalfSupport) -> Value:
     if is_bfloat16(dtype):
         return is_nan(value).select(math.nan, _drop_bits(bits(value), 16).bitcast(FLOAT32))
     if half is HalfSupport.ROUNDING:
-        return value.builder.apply("round_half", value)
+        return value.builder.apply(Opcode.ROUND_HALF, value)
     # In integers: Vulkan leaves the rounding mode open, and HVX's additions are not exact.
     size = bits(magnitude(value))
     tiny = (size > _SMALLEST_HALF - (1 << 23)).select(size.like(_SMALLEST_HALF), 0)
@@ -103,7 +104,7 @@ def converted(value: Value, source: DType, dtype: DType, half: HalfSupport) -> V
     if dtype == BOOL:
         return value.ne(0)
     if source == BOOL:
-        return value.select(value.builder.constant(1, register), 0)
+        return value.as_number(register)
     if dtypes.is_float(source) and dtypes.is_integer(dtype):
         return _saturated(value, dtype)
     if source == FLOAT64 and dtypes.is_narrow(dtype):
@@ -119,7 +120,7 @@ def _saturated(x: Value, dtype: DType) -> Value:
 
 
 def _float32_rounded_to_odd(x: Value) -> Value:
-    """Keeps a trace of lost bits in the last one, so that a second rounding is still right."""
+    """Narrows a float64, setting the last bit if any were lost, so it can be rounded again."""
     nearest = x.convert(FLOAT32)
     back, size = magnitude(nearest.convert(FLOAT64)), magnitude(x)
     truncated = (back > size).select(bits(nearest) - 1, bits(nearest))

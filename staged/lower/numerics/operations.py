@@ -8,15 +8,15 @@ from collections.abc import Callable, Sequence
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
-from staged.lower.builder import NeedsScalars, VectorFloats
-from staged.lower.loops import Value
+from staged.lower.loops import Opcode
 from staged.lower.numerics import bits, exponentials, trigonometry
 from staged.lower.numerics.division import floor_divmod
 from staged.lower.numerics.formats import HalfSupport, decoded, encoded, rounded
+from staged.lower.values import NeedsScalars, Value, VectorFloats
 
 
 def _extreme(a: Value, b: Value, beats: Callable[[Value, Value], Value]) -> Value:
-    """NaN wins, as in NumPy. The targets' own min and max would lose it."""
+    """The maximum or minimum. NaN wins, as in NumPy: a target's own instruction would lose it."""
     if a.constant is not None:
         a, b = b, a
     chosen = beats(b, a).select(b, a)
@@ -47,7 +47,7 @@ def _next_after(x: Value, toward: Value, dtype: DType) -> Value:
     return (bits.is_nan(x) | bits.is_nan(toward)).select(math.nan, moved)
 
 
-#: Their results are always values of the operands' dtype, or booleans.
+#: The ops whose results need no rounding: they are values of the operands' dtype, or booleans.
 _EXACT: dict[str, Callable[..., Value]] = {
     "max": lambda a, b: _extreme(a, b, operator.gt),
     "min": lambda a, b: _extreme(a, b, operator.lt),
@@ -76,7 +76,7 @@ _ROUNDED: dict[str, Callable[..., Value]] = {
     "neg": operator.neg,
     "abs": _absolute,
     "not": operator.invert,
-    "sqrt": lambda x: x.builder.apply("sqrt", x),
+    "sqrt": lambda x: x.builder.apply(Opcode.SQRT, x),
     "exp": exponentials.exp,
     "expm1": exponentials.expm1,
     "log": exponentials.log,
@@ -106,7 +106,7 @@ _ON_BOOLEANS: dict[str, Callable[..., Value]] = {
 }
 
 _ON_BITS = ("max", "min", "select", "neg", "abs", "nextafter")
-#: The others count on exact cancellation, or on rounding to a whole number.
+#: The ops that inexact vectors can do. Others need exact cancellation, or exact rounding.
 _TOLERANT = ("add", "sub", "mul", "div", "sqrt", "exp", "logistic", "tanh", "erf")
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import math
 
-from staged.lower.loops import Value
 from staged.lower.numerics.bits import (
     bits,
     format_of,
@@ -21,6 +20,7 @@ from staged.lower.numerics.bits import (
     sign_bit,
     with_sign_of,
 )
+from staged.lower.values import Value
 
 _BITS = 1280
 _HALF_PI_LESS_ONE = 0.5707963267948966192
@@ -119,10 +119,8 @@ def tan(x: Value) -> Value:
 
 def atan2(y: Value, x: Value) -> Value:
     steep = magnitude(y) > magnitude(x)
-    small, large = (
-        steep.select(magnitude(x), magnitude(y)),
-        steep.select(magnitude(y), magnitude(x)),
-    )
+    small = steep.select(magnitude(x), magnitude(y))
+    large = steep.select(magnitude(y), magnitude(x))
     both_infinite, scale = small.eq(math.inf), (large > 1).select(x.like(0.25), 1)
     small = both_infinite.select(1, small * scale)
     large = (both_infinite | large.eq(0)).select(1, large * scale)

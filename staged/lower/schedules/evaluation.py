@@ -9,22 +9,26 @@ from typing import TypeAlias
 
 import numpy as np
 
-from staged.ir import dtypes, scalar
-from staged.ir.dtypes import DType
-from staged.ir.index import ZERO, Axis, Index, ceil_div, unravel, volume
+from staged.ir import scalar
+from staged.ir.dtypes import FLOAT32, INT32, UINT32, DType
+from staged.ir.index import ZERO, Axis, Clamp, Index, volume
 from staged.ir.scalar import Expr
-from staged.lower.builder import Builder, VectorFloats
-from staged.lower.kernel import Kernel
-from staged.lower.loops import Memory, Operand, Value, register_dtype
+from staged.ir.sizes import ceil_div, indicator, least, maximum, minimum, most, varies
+from staged.lower.builder import SCALAR, Builder, Lanes
+from staged.lower.kernel import Kernel, positions_of
+from staged.lower.loops import Memory, register_dtype
 from staged.lower.numerics import formats, operations
+from staged.lower.numerics.codes import Rounding
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules.watching import check_range
+from staged.lower.values import Value, VectorFloats, larger, smaller
 from staged.ops.guard import range_of
 
 _INDEPENDENT_SUMS = 4  # Enough to hide the latency of an addition.
 _SCALAR_SUMS = 16  # As many as the narrowest vectors give, so that a long sum rounds no worse.
 _LIGHT_BODY = 8
-_SMALL_WINDOW = 9
+SMALL_WINDOW = 9
+_FEW_LANES = 4  # So few do not repay a second loop, of unknown length, for what they leave over.
 
 
 @dataclass(frozen=True)
@@ -36,33 +40,33 @@ class Machine:
     half: HalfSupport
     #: About how many elements one task should handle.
     grain: int
-    #: Whether vectors are the processor's own: any width, or a shuffle, is cheap.
+    #: True on a CPU, where vectors of any width and shuffles are cheap.
     is_simd: bool
     #: How many elements of a row a task may keep, to avoid computing them twice.
     row_cache: int
-    #: Whether a length that is no multiple of `lanes` is worth vectors even so.
+    #: If false, an axis whose length is no multiple of `lanes` is left scalar.
     is_ragged: bool = True
+    #: Whether a load or a store can take a number of lanes that is known only at run time.
+    masks: bool = False
+    #: How many tasks keep it busy. 0 where idle ones cost next to nothing.
+    enough_tasks: int = 0
     floats: VectorFloats = VectorFloats.EXACT
-    #: Whether scalar arithmetic on them is quick, and no mode can flush them.
+    #: Whether scalar arithmetic on subnormals is quick, and no mode can flush them to 0.
     keeps_subnormals: bool = False
+    #: Whether a multiply-add is sure to be rounded only once.
+    has_fma: bool = False
 
     def lanes_for(self, length: int) -> int:
-        return self.lanes if length > 1 and (self.is_ragged or not length % self.lanes) else 1
+        takes_tails = self.is_ragged and (
+            self.masks or self.lanes > _FEW_LANES or not varies(length)
+        )
+        return self.lanes if most(length) > 1 and (takes_tails or not length % self.lanes) else 1
 
-
-@dataclass(frozen=True)
-class Lanes:
-    """A vector of `width` lanes, of which the first `active` hold elements."""
-
-    width: int = 1
-    active: int = 1
-
-    @property
-    def axis(self) -> Axis:
-        return Axis("lane", self.active)
-
-
-SCALAR = Lanes()
+    def tail(self, count: int, width: int) -> tuple[int, Lanes]:
+        """How many turns, with which lanes, cover `count` elements that do not fill a vector."""
+        if varies(count) and not self.masks:
+            return count, Lanes(width, 1)
+        return indicator(count), Lanes(width, maximum(count, 1))
 
 
 def memories(kernels: Sequence[Kernel], machine: Machine) -> list[Memory]:
@@ -74,13 +78,9 @@ def memories(kernels: Sequence[Kernel], machine: Machine) -> list[Memory]:
     ]
 
 
-def positions_of(axes: Sequence[Axis], flat: Index) -> dict[Axis, Index]:
-    return dict(zip(axes, unravel(flat, [axis.size for axis in axes]), strict=True))
-
-
 @dataclass(frozen=True)
 class Writer:
-    """One kernel's loops, while a schedule writes them."""
+    """What a schedule is given: the kernel, the machine, and the builder to write with."""
 
     kernel: Kernel
     machine: Machine
@@ -88,17 +88,35 @@ class Writer:
     buffers: list[Memory]
 
     def in_tasks(self, count: int, per_task: int, body: Callable[[Index], None]) -> None:
-        per_task = min(max(per_task, 1), count) if self.builder.is_parallel else count
-        first = self.builder.tasks(ceil_div(count, per_task)) * per_task
+        """Runs `body` for each of `count` items, about `per_task` of them in each task."""
+        per_task = maximum(per_task if self.builder.is_parallel else count, 1)
+        tasks, per_task = ceil_div(count, per_task), maximum(minimum(per_task, count), 1)
+        first = self.builder.tasks(tasks) * per_task
         self.builder.loop((count - first).clamp(1, per_task), lambda at: body(first + at))
 
     def at(self, positions: Mapping[Axis, Index], lanes: Lanes = SCALAR) -> Point:
         return Point(self, positions, lanes, {})
 
+    def integer(self, size: int, dtype: DType) -> Value:
+        """A size as a value of this dtype, which holds it."""
+        builder = self.builder
+        if not varies(size):
+            return builder.constant(size, dtype)
+        return formats.converted(
+            builder.value_of(size), builder.index_dtype, dtype, HalfSupport.NONE
+        )
+
+    def last_position(self, axis: Axis, like: Value) -> Value:
+        """The last position along an axis that is not empty, or the most that `like` holds."""
+        return self.integer(minimum(axis.size - 1, int(np.iinfo(like.dtype).max)), like.dtype)
+
     def reducer(self, reduction: Expr) -> tuple[Value, Callable[[Value, Value], Value]]:
-        """What it starts from, and how it combines two values."""
+        """A reduction's neutral value, and the function that combines two values."""
         name, dtype = reduction.detail, reduction.dtype
         neutral = self.builder.constant(scalar.identity(name, dtype), register_dtype(dtype))
+        if (name, reduction.args[0].op, dtype) == ("max", "abs", FLOAT32):
+            # Magnitudes are in the order of their bits, with NaN last.
+            return neutral, lambda a, b: larger(a.bitcast(INT32), b.bitcast(INT32)).bitcast(dtype)
         return neutral, lambda a, b: operations.apply(name, (a, b), dtype, self.machine.half)
 
     def sweep(
@@ -106,16 +124,26 @@ class Writer:
     ) -> None:
         """Covers the elements from `start`, for `span` but not past `total`, a vector at a time.
 
-        `start` and `span` are multiples of `width`. `body` gets the position of each lane.
+        `start` is a multiple of `width`, and so is `span` unless it reaches `total`. `body` gets
+        the position of each lane.
         """
         whole, left_over = divmod(total, width)
         full = Lanes(width, width)
-        trips = (whole - start // width).clamp(0 if left_over else 1, span // width)
+        trips = (whole - start // width).clamp(
+            0 if left_over or varies(total) else 1, ceil_div(span, width)
+        )
         self.builder.loop(trips, lambda at: body(start + at * width + full.axis.index, full))
         if left_over:
-            tail = Lanes(width, left_over)
+            turns, tail = self.machine.tail(left_over, width)
             with self.builder.when(self.builder.within(whole * width - start, span)):
-                body(tail.axis.index + whole * width, tail)
+                self.builder.loop(
+                    turns, lambda at: body(tail.axis.index + whole * width + at, tail)
+                )
+
+
+def _is_short(index: Index) -> bool:
+    """Whether it fits an int32 with room to spare, also in the lanes that are idle."""
+    return max(most(index.high), -least(index.low)) < 2**30
 
 
 Schedule: TypeAlias = Callable[[Writer], None]
@@ -125,7 +153,10 @@ Provider: TypeAlias = Callable[["Point"], Value]
 
 @dataclass
 class Point:
-    """A position for each axis. Those that involve the lane axis make values vectors."""
+    """A position for each of a kernel's axes, at which its expressions can be evaluated.
+
+    Where a position involves the lanes' axis, what depends on it is a vector.
+    """
 
     writer: Writer
     positions: Mapping[Axis, Index]
@@ -146,59 +177,27 @@ class Point:
         self.provided[expr] = provider
 
     def store_results(self) -> None:
-        kernel = self.writer.kernel
-        for reduction in kernel.reductions:  # First, so that none runs within another's loop.
+        kernel, builder = self.writer.kernel, self.writer.builder
+        for reduction in kernel.reductions:  # Computed first, so that none nests in another.
             if reduction not in self.provided:
                 self.provide(reduction, self.value(reduction))
         for store in kernel.stores:
             memory = self.writer.buffers[store.buffer]
             value = formats.encoded(self.value(store.value), store.value.dtype, memory.dtype)
-            self.write(memory, store.index.substitute(self.positions), value)
-
-    def write(self, memory: Memory, index: Index, value: Value) -> None:
-        builder, (width, active) = self.writer.builder, (self.lanes.width, self.lanes.active)
-        if index.stride(self.lanes.axis) == 1:
-            builder.store(memory, self.in_lane(index, 0), builder.splat(value, width), active)
-            return
-        for lane in range(active):
-            builder.store(memory, self.in_lane(index, lane), value.lane(lane))
-
-    def read(self, memory: Memory, index: Index) -> Value:
-        builder = self.writer.builder
-        if index.stride(self.lanes.axis) == 1:
-            return builder.load(memory, self.in_lane(index, 0), self.lanes.width, self.lanes.active)
-        return self._lane_by_lane(index, lambda at: builder.load(memory, at))
-
-    def where_active(self, value: Value, otherwise: Operand) -> Value:
-        builder, (width, active) = self.writer.builder, (self.lanes.width, self.lanes.active)
-        if active == width:
-            return value
-        mask = [builder.constant(lane < active, dtypes.BOOL) for lane in range(width)]
-        return builder.vector(mask, width).select(value, otherwise)
-
-    def in_lane(self, index: Index, lane: int) -> Index:
-        return index.substitute({self.lanes.axis: ZERO + lane})
-
-    def _lane_by_lane(self, index: Index, compute: Callable[[Index], Value]) -> Value:
-        if self.lanes.axis not in index.axes:
-            return compute(index)
-        values = [compute(self.in_lane(index, lane)) for lane in range(self.lanes.active)]
-        return self.writer.builder.vector(values, self.lanes.width)
+            builder.write(memory, store.index.substitute(self.positions), self.lanes, value)
 
     def _varies(self, expr: Expr) -> bool:
-        return any(
-            self.lanes.axis in self.positions.get(axis, ZERO).axes for axis in expr.free_axes
-        )
+        lane = self.lanes.axis
+        return any(lane in self.positions.get(axis, ZERO).axes for axis in expr.free_axes)
 
     def _is_contiguous(self, expr: Expr) -> bool:
-        """Whether it is short, and nothing in it has to be done lane by lane."""
+        """Whether `expr` is short, and nothing in it has to be done lane by lane."""
         parts = scalar.walk([expr])
         strides = {
             e.index.substitute(self.positions).stride(self.lanes.axis) for e in parts if e.index
         }
-        return (
-            len(parts) <= 3 * _LIGHT_BODY and strides <= {0, 1} and not any(e.bound for e in parts)
-        )
+        is_short = len(parts) <= 3 * _LIGHT_BODY
+        return is_short and strides <= {0, 1} and not any(e.bound for e in parts)
 
     def value(self, expr: Expr) -> Value:
         if expr not in self._values:
@@ -207,78 +206,119 @@ class Point:
         return self._values[expr]
 
     def _compute(self, expr: Expr) -> Value:
-        builder, half = self.writer.builder, self.writer.machine.half
+        builder, half, lanes = self.writer.builder, self.writer.machine.half, self.lanes
         if expr.op == "constant":
             return builder.constant(expr.value, register_dtype(expr.dtype))
         if expr.op == "reduce":
             return self._reduce(expr)
+        if expr.op == "band":
+            return self.value(expr.args[0])
         if expr.op == "lookup":
             return self._lookup(expr)
         if expr.index is not None:
             index = expr.index.substitute(self.positions)
             if expr.op == "load":
-                return formats.decoded(
-                    self.read(self.writer.buffers[expr.detail], index), expr.dtype
-                )
+                loaded = builder.read(self.writer.buffers[expr.detail], index, lanes)
+                return formats.decoded(loaded, expr.dtype)
             if expr.op == "watch":
                 x, limits = self.value(expr.args[0]), range_of(expr.args[1].dtype)
-                check_range(self, x, self.writer.buffers[expr.detail], index, limits)
+                check_range(builder, lanes, x, self.writer.buffers[expr.detail], index, limits)
                 return x
             if expr.op == "within":
-                return self._lane_by_lane(index, lambda at: builder.within(at, expr.detail))
+                return self._within(index, expr.detail)
             return self._position(index, expr.dtype)
+        if rounding := Rounding.of(expr, self.writer.machine.has_fma):
+            return rounding.code(self.value)
         args = list(map(self.value, expr.args))
+        if expr.op == "bitcast":
+            return args[0].bitcast(expr.dtype)
         if expr.op == "convert":
             return formats.converted(args[0], expr.args[0].dtype, expr.dtype, half)
         return operations.apply(expr.op, args, expr.dtype, half)
 
+    def _within(self, index: Index, size: int) -> Value:
+        """One comparison of vectors where those are cheap, and otherwise one for each lane."""
+        writer, lanes = self.writer, self.lanes
+        is_open = not (index.is_inside(size) or index.is_outside(size))
+        is_short = _is_short(index) and most(size) < 2**31
+        if writer.machine.is_simd and is_open and is_short and index.stride(lanes.axis):
+            limit = writer.integer(maximum(size, 0), INT32).bitcast(UINT32)
+            return self._position(index, INT32).bitcast(UINT32) < limit
+        return writer.builder.lane_by_lane(index, lanes, lambda i: writer.builder.within(i, size))
+
     def _position(self, index: Index, dtype: DType) -> Value:
-        builder, stride = self.writer.builder, index.stride(self.lanes.axis)
-        if not stride:
-            return self._lane_by_lane(index, lambda at: builder.value_of(at).convert(dtype))
-        steps = [builder.constant(lane * stride, dtype) for lane in range(self.lanes.active)]
-        first = builder.value_of(self.in_lane(index, 0)).convert(dtype)
-        return first + builder.vector(steps, self.lanes.width)
+        builder, lanes = self.writer.builder, self.lanes
+        clamps = [(x, n) for x, n in index.terms if isinstance(x, Clamp) and lanes.axis in x.axes]
+        if clamps and self.writer.machine.is_simd and _is_short(clamps[0][0].inner):
+            (clamp, factor), integer = (
+                clamps[0],
+                functools.partial(self.writer.integer, dtype=dtype),
+            )
+            held = larger(self._position(clamp.inner, dtype), integer(clamp.low))
+            rest = self._position(index - Index(clamps[:1]), dtype)
+            return smaller(held, integer(clamp.high)) * integer(factor) + rest
+        if not (stride := index.stride(lanes.axis)):
+            return builder.lane_by_lane(index, lanes, lambda i: builder.value_of(i).convert(dtype))
+        steps = [self.writer.integer(lane * stride, dtype) for lane in lanes.numbers]
+        first = builder.value_of(lanes.pick(index, 0)).convert(dtype)
+        return first + builder.vector(steps, lanes.width)
 
     def _lookup(self, expr: Expr) -> Value:
         (wanted, body), (axis,), builder = expr.args, expr.bound, self.writer.builder
         position = self.value(wanted)
-        last = min(axis.size - 1, int(np.iinfo(position.dtype).max))
+        last = self.writer.last_position(axis, position)
         position = (position > last).select(last, (position < 0).select(0, position))
         position = formats.converted(position, wanted.dtype, builder.index_dtype, HalfSupport.NONE)
         if position.lanes == 1:
             return self.moved({axis: builder.as_index(position, axis.size)}).value(body)
         values = []
-        for lane in range(self.lanes.active):
-            positions = {its: self.in_lane(index, lane) for its, index in self.positions.items()}
+        for lane in self.lanes.numbers:
+            positions = {its: self.lanes.pick(at, lane) for its, at in self.positions.items()}
             positions[axis] = builder.as_index(position.lane(lane), axis.size)
             values.append(Point(self.writer, positions, SCALAR, self.provided, lane).value(body))
         return builder.vector(values, self.lanes.width)
 
+    def over_window(self, reduction: Expr, axes: Sequence[Axis], total: Value) -> Value:
+        """`total` with the terms along these of a reduction's axes, which are written out."""
+        (body,), (_, combine) = reduction.args, self.writer.reducer(reduction)
+        fuses = (reduction.detail, body.op, body.dtype) == ("add", "mul", FLOAT32)
+        for at in range(volume(axes)):
+            tap = self.moved(positions_of(axes, ZERO + at))
+            if fuses and self.writer.machine.has_fma:
+                total = tap.value(body.args[0]).mul_add(tap.value(body.args[1]), total)
+            else:
+                total = combine(total, tap.value(body))
+        return total
+
     def _reduce(self, expr: Expr) -> Value:
-        """Lanes go along the reduction, unless they already stand for different results."""
+        """Reduces with lanes along the reduction, unless they stand for different results."""
         builder, (body,), (*outer, last) = self.writer.builder, expr.args, expr.bound
         across = self._varies(expr)
         width = 1 if across else self.writer.machine.lanes_for(last.size)
         whole, left_over = divmod(last.size, width)
         light = len(scalar.walk([body])) <= _LIGHT_BODY * len(self.provided) + _LIGHT_BODY
         is_wide = across and self.lanes.width > self.writer.machine.lanes
-        count = _INDEPENDENT_SUMS if light and whole >= 4 * _INDEPENDENT_SUMS and not is_wide else 1
-        if self.writer.machine.lanes == 1 and count > 1 and whole >= 4 * _SCALAR_SUMS:
+        count = (
+            _INDEPENDENT_SUMS
+            if light and most(whole) >= 4 * _INDEPENDENT_SUMS and not is_wide
+            else 1
+        )
+        if self.writer.machine.lanes == 1 and count > 1 and most(whole) >= 4 * _SCALAR_SUMS:
             count = _SCALAR_SUMS
         neutral, combine = self.writer.reducer(expr)
-        is_window = across and volume(expr.bound) <= _SMALL_WINDOW and self._is_contiguous(body)
+        is_small = not varies(volume(expr.bound)) and volume(expr.bound) <= SMALL_WINDOW
+        is_window = across and is_small and self._is_contiguous(body)
         if is_window and self.writer.machine.is_simd:
-            # Written out, so that each tap's address leaves the loop over the lanes.
-            taps = (positions_of(expr.bound, ZERO + at) for at in range(volume(expr.bound)))
-            return functools.reduce(combine, (self.moved(tap).value(body) for tap in taps), neutral)
+            # A small window is unrolled, so that each tap's address leaves the innermost loop.
+            return self.over_window(expr, expr.bound, neutral)
 
-        def term(point: Point, vector: Index, active: int = width) -> Value:
+        full = Lanes(width, width)
+
+        def term(point: Point, start: Index, lanes: Lanes = full) -> Value:
             if across:
-                return point.moved({last: vector}).value(body)
-            lanes = Lanes(width, active)
-            point = point.moved({last: vector * width + lanes.axis.index}, lanes)
-            return point.where_active(point.value(body), neutral)
+                return point.moved({last: start}).value(body)
+            point = point.moved({last: start + lanes.axis.index}, lanes)
+            return lanes.where_active(point.value(body), neutral)
 
         def nest(point: Point, axes: Sequence[Axis], sums: list[Value]) -> list[Value]:
             if axes:
@@ -288,12 +328,25 @@ class Point:
             sums = builder.fold(
                 whole // count,
                 sums,
-                lambda at, s: [combine(s[k], term(point, at * count + k)) for k in range(count)],
+                lambda at, s: [
+                    combine(s[k], term(point, (at * count + k) * width)) for k in range(count)
+                ],
             )
-            for k in range(whole % count):
-                sums[k] = combine(sums[k], term(point, ZERO + whole // count * count + k))
-            if left_over:
-                sums[-1] = combine(sums[-1], term(point, ZERO + whole, left_over))
+
+            def add(k: int, turns: int, start: int, lanes: Lanes) -> None:
+                (sums[k],) = builder.fold(
+                    turns,
+                    [sums[k]],
+                    lambda at, s: [
+                        combine(s[0], term(point, at * most(lanes.active) + start, lanes))
+                    ],
+                )
+
+            done, odd = whole // count * count, whole % count
+            for k, turns in [(0, odd)] if varies(odd) else enumerate([1] * odd):
+                add(k, turns, (done + k) * width, full)
+            turns, tail = self.writer.machine.tail(left_over, width)
+            add(-1, turns, whole * width, tail)
             return sums
 
         start = builder.splat(neutral, self.lanes.width if across else width)

@@ -6,19 +6,25 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from staged.ir import dtypes, scalar
-from staged.ir.index import ZERO, Clamp, Index, ceil_div, ravel, unravel, volume
+from staged.ir import scalar
+from staged.ir.index import ZERO, Clamp, Index, ravel, unravel, volume
 from staged.ir.scalar import Expr
-from staged.lower.kernel import Kernel
+from staged.ir.sizes import ceil_div, maximum, minimum, most, round_up
+from staged.lower.builder import Lanes
+from staged.lower.kernel import Kernel, positions_of
 from staged.lower.loops import register_dtype
 from staged.lower.numerics import formats, operations
-from staged.lower.schedules.evaluation import Lanes, Machine, Point, Schedule, Writer, positions_of
+from staged.lower.schedules.edges import clear_of, edges_of
+from staged.lower.schedules.evaluation import Machine, Point, Schedule, Writer
+from staged.lower.schedules.mixing import mixing
 from staged.lower.schedules.sorting import sorting
 from staged.lower.schedules.transposing import crossing_loads, transposing
+from staged.lower.schedules.windows import sliding, suits_sliding
 from staged.ops.elementwise import COSTS
 
-_WORTH_KEEPING = 8
-_LONG_COLUMN = 32
+_WORTH_KEEPING = 8  # The cost from which a value is kept in scratch, and not computed again.
+_LONG_COLUMN = 32  # In terms of a reduction.
+_MOST_EXPRS_TO_WIDEN = 32  # The longest body that takes several vectors at once.
 
 
 def plain(writer: Writer) -> None:
@@ -32,12 +38,12 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
     kernel, machine = writer.kernel, writer.machine
     *outer, last = kernel.axes
     width = machine.lanes_for(last.size) * _vectors_at_once(kernel, machine)
-    grain = max(machine.grain // _work(kernel), 1)
-    span = ceil_div(min(grain, last.size), width) * width
-    parts = ceil_div(last.size, span)
+    grain = maximum(machine.grain // _work(kernel), 1)
+    span = round_up(minimum(grain, last.size), width)
+    parts = ceil_div(last.size, round_up(grain, width))
     # Padding is read lane by lane, so vectors that are clear of it get code of their own.
     edge = _only_edge(kernel, width) if machine.is_simd else None
-    interior = writer if edge is None else replace(writer, kernel=_clear_of(kernel, edge))
+    interior = writer if edge is None else replace(writer, kernel=clear_of(kernel, edge))
 
     def piece(number: Index) -> None:
         row, part = unravel(number, (volume(outer), parts))
@@ -45,13 +51,11 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
 
         def store(position: Index, lanes: Lanes) -> None:
             point = writer.at({**positions, last: position}, lanes)
-            if edge is None or lanes.active < width:
+            if edge is None or lanes.active != width:
                 body(point)
                 return
             along = edge.inner.substitute(point.positions) - edge.low
-            inside = writer.builder.within(
-                point.in_lane(along, 0), edge.high - edge.low + 2 - width
-            )
+            inside = writer.builder.within(lanes.pick(along, 0), edge.high - edge.low + 2 - width)
             with writer.builder.when(inside):
                 body(interior.at(point.positions, lanes))
             with writer.builder.when(~inside):
@@ -65,24 +69,24 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
 def rows(writer: Writer) -> None:
     """Each row's reductions in turn, and then its results, with vectors along the row."""
     kernel, machine, builder = writer.kernel, writer.machine, writer.builder
-    kept = _worth_keeping(kernel) if volume(kernel.inner) <= machine.row_cache else set()
+    kept = _worth_keeping(kernel) if most(volume(kernel.inner)) <= machine.row_cache else set()
     in_row = ravel([axis.index for axis in kernel.inner], [axis.size for axis in kernel.inner])
+
+    def place(point: Point) -> tuple[Index, Lanes]:
+        return in_row.substitute(point.positions), point.lanes
 
     def keep(row: Point, expr: Expr) -> None:
         memory = builder.scratch(register_dtype(expr.dtype), volume(kernel.inner))
-        along(row, lambda at: at.write(memory, in_row.substitute(at.positions), at.value(expr)))
-        row.provided[expr] = lambda at: at.read(memory, in_row.substitute(at.positions))
+        along(row, lambda point: builder.write(memory, *place(point), point.value(expr)))
+        row.provided[expr] = lambda point: builder.read(memory, *place(point))
 
     def along(row: Point, body: Callable[[Point], None]) -> None:
         *outer, last = kernel.inner
-        width = machine.lanes_for(last.size)
+        size, width = last.size, machine.lanes_for(last.size)
 
         def line(number: Index) -> None:
-            start = row.moved(positions_of(outer, number))
-            span = ceil_div(last.size, width) * width
-            writer.sweep(
-                last.size, ZERO, span, width, lambda at, lanes: body(start.moved({last: at}, lanes))
-            )
+            head = row.moved(positions_of(outer, number))
+            writer.sweep(size, ZERO, size, width, lambda at, its: body(head.moved({last: at}, its)))
 
         builder.loop(volume(outer), line)
 
@@ -106,36 +110,28 @@ def ordered(writer: Writer) -> None:
     kernel, builder, half = writer.kernel, writer.builder, writer.machine.half
     (store,) = kernel.stores
     (wanted, new, old), (axis,) = store.value.args, store.value.bound
-    memory = writer.buffers[store.buffer]
+    memory, axes, inner = writer.buffers[store.buffer], kernel.axes, kernel.inner
 
     def update(point: Point) -> None:
         position = point.value(wanted)
-        last = min(axis.size - 1, dtypes.extremes(position.dtype)[1])
+        last = writer.last_position(axis, position)
         with builder.when((position >= 0) & (position <= last)):
             position = formats.converted(position, wanted.dtype, builder.index_dtype, half)
             point = point.moved({axis: builder.as_index(position, axis.size)})
             value = point.value(new)
-            if store.value.detail is not None:
-                value = operations.apply(
-                    store.value.detail, (point.value(old), value), new.dtype, half
-                )
+            if (combiner := store.value.detail) is not None:
+                value = operations.apply(combiner, (point.value(old), value), new.dtype, half)
             value = formats.encoded(value, new.dtype, memory.dtype)
-            point.write(memory, store.index.substitute(point.positions), value)
+            builder.write(memory, store.index.substitute(point.positions), point.lanes, value)
 
     def in_order(point: Point) -> None:
-        builder.loop(
-            volume(kernel.inner), lambda at: update(point.moved(positions_of(kernel.inner, at)))
-        )
+        builder.loop(volume(inner), lambda at: update(point.moved(positions_of(inner, at))))
 
-    if kernel.axes and kernel.axes[-1] not in wanted.free_axes:
+    if axes and axes[-1] not in wanted.free_axes:
         pointwise(writer, in_order)
     else:
         grain = writer.machine.grain // _work(kernel)
-        writer.in_tasks(
-            volume(kernel.axes),
-            grain,
-            lambda at: in_order(writer.at(positions_of(kernel.axes, at))),
-        )
+        writer.in_tasks(volume(axes), grain, lambda at: in_order(writer.at(positions_of(axes, at))))
 
 
 def choose(kernel: Kernel, machine: Machine) -> Schedule:
@@ -143,10 +139,14 @@ def choose(kernel: Kernel, machine: Machine) -> Schedule:
         return ordered
     if kernel.is_sort:
         return sorting
+    if kernel.mixes:
+        return mixing
     if kernel.inner or (kernel.reductions and _reads_along_reductions(kernel, machine.lanes)):
         return rows
     if machine.is_simd and crossing_loads(kernel, machine.lanes):
         return transposing
+    if machine.is_simd and suits_sliding(kernel):
+        return sliding
     return pointwise if kernel.axes else plain
 
 
@@ -159,34 +159,19 @@ def _reads_along_reductions(kernel: Kernel, lanes: int) -> bool:
         for expr in scalar.walk(reduction.args):
             if expr.op == "load" and expr.index is not None:
                 for sign, axis in ((1, reduction.bound[-1]), (-1, kernel.axes[-1])):
-                    if expr.index.stride(axis) == 1 and 2 * axis.size >= lanes:
-                        balance += sign * kernel.buffers[expr.detail].size
+                    if expr.index.stride(axis) == 1 and 2 * most(axis.size) >= lanes:
+                        balance += sign * most(kernel.buffers[expr.detail].size)
     return balance > 0
 
 
 def _only_edge(kernel: Kernel, width: int) -> Clamp | None:
-    """The one clamp along the last axis, if there is only one and whole vectors fit within it."""
-    atoms = {atom for expr in kernel.exprs if expr.index for atom, _ in expr.index.terms}
-    edges = [a for a in atoms if isinstance(a, Clamp) and kernel.axes[-1] in a.axes]
+    """The kernel's clamp along its last axis, if it has just one and a vector fits within it."""
+    edges = edges_of(kernel, kernel.axes[-1:])
     if len(edges) != 1 or width == 1 or any(expr.bound for expr in kernel.exprs):
         return None
     (edge,) = edges
-    return (
-        edge if edge.inner.stride(kernel.axes[-1]) == 1 and edge.high - edge.low >= width else None
-    )
-
-
-def _clear_of(kernel: Kernel, edge: Clamp) -> Kernel:
-    """The kernel as it is where the clamp has no effect."""
-    rebuilt: dict[Expr, Expr] = {}
-    for expr in kernel.exprs:
-        index, args = expr.index, [rebuilt[arg] for arg in expr.args]
-        if index is not None and (factor := dict(index.terms).get(edge)):
-            index += (edge.inner - Index([(edge, 1)])) * factor
-        rebuilt[expr] = scalar.make(expr.op, expr.dtype, *args, index=index, detail=expr.detail)
-        if expr.op == "within" and index == edge.inner and 0 <= edge.low <= edge.high < expr.detail:
-            rebuilt[expr] = scalar.constant(True, dtypes.BOOL)
-    return replace(kernel, stores=tuple(replace(s, value=rebuilt[s.value]) for s in kernel.stores))
+    is_wide = most(edge.high - edge.low) >= width
+    return edge if is_wide and edge.inner.stride(kernel.axes[-1]) == 1 else None
 
 
 def _vectors_at_once(kernel: Kernel, machine: Machine) -> int:
@@ -196,18 +181,18 @@ def _vectors_at_once(kernel: Kernel, machine: Machine) -> int:
     if (
         not machine.is_simd
         or kernel.is_update
-        or _work(kernel) < _LONG_COLUMN
-        or len(kernel.exprs) > _LONG_COLUMN
+        or most(_work(kernel)) < _LONG_COLUMN
+        or len(kernel.exprs) > _MOST_EXPRS_TO_WIDEN
         or any(index.stride(last) not in (0, 1) for index in indices)
         or any(expr.op == "lookup" for expr in kernel.exprs)
     ):
         return 1
-    return max(n for n in (1, 2, 4, 8) if n == 1 or n * machine.lanes <= last.size)
+    return max(n for n in (1, 2, 4, 8) if n == 1 or n * machine.lanes <= most(last.size))
 
 
 def _work(kernel: Kernel) -> int:
     """About how many elements are visited at each point of the kernel's axes."""
-    return volume(kernel.inner) + sum(volume(expr.bound) for expr in kernel.reductions)
+    return maximum(volume(kernel.inner) + sum(volume(e.bound) for e in kernel.reductions), 1)
 
 
 def _worth_keeping(kernel: Kernel) -> set[Expr]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from staged.ir.index import unravel
+from staged.ir.index import ZERO, Index, unravel
+from staged.ir.sizes import indicator, room
 from staged.lower.builder import Builder
-from staged.lower.kernel import Blocked, Kernel
-from staged.lower.loops import Loops
+from staged.lower.kernel import Band, Blocked, Kernel
+from staged.lower.loops import Loops, Memory
 from staged.lower.schedules.evaluation import Machine, Schedule, Writer, memories
+from staged.lower.values import Value, larger, smaller
 
 
 def write_loops(
@@ -18,23 +21,57 @@ def write_loops(
     choose: Callable[[Kernel], Schedule],
     workgroup: int = 0,
 ) -> Loops:
-    """With a `workgroup`, that many invocations take each block, and share its scratch."""
+    """Writes a launch with the schedules that `choose` picks.
+
+    For a `Blocked` kernel, a `workgroup` of that many invocations takes each block and shares its
+    scratch. With 0, one thread does.
+    """
     builder = Builder(machine.index_dtype, machine.floats, machine.keeps_subnormals)
+    builder.enough_tasks = machine.enough_tasks
     if isinstance(kernel, Kernel):
-        choose(kernel)(Writer(kernel, machine, builder, buffers := memories([kernel], machine)))
-        return builder.finish(name, buffers)
+        _read_measures(builder, [kernel], buffers := memories([kernel], machine))
+        choose(kernel)(Writer(kernel, machine, builder, buffers))
+        function, results = builder.finish(name, buffers), buffers[kernel.stores[0].buffer].size
+        return replace(function, tasks=function.tasks * indicator(room(results)))
     buffers = memories(kernel.stages, machine)
     buffers[kernel.shared :] = [
         builder.scratch(m.dtype, m.size, is_shared=bool(workgroup))
         for m in buffers[kernel.shared :]
     ]
+    _read_measures(builder, kernel.stages, buffers)
     grid = kernel.batch.size, kernel.blocks
     batch, block = unravel(builder.workgroups(grid[0] * grid[1], workgroup), grid)
     builder.bind(kernel.batch, batch)
     builder.bind(kernel.start, (block * kernel.height).clamp(0, kernel.start.size - 1))
+    if kernel.band:
+        _measure_band(Writer(kernel.stages[0], machine, builder, buffers), kernel.band)
     for stage in kernel.stages:
         if workgroup and stage is not kernel.stages[0]:
             builder.barrier()
         with builder.tasks_in_turn():
             choose(stage)(Writer(stage, machine, builder, buffers))
     return builder.finish(name, buffers[: kernel.shared])
+
+
+def _read_measures(builder: Builder, kernels: Sequence[Kernel], buffers: Sequence[Memory]) -> None:
+    for number, symbol in (pair for kernel in kernels for pair in kernel.measured):
+        builder.measure(symbol, builder.load(buffers[number], ZERO))
+
+
+def _measure_band(writer: Writer, band: Band) -> None:
+    """Finds the whole panels of keys that the block's rows need. There is always at least one."""
+    builder, limit = writer.builder, band.length.limit
+    assert limit is not None
+
+    def widened(row: Index, so_far: list[Value]) -> list[Value]:
+        point = writer.at({band.row: row})
+        first, stop = (point.value(end).convert(builder.index_dtype) for end in band.ends)
+        return [smaller(so_far[0], first), larger(so_far[1], stop)]
+
+    keys, zero = builder.value_of(limit), builder.value_of(0)
+    first, stop = builder.fold(band.row.size, [keys - 1, zero], widened)
+    panel = larger(smaller(first, keys - 1), zero) / band.step
+    last = larger(smaller(stop, keys), panel * band.step + 1) - 1
+    stop = (last / band.step + 1) * band.step
+    builder.measure(band.first, panel)
+    builder.measure(band.length, smaller(stop, keys) - panel * band.step)

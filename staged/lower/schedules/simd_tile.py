@@ -10,21 +10,27 @@ Only the depth's blocking affects rounding, and it ignores the thread count.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from staged.ir.dtypes import UINT16, bfloat16
-from staged.ir.index import ZERO, Index, ceil_div, unravel
-from staged.lower.builder import Builder
-from staged.lower.loops import Value
+from staged.ir.index import ZERO, Index, unravel
+from staged.ir.sizes import ceil_div, least, maximum, most, round_up, varies
+from staged.lower.builder import SCALAR, Builder, Lanes
+from staged.lower.loops import Memory, Opcode
 from staged.lower.numerics import formats
 from staged.lower.schedules.blocking import CACHE_LINE, choose_blocking
 from staged.lower.schedules.contraction import Contraction
-from staged.lower.schedules.evaluation import SCALAR, Lanes, Writer
-from staged.target import SimdTarget
+from staged.lower.schedules.evaluation import Writer
+from staged.lower.values import Value
+from staged.targets.target import SimdTarget
 
 UNROLL = 4
-_AHEAD = 48  # In cache lines.
+_FEW_LINES = 4
+_TALLEST, _LINE = 8, 16  # The rows that prefetching goes through, and the floats in a line.
+_SHALLOW = 256  # Up to this depth, the epilogue's traffic is a large part of a product's time.
+AHEAD = 48  # How many cache lines ahead weights are prefetched.
 
 
 def contraction(writer: Writer, target: SimdTarget) -> None:
@@ -47,7 +53,7 @@ def register_tile(
         if vector.dtype == total.dtype:
             return scalar.mul_add(vector, total)
         spread = builder.splat(scalar, vector.lanes)
-        return builder.emit("dot_pairs", total.dtype, total.lanes, spread, vector, total)
+        return builder.emit(Opcode.DOT_PAIRS, total.dtype, total.lanes, spread, vector, total)
 
     def step(k: Index, sums: list[Value]) -> list[Value]:
         vectors, previous = right(k), iter(sums)
@@ -56,6 +62,20 @@ def register_tile(
             for scalar in (left(row, k) for row in range(len(sums) // len(vectors)))
             for vector in vectors
         ]
+
+    return unrolled_fold(builder, steps, sums, step, prefetch, unroll, is_even)
+
+
+def unrolled_fold(
+    builder: Builder,
+    steps: Index,
+    sums: list[Value],
+    step: Callable[[Index, list[Value]], list[Value]],
+    prefetch: Callable[[Index], None],
+    unroll: int,
+    is_even: bool = False,
+) -> list[Value]:
+    """Makes `unroll` steps in each trip, and then those that are left over."""
 
     def unrolled(trip: Index, sums: list[Value]) -> list[Value]:
         prefetch(trip)
@@ -67,8 +87,55 @@ def register_tile(
     return sums if is_even else builder.fold(steps % unroll, sums, lambda k, s: step(done + k, s))
 
 
+def finish_rows(
+    product: Contraction,
+    batch: Index,
+    rows: tuple[Index, int],
+    columns: tuple[Index, int],
+    width: int,
+    sums: Memory,
+    start_of: Callable[[Index], Index],
+) -> None:
+    """Runs the epilogue on the `rows` and `columns` that exist, each given as a first and a count.
+
+    `start_of` gives where each row's sums are.
+    """
+    (first_row, height), (first, span) = rows, columns
+    builder = product.builder
+
+    def one_row(row: Index) -> None:
+        def finish(column: Index, lanes: Lanes) -> None:
+            total = builder.read(sums, start_of(row) + column - first, lanes)
+            product.finish(batch, first_row + row, column, lanes, total)
+
+        product.writer.sweep(product.columns.size, first, span, width, finish)
+
+    builder.loop((product.rows.size - first_row).clamp(1, height), one_row)
+
+
+def prefetch_lines(builder: Builder, memory: Memory, start: Index, count: int) -> None:
+    """Prefetches `count` elements. If that varies, it is a few lines, as a loop would cost more."""
+    line = CACHE_LINE // memory.dtype.itemsize
+    for at in range(0, min(most(count), _FEW_LINES * line) if varies(count) else count, line):
+        builder.prefetch(memory, start + at)
+
+
+def _first_of(
+    builder: Builder, cases: list[tuple[Value, Callable[[], None]]], otherwise: Callable[[], None]
+) -> None:
+    """Writes each case's body, to run if its condition is the first that holds."""
+    with contextlib.ExitStack() as nested:
+        for condition, body in cases:
+            with builder.when(condition):
+                body()
+            nested.enter_context(builder.when(~condition))
+        otherwise()
+
+
 @dataclass(frozen=True)
 class _DepthBlock:
+    """The part of the depth that is summed in one pass: whole segments, or part of one run."""
+
     number: Index
     first_segment: Index
     segments: Index
@@ -78,65 +145,76 @@ class _DepthBlock:
     length: Index
 
 
+#: (block, panel, step of depth) -> that row of the panel, as vectors.
+_Weights = Callable[[_DepthBlock, Index, Index], list[Value]]
+
+
 class _Task:
+    """Writes one task of a product: some tiles of rows by some panels, over the whole depth."""
+
     def __init__(self, writer: Writer, target: SimdTarget) -> None:
         self._writer = writer
         self._builder = builder = writer.builder
         self._product = product = Contraction(writer)
-        self._plan = plan = choose_blocking(product, target, builder.is_parallel)
+        self._blocking = blocking = choose_blocking(product, target, builder.is_parallel)
         self._lanes = target.lanes(product.dtype)
-        #: For gathering rows and for the epilogue.
+        #: The lanes for gathering rows and for the epilogue, which may be fewer than the tile's.
         self._edge_lanes = min(self._lanes, writer.machine.lanes)
         self._prefetches, self._unroll = target.prefetches, target.tile(product.dtype).unroll
         #: Weights of fewer bytes are likely to be in a cache already.
         self._cached = target.l2_bytes // 4
         #: How much of the depth one instruction takes.
         self._stride = 2 if product.pairs else 1
-        self._parts_of_run = ceil_div(product.run.size, plan.run)
-        self._depth_blocks = ceil_div(product.segments, plan.segments) * self._parts_of_run
+        is_cut = blocking.run != product.run.size
+        self._parts_of_run = maximum(ceil_div(product.run.size, blocking.run), 1) if is_cut else 1
+        self._depth_blocks = ceil_div(product.segments, blocking.segments) * self._parts_of_run
 
-        all_tiles = ceil_div(product.rows.size, plan.rows)
-        across, down = ceil_div(product.panels, plan.panels), ceil_div(all_tiles, plan.tiles)
+        all_tiles = ceil_div(product.rows.size, blocking.rows)
+        across = ceil_div(product.panels, blocking.panels)
+        down = ceil_div(all_tiles, blocking.tiles)
         task = builder.tasks(product.batch.size * across * down)
         self._batch, column_block, row_block = unravel(task, (product.batch.size, across, down))
-        self._first_panel, self._first_tile = column_block * plan.panels, row_block * plan.tiles
-        self._panels = (product.panels - self._first_panel).clamp(1, plan.panels)
-        self._tiles = (all_tiles - self._first_tile).clamp(1, plan.tiles)
+        self._first_panel = column_block * blocking.panels
+        self._first_tile = row_block * blocking.tiles
+        self._panels = (product.panels - self._first_panel).clamp(1, blocking.panels)
+        self._tiles = (all_tiles - self._first_tile).clamp(1, blocking.tiles)
         # A thread takes consecutive tasks, so this is most likely where its next one starts.
         batch, column_block = (task + 1) // (down * across), (task + 1) // down % across
-        self._next_task = batch, column_block * plan.panels
+        self._next_task = batch, column_block * blocking.panels
 
-        self._sums_pitch = plan.panels * product.panel
-        kept_tiles = plan.tiles if self._depth_blocks > 1 else 1
-        self._sums = builder.scratch(product.dtype, kept_tiles * plan.rows * self._sums_pitch)
-        # An odd number of cache lines, so that the rows fall into different sets of the cache.
+        self._sums_pitch = blocking.most_panels * product.width
+        kept_tiles = blocking.tiles if self._depth_blocks != 1 else 1
+        self._sums = builder.scratch(product.dtype, kept_tiles * blocking.rows * self._sums_pitch)
+        # Gathered rows are an odd number of cache lines apart, so they fall into different sets.
         gathered = UINT16 if product.pairs else product.dtype
         line = max(CACHE_LINE // gathered.itemsize, self._lanes)
-        self._rows_pitch = (ceil_div(plan.depth, line) | 1) * line
+        self._rows_pitch = (ceil_div(most(blocking.depth), line) | 1) * line
         self._rows = self._widened = None
-        if not product.has_contiguous_rows:
-            self._rows = builder.scratch(gathered, plan.rows * self._rows_pitch)
-        if plan.widens:
-            self._widened = builder.scratch(product.dtype, plan.depth * self._sums_pitch)
+        self._reads_runs = writer.machine.is_simd and product.has_contiguous_runs and not is_cut
+        if not (product.has_contiguous_rows or self._reads_runs):
+            self._rows = builder.scratch(gathered, blocking.rows * self._rows_pitch)
+        if blocking.widens:
+            self._widened = builder.scratch(product.dtype, blocking.depth * self._sums_pitch)
 
     def write(self) -> None:
         def one_block(number: Index) -> None:
             block = self._depth_block(number)
-            self._widen_weights(block)
+            if self._widened is not None and self._product.widens_in_software:
+                self._widen_weights(block)
             self._builder.loop(self._tiles, lambda tile: self._row_tile(block, tile))
 
         self._builder.loop(self._depth_blocks, one_block)
 
     def _depth_block(self, number: Index) -> _DepthBlock:
-        product, plan = self._product, self._plan
-        if self._parts_of_run > 1:
-            segment, within = number // self._parts_of_run, number % self._parts_of_run * plan.run
+        product, run, segments = self._product, self._blocking.run, self._blocking.segments
+        if self._parts_of_run != 1:
+            segment, within = number // self._parts_of_run, number % self._parts_of_run * run
             start = segment * product.run.size + within
-            length = (product.run.size - within).clamp(1, plan.run)
+            length = (product.run.size - within).clamp(min(least(product.run.size), 1), run)
             return _DepthBlock(number, segment, ZERO + 1, within, start, length)
-        segment = number * plan.segments
-        count = (product.segments - segment).clamp(1, plan.segments)
-        return _DepthBlock(number, segment, count, ZERO, segment * plan.run, count * plan.run)
+        segment = number * segments
+        count = (product.segments - segment).clamp(1, segments)
+        return _DepthBlock(number, segment, count, ZERO, segment * run, count * run)
 
     def _packed_weights(self, block: _DepthBlock, panel: Index, k: Index) -> list[Value]:
         product = self._product
@@ -144,61 +222,91 @@ class _Task:
         return product.right(offset, self._lanes)
 
     def _widened_places(self, panel: Index, k: Index) -> list[Index]:
-        start = (panel * self._plan.depth + k) * self._product.panel
-        return [start + at for at in range(0, self._product.panel, self._lanes)]
+        start = self._product.panel.offset(self._blocking.depth, panel, k)
+        return [start + at for at in range(0, self._product.width, self._lanes)]
+
+    def _widening_weights(self, block: _DepthBlock, panel: Index, k: Index) -> list[Value]:
+        """As `_packed_weights`, and keeps them for the other tiles of rows."""
+        assert self._widened is not None
+        vectors = self._packed_weights(block, panel, k)
+        for place, vector in zip(self._widened_places(panel, k), vectors, strict=True):
+            self._builder.store(self._widened, place, vector)
+        return vectors
+
+    def _widened_weights(self, block: _DepthBlock, panel: Index, k: Index) -> list[Value]:
+        assert self._widened is not None
+        places = self._widened_places(panel, k)
+        return [self._builder.load(self._widened, at, self._lanes) for at in places]
 
     def _widen_weights(self, block: _DepthBlock) -> None:
-        builder, widened = self._builder, self._widened
-        if widened is None:
-            return
+        """A pass of its own, as converting in software needs the tile's registers."""
 
         def copy(panel: Index, k: Index) -> None:
-            vectors = self._packed_weights(block, panel, k)
-            for place, vector in zip(self._widened_places(panel, k), vectors, strict=True):
-                builder.store(widened, place, vector)
+            self._widening_weights(block, panel, k)
 
-        builder.loop(self._panels, lambda at: builder.loop(block.length, lambda k: copy(at, k)))
+        loop = self._builder.loop
+        loop(self._panels, lambda at: loop(block.length, lambda k: copy(at, k)))
 
     def _row_tile(self, block: _DepthBlock, tile: Index) -> None:
-        builder, plan = self._builder, self._plan
-        first_row = (self._first_tile + tile) * plan.rows
-        sums_at = tile * (plan.rows * self._sums_pitch) if self._depth_blocks > 1 else ZERO
+        builder, blocking = self._builder, self._blocking
+        first_row = (self._first_tile + tile) * blocking.rows
+        sums_at = tile * (blocking.rows * self._sums_pitch) if self._depth_blocks != 1 else ZERO
         self._gather_rows(block, first_row)
 
         def one_panel(panel: Index) -> None:
-            sums = self._register_tile(block, tile, first_row, panel)
-            self._add_to_sums(block, sums_at + panel * self._product.panel, sums)
+            def multiply(source: _Weights, height: int = blocking.rows) -> None:
+                sums = self._register_tile(block, tile, first_row, height, panel, source)
+                self._add_to_sums(block, sums_at + panel * self._product.width, sums)
+
+            usual = self._packed_weights if self._widened is None else self._widened_weights
+            is_first = builder.within(tile, 1)
+            cases = []
+            if self._widened is not None and not self._product.widens_in_software:
+                cases.append((is_first, lambda: multiply(self._widening_weights)))
+            if blocking.last_rows:
+                is_whole = builder.within(first_row + blocking.rows - 1, self._product.rows.size)
+                cases.append((~is_whole, lambda: multiply(usual, blocking.last_rows)))
+            _first_of(builder, cases, lambda: multiply(usual))
 
         builder.loop(self._panels, one_panel)
         with builder.when(builder.within(self._depth_blocks - 1 - block.number, 1)):
-            rows = (self._product.rows.size - first_row).clamp(1, plan.rows)
-            builder.loop(
-                rows, lambda row: self._epilogue(first_row + row, sums_at + row * self._sums_pitch)
-            )
+            product = self._product
+            columns = self._first_panel * product.width, blocking.panels * product.width
+            finish_rows(
+                product, self._batch, (first_row, blocking.rows), columns, self._edge_lanes,
+                self._sums, lambda row: sums_at + row * self._sums_pitch,
+            )  # fmt: skip
 
     def _gather_rows(self, block: _DepthBlock, first_row: Index) -> None:
-        builder, product, plan, rows = self._builder, self._product, self._plan, self._rows
+        builder, product, rows = self._builder, self._product, self._rows
+        height, run = self._blocking.rows, self._blocking.run
         if rows is None:
             return
 
         def one_segment(row: Index, number: Index) -> None:
-            start = row * self._rows_pitch + number * plan.run - block.start_in_run
+            start = row * self._rows_pitch + number * run - block.start_in_run
             segment = block.first_segment + number
 
             def copy(at: Index, lanes: Lanes) -> None:
                 value = product.left(self._batch, first_row + row, segment, at, lanes)
                 value = formats.encoded(value, bfloat16(), UINT16) if product.pairs else value
-                self._writer.at({}, lanes).write(rows, start + at, value)
+                self._builder.write(rows, start + at, lanes, value)
 
-            span = ceil_div(plan.run, self._lanes) * self._lanes
+            span = round_up(run, self._lanes)
             self._writer.sweep(product.run.size, block.start_in_run, span, self._edge_lanes, copy)
 
-        builder.loop(plan.rows, lambda r: builder.loop(block.segments, lambda s: one_segment(r, s)))
+        builder.loop(height, lambda r: builder.loop(block.segments, lambda s: one_segment(r, s)))
 
     def _register_tile(
-        self, block: _DepthBlock, tile: Index, first_row: Index, panel: Index
+        self,
+        block: _DepthBlock,
+        tile: Index,
+        first_row: Index,
+        height: int,
+        panel: Index,
+        right: _Weights,
     ) -> list[Value]:
-        builder, product, plan = self._builder, self._product, self._plan
+        builder, product, blocking = self._builder, self._product, self._blocking
 
         def left(row: int, k: Index) -> Value:
             if self._rows is not None:
@@ -208,25 +316,34 @@ class _Task:
                 return product.left_pair(self._batch, first_row + row, block.start + k)
             return product.left(self._batch, first_row + row, ZERO, block.start + k, SCALAR)
 
-        def right(k: Index) -> list[Value]:
-            if self._widened is None:
-                return self._packed_weights(block, panel, k)
-            return [
-                builder.load(self._widened, at, self._lanes)
-                for at in self._widened_places(panel, k)
-            ]
+        def one_run(segment: Index, sums: list[Value]) -> list[Value]:
+            run, tap = product.run.size, block.first_segment + segment
+            unroll = UNROLL - 1 if run % UNROLL else UNROLL  # Images have three channels.
+            return register_tile(
+                builder,
+                sums,
+                ZERO + run,
+                lambda row, k: product.left(self._batch, first_row + row, tap, k, SCALAR),
+                lambda k: right(block, panel, segment * run + k),
+                lambda trip: self._prefetch(block, tile, panel, segment * (run // unroll) + trip),
+                unroll=unroll,
+            )
 
-        count = plan.rows * product.panel // self._lanes
+        zero, trip_depth = (
+            builder.constant(0, product.dtype, self._lanes),
+            self._unroll * self._stride,
+        )
+        zeros = [zero] * (height * product.width // self._lanes)
+        if self._reads_runs:
+            return builder.fold(block.segments, zeros, one_run)
         return register_tile(
             builder,
-            [builder.constant(0, product.dtype, self._lanes)] * count,
+            zeros,
             block.length // self._stride,
             lambda row, step: left(row, step * self._stride),
-            lambda step: right(step * self._stride),
+            lambda step: right(block, panel, step * self._stride),
             lambda trip: self._prefetch(block, tile, panel, trip),
-            is_even=not any(
-                n % (self._unroll * self._stride) for n in (plan.run, product.run.size)
-            ),
+            is_even=not (blocking.run % trip_depth or product.run.size % trip_depth),
             unroll=self._unroll,
         )
 
@@ -235,34 +352,59 @@ class _Task:
         # A stage of attention finds its operands in cache.
         if not (self._prefetches and self._builder.is_parallel):
             return
-        if self._rows is not None:
-            # The next tile's rows, since gathering them has no other work to hide a miss behind.
-            row = (self._first_tile + tile + 1) * self._plan.rows + trip % 8
-            product.prefetch_left(self._batch, row, block.start + trip // 8 * (8 * UNROLL))
-        if packed.size * packed.dtype.itemsize < self._cached:
+        height = self._blocking.rows
+        first_row = (self._first_tile + tile) * height
+        if self._rows is not None or most(product.rows.size) > height:
+            # The next tile's rows, a line in each trip. Each panel takes half of the lines.
+            at = block.start + trip // _TALLEST * 2 * _LINE + panel % 2 * _LINE
+            product.prefetch_left(self._batch, first_row + height + trip % _TALLEST, at)
+        if most(product.depth) <= _SHALLOW:
+            self._prefetch_results(first_row, panel, trip)
+        if most(packed.size) * packed.dtype.itemsize < self._cached:
             return
-        line, count = CACHE_LINE // packed.dtype.itemsize, UNROLL * self._stride * product.panel
-        if self._plan.tiles == 1:  # The weights stream past, so fetch a little way ahead in them.
-            start = product.packed_offset(self._batch, self._first_panel + panel, block.start)
-            start += trip * count + _AHEAD * line
-        else:  # The next block of them, a share during each tile of rows.
-            count = ceil_div(count, self._plan.tiles)
-            start = self._next_block(block) + panel * (product.depth * product.panel)
-            start += (tile * (self._plan.depth // (UNROLL * self._stride)) + trip) * count
-        for at in range(0, count, line):
-            self._builder.prefetch(packed, start + at)
+        line, count = CACHE_LINE // packed.dtype.itemsize, UNROLL * self._stride * product.width
+        builder, tiles, share = (
+            self._builder,
+            self._blocking.tiles,
+            ceil_div(count, self._blocking.tiles),
+        )
+        # With one tile of rows the weights are read once, so fetch a little way ahead.
+        start = product.packed_offset(self._batch, self._first_panel + panel, block.start)
+        start += AHEAD * line
+        if tiles != 1:  # Otherwise fetch the next block, a share during each tile.
+            later = self._next_block(block) + product.panel.offset(product.depth, panel, ZERO)
+            later += tile * (self._blocking.depth // (UNROLL * self._stride) * share)
+            is_one = builder.within(ZERO + tiles - 1, 1)
+            start = self._either(is_one, start, later) if varies(tiles) else later
+        prefetch_lines(builder, packed, start + trip * share, share)
+
+    def _prefetch_results(self, first_row: Index, panel: Index, trip: Index) -> None:
+        """A share of what the epilogue will read and write for this register tile."""
+        product, column = self._product, (self._first_panel + panel) * self._product.width
+        rounds = max(most(product.depth) // (UNROLL * self._stride * _TALLEST), 1)
+        for memory, start in product.rows_of_results(
+            self._batch, first_row + trip % _TALLEST, column
+        ):
+            if most(memory.size) * memory.dtype.itemsize >= self._cached:
+                share = max(ceil_div(product.width, rounds), CACHE_LINE // memory.dtype.itemsize)
+                part = trip // _TALLEST % ceil_div(product.width, share)
+                prefetch_lines(self._builder, memory, start + part * share, share)
+
+    def _either(self, condition: Value, chosen: Index, otherwise: Index) -> Index:
+        """One of two places to prefetch from."""
+        value = condition.select(*map(self._builder.value_of, (chosen, otherwise)))
+        return self._builder.as_index(value, 4 * self._product.packed.size)
 
     def _next_block(self, block: _DepthBlock) -> Index:
         """Where the weights that this thread is likely to need next start."""
         builder, product, following = self._builder, self._product, block.number + 1
         depth = self._depth_block(following).start
-        own = builder.value_of(product.packed_offset(self._batch, self._first_panel, depth))
-        other = builder.value_of(product.packed_offset(*self._next_task, ZERO))
-        chosen = builder.within(following, self._depth_blocks).select(own, other)
-        return builder.as_index(chosen, 4 * product.packed.size)
+        own = product.packed_offset(self._batch, self._first_panel, depth)
+        other = product.packed_offset(*self._next_task, ZERO)
+        return self._either(builder.within(following, self._depth_blocks), own, other)
 
     def _add_to_sums(self, block: _DepthBlock, start: Index, sums: list[Value]) -> None:
-        builder, vectors = self._builder, self._product.panel // self._lanes
+        builder, vectors = self._builder, self._product.width // self._lanes
         places = [
             start + at // vectors * self._sums_pitch + at % vectors * self._lanes
             for at in range(len(sums))
@@ -274,12 +416,3 @@ class _Task:
             for place, value in zip(places, sums, strict=True):
                 earlier = builder.load(self._sums, place, self._lanes)
                 builder.store(self._sums, place, earlier + value)
-
-    def _epilogue(self, row: Index, sums_at: Index) -> None:
-        product, first = self._product, self._first_panel * self._product.panel
-
-        def finish(column: Index, lanes: Lanes) -> None:
-            total = self._writer.at({}, lanes).read(self._sums, sums_at + column - first)
-            product.finish(self._batch, row, column, lanes, total)
-
-        self._writer.sweep(product.columns.size, first, self._sums_pitch, self._edge_lanes, finish)

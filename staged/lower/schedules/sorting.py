@@ -7,9 +7,12 @@ from collections.abc import Callable
 from staged.ir import dtypes
 from staged.ir.dtypes import INT32
 from staged.ir.index import Index, volume
-from staged.lower.loops import Value, register_dtype
+from staged.ir.sizes import doublings
+from staged.lower.kernel import positions_of
+from staged.lower.loops import register_dtype
 from staged.lower.numerics.bits import is_nan
-from staged.lower.schedules.evaluation import Writer, positions_of
+from staged.lower.schedules.evaluation import Writer
+from staged.lower.values import Value
 
 _STEPS_PER_ELEMENT = 32
 
@@ -27,10 +30,11 @@ def _precedes(a: Value, b: Value) -> Value:
 def sort_row(
     writer: Writer, number: Index, deal: Callable[[int, Callable[[Index], None]], None]
 ) -> None:
-    """`deal(count, body)` runs `body` for each item: in a loop, or across the workgroup."""
+    """Sorts one row. `deal(count, body)` runs `body` for each item: in a loop, or by a team."""
     builder, (*outer, last) = writer.builder, writer.kernel.axes
     (order,) = (expr for expr in writer.kernel.exprs if expr.op == "order")
-    row, levels = writer.at(positions_of(outer, number)), (last.size - 1).bit_length()
+    row, needed = writer.at(positions_of(outer, number)), doublings(last.size)
+    levels, pairs = sum(needed), 1 + sum(2**bit * flag for bit, flag in enumerate(needed[1:]))
     keys, places = (
         builder.scratch(dtype, last.size, is_shared=bool(builder.workgroup))
         for dtype in (register_dtype(order.args[0].dtype), INT32)
@@ -55,16 +59,16 @@ def sort_row(
             builder.store(memory, ends[1], swaps.select(*pair))
 
     def step(level: Index, within: Index) -> None:
-        """The smaller always goes to the lower place, so partners past the end are left out."""
+        """One layer of the network. Pairs always sort upwards, so the row needs no padding."""
         half = builder.constant(1, builder.index_dtype) << builder.value_of(level - within)
         mask = builder.value_of(within).eq(0).select(half * 2 - 1, half)
 
         def compare(pair: Index) -> None:
             low = builder.value_of(pair) + (builder.value_of(pair) & -half)
-            with builder.when((low ^ mask) < last.size):
+            with builder.when((low ^ mask) < builder.value_of(last.size)):
                 exchange(low, low ^ mask)
 
-        each(2 ** (levels - 1), compare)
+        each(pairs, compare)
 
     def store(at: Index) -> None:
         point = row.moved({last: at})

@@ -8,23 +8,29 @@ for each panel of features
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from staged.ir.dtypes import FLOAT32
-from staged.ir.index import ZERO, Index, ceil_div, ravel, unravel
-from staged.lower.loops import Value
+from staged.ir.index import ZERO, Index, ravel, unravel
+from staged.ir.sizes import ceil_div, most
+from staged.lower.builder import Lanes
 from staged.lower.schedules.blocking import CACHE_LINE, winograd_blocking
 from staged.lower.schedules.contraction import Contraction
-from staged.lower.schedules.evaluation import Lanes, Writer
-from staged.lower.schedules.simd_tile import UNROLL, register_tile
+from staged.lower.schedules.evaluation import Writer
+from staged.lower.schedules.simd_tile import UNROLL, prefetch_lines, register_tile
+from staged.lower.values import Value
 from staged.lower.winograd import FAR, IN, NEAR, OUT
-from staged.target import SimdTarget
+from staged.targets.target import SimdTarget
 
 _POINTS = IN * IN
 
 
 def _spread(d: list[Value]) -> list[Value]:
-    """For each point, the product of (x - p) over the other points, with `d` for x's powers."""
+    """The input transform along one axis: six inputs become six points.
+
+    Each is the product of (x - p) over the other points p, with `d` standing for the powers of x.
+    """
 
     def end(at: int) -> Value:
         upper = d[at + 2].mul_add(-(NEAR**2 + FAR**2), d[at + 4])
@@ -38,7 +44,10 @@ def _spread(d: list[Value]) -> list[Value]:
 
 
 def _gathered(m: list[Value]) -> list[Value]:
-    """For each power, the sum of each point's value times that power of the point."""
+    """The output transform along one axis: six sums become four results.
+
+    Result k is the sum of each point's value times that point to the power k.
+    """
     near, far = ((m[k] + m[k + 1], m[k] - m[k + 1]) for k in (1, 3))
     return [
         m[0] + near[0] + far[0],
@@ -51,7 +60,7 @@ def _gathered(m: list[Value]) -> list[Value]:
 def _both_ways(
     transform: Callable[[list[Value]], list[Value]], read: Callable[[int, int], Value]
 ) -> list[Value]:
-    """In row-major order."""
+    """Transforms the columns of a 6 x 6 tile and then its rows. The result is row-major."""
     columns = [transform([read(i, j) for i in range(IN)]) for j in range(IN)]
     return [value for row in zip(*columns, strict=True) for value in transform(list(row))]
 
@@ -61,13 +70,15 @@ def convolution(writer: Writer, target: SimdTarget, image: tuple[int, int]) -> N
 
 
 class _Task:
+    """Writes one task of a convolution: a block of 4 x 4 tiles by some panels of features."""
+
     def __init__(self, writer: Writer, target: SimdTarget, image: tuple[int, int]) -> None:
         self._writer, self._builder = writer, writer.builder
         self._product = product = Contraction(writer)
         self._lanes, self._channels = target.lanes(FLOAT32), product.depth // 9
         self._image = (product.rows.size // (image[0] * image[1]), *image)
         self._grid = (self._image[0], *(ceil_div(side, OUT) for side in image))
-        tiles = self._grid[0] * self._grid[1] * self._grid[2]
+        tiles = math.prod(self._grid)
         self._height, block, panels = winograd_blocking(product, target, tiles)
 
         blocks = ceil_div(product.panels, panels), ceil_div(tiles, block)
@@ -76,17 +87,17 @@ class _Task:
         self._tiles = (tiles - self._first_tile).clamp(1, block)
         self._panels = (product.panels - self._first_panel).clamp(1, panels)
 
-        # An odd number of cache lines apart, so that a tile's points fall into different sets.
+        # A tile's points are an odd number of cache lines apart, so they fall into different sets.
         line = CACHE_LINE // FLOAT32.itemsize
         self._pitch = ceil_div(self._channels, line) * line
-        rows = ceil_div(block, self._height) * self._height
+        rows = ceil_div(most(block), self._height) * self._height
         self._inputs_pitch, self._sums_pitch = (
-            (ceil_div(rows * width, line) | 1) * line for width in (self._pitch, product.panel)
+            (ceil_div(rows * width, line) | 1) * line for width in (self._pitch, product.width)
         )
         self._inputs = self._builder.scratch(FLOAT32, _POINTS * self._inputs_pitch)
         self._sums = self._builder.scratch(FLOAT32, _POINTS * self._sums_pitch)
-        self._results = self._builder.scratch(FLOAT32, OUT * OUT * product.panel)
-        self._groups = rows // self._height
+        self._results = self._builder.scratch(FLOAT32, OUT * OUT * product.width)
+        self._groups = ceil_div(block, self._height)
 
     def write(self) -> None:
         builder = self._builder
@@ -103,9 +114,9 @@ class _Task:
         builder.loop(self._panels, one_panel)
 
     def _corner(self, tile: Index) -> tuple[Index, Index, Index]:
-        last = self._grid[0] * self._grid[1] * self._grid[2] - 1
-        number = self._builder.as_index(self._builder.value_of(self._first_tile + tile), last + 1)
-        sample, down, across = unravel(number, self._grid)
+        number = self._builder.value_of(self._first_tile + tile)
+        place = self._builder.as_index(number, math.prod(self._grid))
+        sample, down, across = unravel(place, self._grid)
         return sample, down * OUT, across * OUT
 
     def _transform_inputs(self, tile: Index) -> None:
@@ -113,7 +124,10 @@ class _Task:
 
         def some_channels(channel: Index, lanes: Lanes) -> None:
             def read(*place: int) -> Value:
-                """As a tap of some result. Past the image's edge, no real result depends on it."""
+                """One input of the tile, addressed as a tap of a result, which keeps it in bounds.
+
+                Past the image's edge it repeats another input, on which no real result depends.
+                """
                 taps = [min(offset, 2) for offset in place]
                 sides = zip(corner, place, taps, self._image[1:], strict=True)
                 pixel = [(start + offset - tap).clamp(0, n - 1) for start, offset, tap, n in sides]
@@ -122,14 +136,16 @@ class _Task:
 
             for point, value in enumerate(_both_ways(_spread, read)):
                 at = tile * self._pitch + channel + point * self._inputs_pitch
-                self._writer.at({}, lanes).write(self._inputs, at, value)
+                self._builder.write(self._inputs, at, lanes, value)
 
-        span = ceil_div(self._channels, self._lanes) * self._lanes
-        self._writer.sweep(self._channels, ZERO, span, self._lanes, some_channels)
+        self._writer.sweep(self._channels, ZERO, self._channels, self._lanes, some_channels)
 
     def _multiply(self, panel: Index, point: Index, group: Index) -> None:
-        builder, product, size = self._builder, self._product, self._channels * self._product.panel
-        weights, first = (panel * _POINTS + point) * size, group * self._height
+        builder, product, first = self._builder, self._product, group * self._height
+
+        def weights(point: Index, channel: Index) -> Index:
+            step = point * self._channels + channel
+            return product.panel.offset(_POINTS * self._channels, panel, step)
 
         def left(row: int, k: Index) -> Value:
             # Rows past the last tile repeat it: stale scratch could hold slow subnormals.
@@ -138,27 +154,23 @@ class _Task:
             return builder.load(self._inputs, point * self._inputs_pitch + at * self._pitch + k)
 
         def prefetch(trip: Index) -> None:
-            """The next point's weights, a share during each group of tiles."""
-            share = ceil_div(UNROLL * product.panel, self._groups)
-            start = weights + size + (group * (self._channels // UNROLL) + trip) * share
-            for at in range(0, share, CACHE_LINE // FLOAT32.itemsize):
-                builder.prefetch(product.packed, start + at)
+            """Fetches the next point's weights, a share during each group of tiles."""
+            share = ceil_div(UNROLL * product.width, self._groups)
+            start = weights(point + 1, ZERO) + (group * (self._channels // UNROLL) + trip) * share
+            prefetch_lines(builder, product.packed, start, share)
 
-        sums = register_tile(
-            builder,
-            [builder.constant(0, FLOAT32, self._lanes)]
-            * (self._height * product.panel // self._lanes),
-            ZERO + self._channels,
-            left,
-            lambda k: product.right(weights + k * product.panel, self._lanes),
-            prefetch,
-        )
-        start = point * self._sums_pitch + first * product.panel
+        def right(k: Index) -> list[Value]:
+            return product.right(weights(point, k), self._lanes)
+
+        count = self._height * product.width // self._lanes
+        zeros = [builder.constant(0, FLOAT32, self._lanes)] * count
+        sums = register_tile(builder, zeros, ZERO + self._channels, left, right, prefetch)
+        start = point * self._sums_pitch + first * product.width
         for at, total in enumerate(sums):
             builder.store(self._sums, start + at * self._lanes, total)
 
     def _finish(self, panel: Index, tile: Index) -> None:
-        builder, product, width = self._builder, self._product, self._product.panel
+        builder, product, width = self._builder, self._product, self._product.width
         sample, top, left = self._corner(tile)
 
         def some_features(vector: Index) -> None:
@@ -175,13 +187,12 @@ class _Task:
 
             def epilogue(column: Index, lanes: Lanes) -> None:
                 at = (i * OUT + j - panel) * width + column
-                total = self._writer.at({}, lanes).read(self._results, at)
+                total = self._builder.read(self._results, at, lanes)
                 product.finish(ZERO, row, column, lanes, total)
 
             self._writer.sweep(product.columns.size, panel * width, width, self._lanes, epilogue)
 
         builder.loop(width // self._lanes, some_features)
-        down, across = (
-            (size - at).clamp(1, OUT) for size, at in zip(self._image[1:], (top, left), strict=True)
-        )
+        down = (self._image[1] - top).clamp(1, OUT)
+        across = (self._image[2] - left).clamp(1, OUT)
         builder.loop(down, lambda i: builder.loop(across, lambda j: one_pixel(i, j)))

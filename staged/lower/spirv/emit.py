@@ -9,47 +9,48 @@ import numpy as np
 
 from staged.ir import dtypes
 from staged.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, DType
-from staged.ir.index import ceil_div
+from staged.ir.sizes import ceil_div, maximum, minimum, varies
 from staged.lower import loops
-from staged.lower.loops import Loops, Value
+from staged.lower.loops import Loops, Opcode, Register
 from staged.lower.spirv.memory import ShaderMemory, conversion
 from staged.lower.spirv.module import Id, Module, named, string
-from staged.program import Shader
-from staged.vulkan_profile import VulkanProfile
+from staged.targets.program import Shader
+from staged.targets.vulkan_profile import VulkanProfile
 
-#: For independent tasks. It is a multiple of every subgroup but Adreno's widest.
+#: The workgroup size for independent tasks: a multiple of every subgroup but Adreno's widest.
 _WORKGROUP = 64
+_BARRIER_ORDER = "AcquireRelease", "WorkgroupMemory"
 
-#: For floats, signed integers, unsigned integers and booleans.
+#: Each op's instruction for floats, signed integers, unsigned integers and booleans.
 _BINARY = {
-    "add": ("FAdd", "IAdd", "IAdd"),
-    "sub": ("FSub", "ISub", "ISub"),
-    "mul": ("FMul", "IMul", "IMul"),
-    "div": ("FDiv", "SDiv", "UDiv"),
-    "and": ("", "BitwiseAnd", "BitwiseAnd", "LogicalAnd"),
-    "or": ("", "BitwiseOr", "BitwiseOr", "LogicalOr"),
-    "xor": ("", "BitwiseXor", "BitwiseXor", "LogicalNotEqual"),
-    "shl": ("", "ShiftLeftLogical", "ShiftLeftLogical"),
-    "shr": ("", "ShiftRightArithmetic", "ShiftRightLogical"),
-    "eq": ("FOrdEqual", "IEqual", "IEqual"),
-    "ne": ("FUnordNotEqual", "INotEqual", "INotEqual"),
-    "lt": ("FOrdLessThan", "SLessThan", "ULessThan"),
-    "le": ("FOrdLessThanEqual", "SLessThanEqual", "ULessThanEqual"),
+    Opcode.ADD: ("FAdd", "IAdd", "IAdd"),
+    Opcode.SUB: ("FSub", "ISub", "ISub"),
+    Opcode.MUL: ("FMul", "IMul", "IMul"),
+    Opcode.DIV: ("FDiv", "SDiv", "UDiv"),
+    Opcode.AND: ("", "BitwiseAnd", "BitwiseAnd", "LogicalAnd"),
+    Opcode.OR: ("", "BitwiseOr", "BitwiseOr", "LogicalOr"),
+    Opcode.XOR: ("", "BitwiseXor", "BitwiseXor", "LogicalNotEqual"),
+    Opcode.SHL: ("", "ShiftLeftLogical", "ShiftLeftLogical"),
+    Opcode.SHR: ("", "ShiftRightArithmetic", "ShiftRightLogical"),
+    Opcode.EQ: ("FOrdEqual", "IEqual", "IEqual"),
+    Opcode.NE: ("FUnordNotEqual", "INotEqual", "INotEqual"),
+    Opcode.LT: ("FOrdLessThan", "SLessThan", "ULessThan"),
+    Opcode.LE: ("FOrdLessThanEqual", "SLessThanEqual", "ULessThanEqual"),
 }
 _DIRECT = {
-    "any": "Any",
-    "neg": "FNegate",
-    "select": "Select",
-    "bitcast": "Bitcast",
-    "vector": "CompositeConstruct",
-    "zero_matrix": "CompositeConstruct",
-    "matrix_mul_add": "CooperativeMatrixMulAddKHR",
+    Opcode.ANY: "Any",
+    Opcode.NEG: "FNegate",
+    Opcode.SELECT: "Select",
+    Opcode.BITCAST: "Bitcast",
+    Opcode.VECTOR: "CompositeConstruct",
+    Opcode.ZERO_MATRIX: "CompositeConstruct",
+    Opcode.MATRIX_MUL_ADD: "CooperativeMatrixMulAddKHR",
 }
 _EXTENDED = {
-    "sqrt": "Sqrt",
-    "fma": "Fma",
-    "pack_halves": "PackHalf2x16",
-    "unpack_halves": "UnpackHalf2x16",
+    Opcode.SQRT: "Sqrt",
+    Opcode.FMA: "Fma",
+    Opcode.PACK_HALVES: "PackHalf2x16",
+    Opcode.UNPACK_HALVES: "UnpackHalf2x16",
 }
 _ACROSS_SUBGROUP = {
     "add": ("FAdd", "IAdd", "IAdd"),
@@ -57,26 +58,28 @@ _ACROSS_SUBGROUP = {
     "max": ("", "SMax", "UMax"),
 }
 _BUILT_IN = {
-    "member": "LocalInvocationIndex",
-    "subgroup": "SubgroupId",
-    "subgroups": "NumSubgroups",
+    Opcode.MEMBER: "LocalInvocationIndex",
+    Opcode.SUBGROUP: "SubgroupId",
+    Opcode.SUBGROUPS: "NumSubgroups",
 }
 
 
 def _folded(count: int, most: int) -> tuple[int, int, int]:
     """A grid of at least `count` workgroups. Only its last axis can exceed `most`."""
-    layers = ceil_div(count, most**2)
-    rows = ceil_div(count, most * layers)
-    return ceil_div(count, rows * layers), rows, layers
+    layers = maximum(ceil_div(count, most**2), 1)
+    rows = maximum(minimum(ceil_div(count, most * layers), most), 1)
+    return minimum(ceil_div(count, rows * layers), most), rows, layers
 
 
 class ShaderWriter:
+    """Writes one function as a SPIR-V `module`, and works out its workgroups and bindings."""
+
     def __init__(self, function: Loops, profile: VulkanProfile) -> None:
         ops = [s for s in loops.statements(function.body) if isinstance(s, loops.Op)]
         self._has_matrices = any(op.result.matrix for op in ops)
         self.module = module = Module(has_vulkan_memory_model=self._has_matrices)
         self._op, self._type = module.op, module.type_of
-        self._ids: dict[Value, Id] = {}
+        self._ids: dict[Register, Id] = {}
         self._inputs: dict[str, Id] = {}
         self._size = function.workgroup or min(_WORKGROUP, profile.workgroup_size)
         count = function.tasks if function.workgroup else ceil_div(function.tasks, self._size)
@@ -89,8 +92,13 @@ class ShaderWriter:
         module.start_block(module.new_id())
         self._memory = ShaderMemory(module, function, profile.binding_bytes)
         self.bindings = tuple(self._memory.bindings)
+        passed = [size for size in (function.tasks, *function.sizes) if varies(size)]
+        self._sizes = (*self.groups, *dict.fromkeys(passed)) if passed else ()
+        self._uniform = self._declare_sizes() if passed else None
         layers = self._built_in("NumWorkgroups", 2)
-        self._unknown_zero = self._unsigned("ISub", layers, self.groups[2])
+        self._unknown_zero = self._op(
+            "ISub", module.type(UINT32), layers, self._count(self.groups[2])
+        )
         exists = self._find_task(function)
         with nullcontext() if exists is None else module.when(exists):
             self._body(function.body)
@@ -99,7 +107,35 @@ class ShaderWriter:
         self._declare_entry(main, profile)
 
     def shader(self) -> Shader:
-        return Shader(self.module.binary(), self.groups, self.bindings, self._has_matrices)
+        return Shader(
+            self.module.binary(), self.groups, self.bindings, self._has_matrices, self._sizes
+        )
+
+    def _declare_sizes(self) -> Id:
+        """A uniform buffer, since that does not count against the few storage buffers."""
+        module = self.module
+        block = module.define("globals", "TypeStruct", *[module.type(INT32)] * len(self._sizes))
+        module.decorate(block, "Block")
+        for at in range(len(self._sizes)):
+            offset = named("Decoration", "Offset"), at * INT32.itemsize
+            module.add("decorations", "MemberDecorate", block, at, *offset)
+        variable = module.variable("Uniform", block)
+        module.decorate(variable, "DescriptorSet", 0)
+        module.decorate(variable, "Binding", len(self.bindings))
+        return variable
+
+    def _passed(self, size: int) -> Id:
+        module, type = self.module, self.module.type(INT32)
+        assert self._uniform is not None
+        member = module.constant(self._sizes.index(size), INT32)
+        pointer = self._op("AccessChain", module.pointer("Uniform", type), self._uniform, member)
+        return self._op("Load", type, pointer)
+
+    def _count(self, size: int) -> Id:
+        """A size as a uint32."""
+        if varies(size):
+            return self._op("Bitcast", self.module.type(UINT32), self._passed(size))
+        return self.module.constant(size, UINT32)
 
     def _declare_entry(self, main: Id, profile: VulkanProfile) -> None:
         module = self.module
@@ -119,24 +155,22 @@ class ShaderWriter:
             module.add("header", "ExecutionMode", main, mode, bits)
 
     def _find_task(self, function: Loops) -> Id | None:
-        """Returns whether there is one, unless the grid has none to spare."""
+        """Computes this invocation's task. Returns whether it has one, or None if all do."""
         module, unsigned = self.module, self.module.type(UINT32)
         task, count = self._built_in("WorkgroupId", 0), self.groups[0]
         for axis in (1, 2):
-            if self.groups[axis] > 1:
-                before = self._unsigned("IMul", self._built_in("WorkgroupId", axis), count)
+            if self.groups[axis] != 1:
+                before = self._built_in("WorkgroupId", axis)
+                for size in self.groups[:axis] if varies(count) else [count]:
+                    before = self._op("IMul", unsigned, before, self._count(size))
                 task, count = self._op("IAdd", unsigned, before, task), count * self.groups[axis]
         if not function.workgroup:
-            first, count = self._unsigned("IMul", task, self._size), count * self._size
+            first, count = module.with_number("IMul", UINT32, task, self._size), count * self._size
             task = self._op("IAdd", unsigned, first, self._built_in("LocalInvocationIndex"))
         self._ids[function.task] = self._op("Bitcast", module.type(INT32), task)
         if count == function.tasks:
             return None
-        tasks = module.constant(function.tasks, UINT32)
-        return self._op("ULessThan", module.type(BOOL), task, tasks)
-
-    def _unsigned(self, name: str, value: Id, number: int) -> Id:
-        return self._op(name, self.module.type(UINT32), value, self.module.constant(number, UINT32))
+        return self._op("ULessThan", module.type(BOOL), task, self._count(function.tasks))
 
     def _built_in(self, name: str, axis: int | None = None) -> Id:
         module, type = self.module, self.module.type(UINT32, 1 if axis is None else 3)
@@ -148,7 +182,7 @@ class ShaderWriter:
             return value
         return self._op("CompositeExtract", module.type(UINT32), value, axis)
 
-    def _id(self, value: Value) -> Id:
+    def _id(self, value: Register) -> Id:
         if value.constant is None:
             return self._ids[value]
         return self.module.constant(value.constant, value.dtype, value.lanes)
@@ -156,23 +190,23 @@ class ShaderWriter:
     def _body(self, body: Sequence[loops.Statement]) -> None:
         for statement in body:
             match statement:
-                case loops.Op(result, name) if name != "const":
+                case loops.Op(result):
                     self._ids[result] = self._instruction(statement)
-                case loops.Load(result, address):
+                case loops.Load(result, address) if address.active <= result.lanes:
                     self._ids[result] = self._memory.load(statement, self._id(address.offset))
                 case loops.Store(address, value):
                     self._memory.store(statement, self._id(address.offset), self._id(value))
                 case loops.Barrier():
                     scope = self.module.enumerant("Scope", "Workgroup")
-                    order = "MemorySemantics", "AcquireRelease", "WorkgroupMemory"
-                    self.module.add(
-                        "code", "ControlBarrier", scope, scope, self.module.enumerant(*order)
-                    )
+                    order = self.module.enumerant("MemorySemantics", *_BARRIER_ORDER)
+                    self.module.add("code", "ControlBarrier", scope, scope, order)
                 case loops.For():
                     self._for(statement)
                 case loops.If(condition, nested):
                     with self.module.when(self._id(condition)):
                         self._body(nested)
+                case _:
+                    raise loops.not_implemented(statement, "for SPIR-V")
 
     def _for(self, loop: loops.For) -> None:
         module, before = self.module, self.module.block
@@ -191,59 +225,68 @@ class ShaderWriter:
         module.start_block(body)
         self._body(loop.body)
         module.branch_and_start(latch, latch)
-        module.add(
-            "code",
-            "IAdd",
-            counter,
-            module.constant(1, INT32),
-            type=module.type(INT32),
-            result=nexts[0],
-        )
+        one = module.constant(1, INT32)
+        module.add("code", "IAdd", counter, one, type=module.type(INT32), result=nexts[0])
         for value, later in zip(loop.updated, nexts[1:], strict=True):
             module.add("code", "CopyObject", self._id(value), type=self._type(value), result=later)
         module.branch_and_start(header, after)
 
     def _instruction(self, op: loops.Op) -> Id:
-        if op.name in (*_BUILT_IN, "leads", "across_subgroup"):
+        if op.code is Opcode.SIZE:
+            return self._passed(op.detail)
+        if op.code in (*_BUILT_IN, Opcode.LEADS, Opcode.ACROSS_SUBGROUP):
             return self._among_invocations(op)
         type, dtype, args = self._type(op.result), op.args[0].dtype, list(map(self._id, op.args))
-        if op.name in _BINARY:
+        if op.code in _BINARY:
             exact = dtypes.is_float(dtype) and op.result.dtype == dtype
             if exact:
                 args = list(map(self._hiding_zero, op.args))
-                if op.name in ("sub", "div") and op.args[0] is op.args[1]:
+                if op.code in (Opcode.SUB, Opcode.DIV) and op.args[0] is op.args[1]:
                     # Without float controls, a driver that sees this folds `inf - inf` to 0.
                     args[1] = self._op("FAdd", type, args[1], self._hidden_zero(op.result, True))
-            result = self._op(_BINARY[op.name]["fiub".index(dtype.kind)], type, *args)
+            result = self._op(_BINARY[op.code]["fiub".index(dtype.kind)], type, *args)
             if exact:
                 self.module.decorate(result, "NoContraction")
             return result
-        if op.name in _DIRECT:
-            return self._op(_DIRECT[op.name], type, *args)
-        if op.name in _EXTENDED:
-            result = self._op("ExtInst", type, self._glsl, named("GLSL", _EXTENDED[op.name]), *args)
-            if op.name == "fma" and any(arg.constant is not None for arg in op.args):
-                # Or a driver may regroup a series. A product's sums may be in any order.
+        if op.code in _DIRECT:
+            return self._op(_DIRECT[op.code], type, *args)
+        if op.code in _EXTENDED:
+            result = self._op("ExtInst", type, self._glsl, named("GLSL", _EXTENDED[op.code]), *args)
+            if op.code is Opcode.FMA and any(arg.constant is not None for arg in op.args):
+                # A driver must not regroup a polynomial. It may regroup a matrix product's sums.
                 self.module.decorate(result, "NoContraction")
             return result
-        match op.name:
-            case "convert":
+        match op.code:
+            case Opcode.CONVERT:
                 return self._convert(args[0], dtype, op.result.dtype, op.result.lanes)
-            case "splat":
-                return self._op("CompositeConstruct", type, *args * op.result.lanes)
-            case "lane":
+            case Opcode.DOT_BYTES:
+                return self._op("IAdd", type, args[2], self._packed_dots(op))
+            case Opcode.SPLAT:
+                return self.module.splat(args[0], type, op.result.lanes)
+            case Opcode.LANE:
                 return self._op("CompositeExtract", type, *args, op.detail)
-        assert op.name == "shuffle", op.name
-        return self._op("VectorShuffle", type, args[0], args[-1], *op.detail)
+            case Opcode.SHUFFLE:
+                return self._op("VectorShuffle", type, args[0], args[-1], *op.detail)
+        raise loops.not_implemented(op, "for SPIR-V")
+
+    def _packed_dots(self, op: loops.Op) -> Id:
+        module, word = self.module, self.module.type(INT32)
+        module.require("DotProduct")
+        module.require("DotProductInput4x8BitPacked")
+        packing, dots = named("PackedVectorFormat", "PackedVectorFormat4x8Bit"), []
+        for lane in range(op.result.lanes):
+            pair = (self._op("CompositeExtract", word, self._id(x), lane) for x in op.args[:2])
+            dots.append(self._op("SDot", word, *pair, packing))
+        return self._op("CompositeConstruct", self._type(op.result), *dots)
 
     def _among_invocations(self, op: loops.Op) -> Id:
         module, type = self.module, self._type(op.result)
-        if op.name != "member":
+        if op.code is not Opcode.MEMBER:
             module.require("GroupNonUniform")
-        if op.name in _BUILT_IN:
-            return self._op("Bitcast", type, self._built_in(_BUILT_IN[op.name]))
+        if op.code in _BUILT_IN:
+            return self._op("Bitcast", type, self._built_in(_BUILT_IN[op.code]))
         scope = module.enumerant("Scope", "Subgroup")
-        if op.name == "leads":
+        if op.code is Opcode.LEADS:
             return self._op("GroupNonUniformElect", type, scope)
         module.require("GroupNonUniformArithmetic")
         name = "GroupNonUniform" + _ACROSS_SUBGROUP[op.detail]["fiu".index(op.result.dtype.kind)]
@@ -260,26 +303,21 @@ class ShaderWriter:
         elif name == "SConvert" and dtype.itemsize == 8:
             # Mesa 22.3 compares it with a constant wrongly if it can see that it was narrower.
             zero = self._convert(self._unknown_zero, UINT32, dtype, 1)
-            return self._op("BitwiseXor", type, result, self._in_each_lane(zero, type, lanes))
+            return self._op("BitwiseXor", type, result, self.module.splat(zero, type, lanes))
         return result
 
-    def _in_each_lane(self, scalar: Id, type: Id, lanes: int) -> Id:
-        return self._op("CompositeConstruct", type, *[scalar] * lanes) if lanes > 1 else scalar
-
-    def _hiding_zero(self, value: Value) -> Id:
-        """Drivers fold `NaN * 0` to 0 whatever they are told, unless they cannot see the 0."""
+    def _hiding_zero(self, value: Register) -> Id:
+        """The id of `value`, with a constant 0 disguised: drivers fold `NaN * 0` to 0."""
         if value.constant is None or value.constant != 0:
             return self._id(value)
         return self._hidden_zero(value, bool(np.signbit(value.constant)))
 
-    def _hidden_zero(self, value: Value, is_negative: bool) -> Id:
-        """Of the type of `value`."""
+    def _hidden_zero(self, value: Register, is_negative: bool) -> Id:
+        """A zero of the type of `value`, computed so that the driver cannot see that it is 0."""
         word = self._unknown_zero
         if is_negative:
-            word = self._op(
-                "BitwiseOr", self.module.type(UINT32), word, self.module.constant(1 << 31, UINT32)
-            )
+            word = self.module.with_number("BitwiseOr", UINT32, word, 1 << 31)
         zero = self._op("Bitcast", self.module.type(FLOAT32), word)
         if value.dtype == FLOAT64:
             zero = self._convert(zero, FLOAT32, FLOAT64, 1)
-        return self._in_each_lane(zero, self._type(value), value.lanes)
+        return self.module.splat(zero, self._type(value), value.lanes)

@@ -23,8 +23,9 @@ OPCODES = {
     "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253,
     "GroupNonUniformElect": 333, "GroupNonUniformIAdd": 349, "GroupNonUniformFAdd": 350,
     "GroupNonUniformIMul": 351, "GroupNonUniformFMul": 352, "GroupNonUniformSMax": 356,
-    "GroupNonUniformUMax": 357, "TypeCooperativeMatrixKHR": 4456, "CooperativeMatrixLoadKHR": 4457,
-    "CooperativeMatrixStoreKHR": 4458, "CooperativeMatrixMulAddKHR": 4459,
+    "GroupNonUniformUMax": 357, "SDot": 4450, "TypeCooperativeMatrixKHR": 4456,
+    "CooperativeMatrixLoadKHR": 4457, "CooperativeMatrixStoreKHR": 4458,
+    "CooperativeMatrixMulAddKHR": 4459,
 }  # fmt: skip
 
 ENUMERANTS = {
@@ -32,13 +33,14 @@ ENUMERANTS = {
         "Shader": 1, "Float16": 9, "Float64": 10, "Int64": 11, "GroupNonUniform": 61,
         "GroupNonUniformArithmetic": 63, "StorageBuffer16BitAccess": 4433,
         "StorageBuffer8BitAccess": 4448, "SignedZeroInfNanPreserve": 4466,
-        "VulkanMemoryModel": 5345, "CooperativeMatrixKHR": 6022,
+        "VulkanMemoryModel": 5345, "DotProductInput4x8BitPacked": 6018, "DotProduct": 6019,
+        "CooperativeMatrixKHR": 6022,
     },
     "AddressingModel": {"Logical": 0},
     "MemoryModel": {"GLSL450": 1, "Vulkan": 3},
     "ExecutionModel": {"GLCompute": 5},
     "ExecutionMode": {"LocalSize": 17, "SignedZeroInfNanPreserve": 4461},
-    "StorageClass": {"Input": 1, "Workgroup": 4, "Function": 7, "StorageBuffer": 12},
+    "StorageClass": {"Input": 1, "Uniform": 2, "Workgroup": 4, "Function": 7, "StorageBuffer": 12},
     "Decoration": {
         "Block": 2, "ArrayStride": 6, "BuiltIn": 11, "Restrict": 19, "NonWritable": 24,
         "Binding": 33, "DescriptorSet": 34, "Offset": 35, "NoContraction": 42,
@@ -54,6 +56,7 @@ ENUMERANTS = {
     "MemorySemantics": {"AcquireRelease": 8, "WorkgroupMemory": 256},
     "MemoryAccess": {"MakePointerAvailable": 8, "MakePointerVisible": 16, "NonPrivatePointer": 32},
     "GroupOperation": {"Reduce": 0},
+    "PackedVectorFormat": {"PackedVectorFormat4x8Bit": 0},
     "CooperativeMatrixLayout": {"RowMajorKHR": 0},
     "CooperativeMatrixUse": {"MatrixAKHR": 0, "MatrixBKHR": 1, "MatrixAccumulatorKHR": 2},
 }  # fmt: skip

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 from staged.ir import dtypes
 from staged.ir.dtypes import BOOL, INT32, UINT32, DType
-from staged.ir.index import ceil_div
+from staged.ir.sizes import ceil_div, most
 from staged.lower import loops
-from staged.lower.loops import Address, Loops, Memory, register_dtype
+from staged.lower.loops import Address, Atomic, Loops, Memory, register_dtype
 from staged.lower.spirv.module import Id, Module, Words, named
-from staged.program import ALIGNMENT, Binding
+from staged.targets.program import ALIGNMENT, Binding
 
-_ATOMICS = {"max": "AtomicSMax", "and": "AtomicAnd", "or": "AtomicOr"}
+_ATOMICS = {Atomic.MAX: "AtomicSMax", Atomic.AND: "AtomicAnd", Atomic.OR: "AtomicOr"}
 _NARROW_STORAGE = {1: "StorageBuffer8BitAccess", 2: "StorageBuffer16BitAccess"}
 
 
@@ -32,6 +32,8 @@ def conversion(source: DType, dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class _Variable:
+    """How one `Memory` is declared: as arrays whose elements have `lanes` lanes."""
+
     #: One for each binding that the buffer is split over, with its number of elements.
     parts: tuple[tuple[Id, int], ...]
     storage: str
@@ -39,7 +41,7 @@ class _Variable:
 
 
 def _whole_lanes(access: loops.Load | loops.Store) -> int:
-    """How many lanes it can move at once."""
+    """How many lanes an access can move at once: all if it is whole and aligned, or else 1."""
     value = access.result if isinstance(access, loops.Load) else access.value
     return value.lanes if access.address.aligned and access.address.active == value.lanes else 1
 
@@ -50,7 +52,10 @@ def _element_lanes(memory: Memory, accesses: Sequence[loops.Load | loops.Store])
 
 
 class ShaderMemory:
-    """Make this at the start of the function's first block, where scratch must be declared."""
+    """A shader's buffers and scratch, and the instructions that load and store them.
+
+    Make it at the start of the function's first block, where scratch must be declared.
+    """
 
     def __init__(self, module: Module, function: Loops, binding_bytes: int) -> None:
         self._module, self._op = module, module.op
@@ -62,7 +67,7 @@ class ShaderMemory:
             for memory, accesses in used.items()
             if any(isinstance(access, loops.Store) and access.atomic for access in accesses)
         }
-        lanes = {m: _element_lanes(m, used.get(m, ())) for m in function.buffers + function.scratch}
+        lanes = {m: _element_lanes(m, used.get(m, ())) for m in function.memories}
         self._variables = {
             **{m: self._buffer(m, lanes[m], at) for at, m in enumerate(function.buffers)},
             **{m: self._scratch(m, lanes[m]) for m in function.scratch},
@@ -78,7 +83,7 @@ class ShaderMemory:
         module.decorate(block, "Block")
         module.add("decorations", "MemberDecorate", block, 0, named("Decoration", "Offset"), 0)
         # The last vector may reach into the padding that follows every tensor.
-        whole, parts = range(ceil_div(memory.size, lanes) * stride), []
+        whole, parts = range(ceil_div(most(memory.size), lanes) * stride), []
         for start in whole[:: self._part_bytes]:
             span = whole[start : start + self._part_bytes]
             parts.append((variable := module.variable("StorageBuffer", block), len(span) // stride))
@@ -91,14 +96,11 @@ class ShaderMemory:
         return _Variable(tuple(parts), "StorageBuffer", lanes)
 
     def _scratch(self, memory: Memory, lanes: int) -> _Variable:
-        module, size = self._module, ceil_div(memory.size, lanes)
+        module, size = self._module, ceil_div(most(memory.size), lanes)
         element, storage = module.type(memory.dtype, lanes), ("Function", "Workgroup")
         array = module.declare("TypeArray", element, module.constant(size, UINT32))
         variable = module.variable(storage[memory.is_shared], array)
         return _Variable(((variable, size),), storage[memory.is_shared], lanes)
-
-    def _integer(self, name: str, value: Id, number: int) -> Id:
-        return self._op(name, self._module.type(INT32), value, self._module.constant(number, INT32))
 
     def _pointers(
         self, address: Address, offset: Id, lane: int, lanes: int
@@ -106,19 +108,20 @@ class ShaderMemory:
         """For each part, whether `lanes` elements are in it, and a pointer that is always valid."""
         module, op, variable = self._module, self._op, self._variables[address.memory]
         zero, step = module.constant(0, INT32), address.displacement + lane
-        position = self._integer("IAdd", offset, step) if step else offset
+        position = module.with_number("IAdd", INT32, offset, step) if step else offset
         component = []
         if variable.lanes > lanes:
-            component = [self._integer("BitwiseAnd", position, variable.lanes - 1)]
+            component = [module.with_number("BitwiseAnd", INT32, position, variable.lanes - 1)]
         if variable.lanes > 1:
-            position = self._integer("ShiftRightArithmetic", position, variable.lanes // 2)
+            shift = variable.lanes // 2
+            position = module.with_number("ShiftRightArithmetic", INT32, position, shift)
         pointer = module.pointer(variable.storage, module.type(address.memory.dtype, lanes))
         for part, size in variable.parts:
             at, inside = position, None
             if variable.parts[1:]:
                 inside = op("ULessThan", module.type(BOOL), at, module.constant(size, INT32))
                 at = op("Select", module.type(INT32), inside, at, zero)
-                position = self._integer("ISub", position, size)
+                position = module.with_number("ISub", INT32, position, size)
             member = [zero] if variable.storage == "StorageBuffer" else []
             yield inside, op("AccessChain", pointer, part, *member, at, *component)
 
@@ -166,8 +169,7 @@ class ShaderMemory:
             value = self._widened(memory, first, width)
             for inside, pointer in others:
                 assert inside is not None
-                if width > 1:
-                    inside = op("CompositeConstruct", module.type(BOOL, width), *[inside] * width)
+                inside = module.splat(inside, module.type(BOOL, width), width)
                 other = self._widened(memory, pointer, width)
                 value = op("Select", module.type(result.dtype, width), inside, other, value)
             elements.append(value)

@@ -12,7 +12,7 @@ import numpy as np
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
-from staged.lower.loops import Value
+from staged.lower.loops import Register
 from staged.lower.spirv.grammar import ENUMERANTS, GLSL, OPCODES
 
 _MAGIC = 0x07230203
@@ -23,12 +23,15 @@ _EXTENSIONS = {
     "StorageBuffer8BitAccess": "SPV_KHR_8bit_storage",
     "SignedZeroInfNanPreserve": "SPV_KHR_float_controls",
     "VulkanMemoryModel": "SPV_KHR_vulkan_memory_model",
+    "DotProduct": "SPV_KHR_integer_dot_product",
     "CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix",
 }
 _MATRIX_USES = {"left": "MatrixAKHR", "right": "MatrixBKHR", "total": "MatrixAccumulatorKHR"}
 
 
 class Id(int):
+    """The number by which SPIR-V refers to a type, a value or a label."""
+
     def __str__(self) -> str:
         return f"%{int(self)}"
 
@@ -45,7 +48,7 @@ def _number(kind: str, names: Sequence[str]) -> int:
 
 
 def named(kind: str, *names: str) -> Words:
-    """Several names are flags."""
+    """The operand for an enumerant of `kind`. Several names are combined as flags."""
     return Words("|".join(names), struct.pack("<I", _number(kind, names)))
 
 
@@ -54,6 +57,8 @@ def string(text: str) -> Words:
 
 
 class _Instruction(NamedTuple):
+    """One SPIR-V instruction, which can be written as binary or as text."""
+
     name: str
     type: Id | None
     result: Id | None
@@ -72,6 +77,8 @@ class _Instruction(NamedTuple):
 
 
 class Module:
+    """The instructions of a SPIR-V module, by section. Types and constants are declared once."""
+
     def __init__(self, has_vulkan_memory_model: bool) -> None:
         self.has_vulkan_memory_model = has_vulkan_memory_model
         self.capabilities: set[str] = set()
@@ -109,6 +116,13 @@ class Module:
 
     def op(self, name: str, type: Id, *operands: int | Words) -> Id:
         return self.define("code", name, *operands, type=type)
+
+    def with_number(self, name: str, dtype: DType, value: Id, number: int) -> Id:
+        """An instruction on a scalar and a constant, both of `dtype`."""
+        return self.op(name, self.type(dtype), value, self.constant(number, dtype))
+
+    def splat(self, scalar: Id, type: Id, lanes: int) -> Id:
+        return self.op("CompositeConstruct", type, *[scalar] * lanes) if lanes > 1 else scalar
 
     def start_block(self, label: Id) -> None:
         self.add("code", "Label", result=label)
@@ -148,7 +162,7 @@ class Module:
             return self.declare("TypeFloat", 8 * dtype.itemsize)
         return self.declare("TypeInt", 8 * dtype.itemsize, int(dtype.kind == "i"))
 
-    def type_of(self, value: Value) -> Id:
+    def type_of(self, value: Register) -> Id:
         if value.matrix is None:
             return self.type(value.dtype, value.lanes)
         use, *shape = value.matrix
@@ -161,14 +175,12 @@ class Module:
         )
 
     def variable(self, storage: str, type: Id) -> Id:
-        section, pointer = (
-            "code" if storage == "Function" else "globals",
-            self.pointer(storage, type),
-        )
+        section = "code" if storage == "Function" else "globals"
+        pointer = self.pointer(storage, type)
         return self.define(section, "Variable", named("StorageClass", storage), type=pointer)
 
     def enumerant(self, kind: str, *names: str) -> Id:
-        """For an operand that must be a constant, and not a literal."""
+        """An enumerant as a constant, for an operand that takes an id and not a literal."""
         return self.constant(_number(kind, names), dtypes.UINT32)
 
     def pointer(self, storage: str, pointee: Id) -> Id:
@@ -177,9 +189,8 @@ class Module:
     def constant(self, value: Any, dtype: DType, lanes: int = 1) -> Id:
         type = self.type(dtype, lanes)
         if lanes > 1:
-            return self.declare(
-                "ConstantComposite", *[self.constant(value, dtype)] * lanes, type=type
-            )
+            element = self.constant(value, dtype)
+            return self.declare("ConstantComposite", *[element] * lanes, type=type)
         if dtype == dtypes.BOOL:
             return self.declare("ConstantTrue" if value else "ConstantFalse", type=type)
         array = np.asarray(value, dtype)
@@ -202,7 +213,5 @@ class Module:
 def _spell(array: dtypes.NDArray) -> str:
     if not dtypes.is_float(array.dtype) or np.isfinite(array):
         return str(array[()])
-    beyond_largest = np.finfo(array.dtype).maxexp
-    return (
-        f"{'-' if np.signbit(array) else ''}0x1{'.8' if np.isnan(array) else ''}p+{beyond_largest}"
-    )
+    sign, fraction = "-" if np.signbit(array) else "", ".8" if np.isnan(array) else ""
+    return f"{sign}0x1{fraction}p+{np.finfo(array.dtype).maxexp}"

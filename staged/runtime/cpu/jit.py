@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterable
 
 from staged.errors import InternalError
-from staged.interrupts import uninterrupted
-from staged.machine_code import llvm
+from staged.support.interrupts import uninterrupted
+from staged.targets.machine_code import llvm
 
 
 class Library:

@@ -4,15 +4,27 @@
 ; own range, then from the back of the others', so the caller never waits for a worker to wake.
 ; A range is one word: its end in the high half, its next task in the low.
 
-%Launch = type { ptr, i64, ptr }              ; kernel, tasks, places. For a jump: null, where to,
-                                              ; and the place of its flag, or null
+%Launch = type { ptr, i64, ptr, i64 }         ; kernel, tasks, places, whether it joins the last. For
+                                              ; a jump: null, where to, its flag's place or null, 0
 %Call = type { ptr, i64, ptr, ptr, i64 }      ; launches, their count, bases, scratch, its stride
 %Line = type { i64, [15 x i64] }              ; one word, alone on its cache lines
 ; threads, yield(), call, launch, closing, padding, then: running, generation, finished, ranges
 %Pool = type { i64, ptr, ptr, ptr, i64, [11 x i64], %Line, %Line, %Line, [0 x %Line] }
 
-define internal void @run_task(ptr %call, ptr %launch, i64 %thread, i64 %task) nounwind {
+; The tasks of launches that are joined are numbered on from the first one's.
+define internal void @run_task(ptr %call, ptr %first, i64 %thread, i64 %number) nounwind {
+entry:
+  br label %find
+find:
+  %launch = phi ptr [%first, %entry], [%next, %find]
+  %task = phi i64 [%number, %entry], [%beyond, %find]
   %l = load %Launch, ptr %launch
+  %tasks = extractvalue %Launch %l, 1
+  %next = getelementptr %Launch, ptr %launch, i64 1
+  %beyond = sub i64 %task, %tasks
+  %is_here = icmp ult i64 %task, %tasks
+  br i1 %is_here, label %found, label %find
+found:
   %c = load %Call, ptr %call
   %kernel = extractvalue %Launch %l, 0
   %places = extractvalue %Launch %l, 2
@@ -189,10 +201,27 @@ next_launch:
   %more = icmp ult i64 %position, %count
   br i1 %more, label %choose, label %done
 choose:
-  %following = add i64 %position, 1
   %launch = getelementptr %Launch, ptr %launches, i64 %position
   %l = load %Launch, ptr %launch
-  %tasks = extractvalue %Launch %l, 1
+  %own_tasks = extractvalue %Launch %l, 1
+  br label %gather
+gather:
+  %last = phi i64 [%position, %choose], [%following, %look_ahead]
+  %tasks = phi i64 [%own_tasks, %choose], [%together, %look_ahead]
+  %following = add i64 %last, 1
+  %has_next = icmp ult i64 %following, %count
+  br i1 %has_next, label %look_ahead, label %gathered
+look_ahead:
+  %other.at = getelementptr %Launch, ptr %launches, i64 %following
+  %other = load %Launch, ptr %other.at
+  %other_tasks = extractvalue %Launch %other, 1
+  %together = add i64 %tasks, %other_tasks
+  %flag_of_joining = extractvalue %Launch %other, 3
+  %is_short = icmp ult i64 %together, 2147483648
+  %wishes = icmp ne i64 %flag_of_joining, 0
+  %joins = and i1 %wishes, %is_short
+  br i1 %joins, label %gather, label %gathered
+gathered:
   %kernel = extractvalue %Launch %l, 0
   %place = extractvalue %Launch %l, 2
   %is_jump = icmp eq ptr %kernel, null
@@ -231,11 +260,13 @@ parallel:
   call void @run_in_parallel(ptr %pool, ptr %call, ptr %launch, i64 %tasks)
   br label %next_launch
 serial:
-  %task = phi i64 [0, %launch_it], [%next_task, %serial]
+  %task = phi i64 [0, %launch_it], [%next_task, %one_task]
+  %left = icmp ult i64 %task, %tasks
+  br i1 %left, label %one_task, label %next_launch
+one_task:
   call void @run_task(ptr %call, ptr %launch, i64 0, i64 %task)
   %next_task = add i64 %task, 1
-  %left = icmp ult i64 %next_task, %tasks
-  br i1 %left, label %serial, label %next_launch
+  br label %serial
 done:
   ret i64 0
 }

@@ -14,37 +14,34 @@ from typing import Any
 
 import numpy as np
 
-from staged import machine_code
 from staged.ir.dtypes import NDArray
-from staged.locks import freed_by_fork
 from staged.runtime.cpu.jit import Library
 from staged.runtime.host_memory import aligned_bytes
-from staged.target import CpuTarget, Target
+from staged.support.internals import offset_within
+from staged.support.locks import freed_by_fork
+from staged.targets import machine_code
+from staged.targets.target import Target
 
-# Some hundred microseconds: enough to stay awake between the calls of a loop.
+# How often an idle worker spins before it sleeps: some hundred microseconds, which keeps it
+# awake between the calls of a loop.
 _PATIENCE = 8192
-# Positions in %Pool, in words.
+# In words: the size of pool.ll's %Line, and the positions of the fields of its %Pool.
 _LINE = 16
 _THREADS, _YIELD, _CLOSING, _RANGES = 0, 1, 4, 4 * _LINE
-
-
-def _offset_within(holder: object, pointer: int) -> int:
-    """Where an object keeps a pointer. It is measured, as Python's builds differ in layout."""
-    words = (ctypes.c_size_t * (holder.__sizeof__() // 8)).from_address(id(holder))
-    return 8 * next(at for at, word in enumerate(words) if word == pointer)
 
 
 def source(architecture: str) -> str:
     files, array = resources.files(__package__), np.zeros(1)
     text = "".join(files.joinpath(f"{name}.ll").read_text() for name in ("pool", architecture))
-    text = text.replace("TUPLE_ITEMS", str(_offset_within((array,), id(array))))
-    return text.replace("ARRAY_DATA", str(_offset_within(array, array.ctypes.data)))
+    text = text.replace("TUPLE_ITEMS", str(offset_within((array,), id(array))))
+    return text.replace("ARRAY_DATA", str(offset_within(array, array.ctypes.data)))
 
 
 class _Native:
+    """pool.ll, compiled and linked into this process once."""
+
     def __init__(self) -> None:
         target = Target.cpu(threads=1)
-        assert isinstance(target, CpuTarget)
         code = machine_code.support_code(source(target.architecture), target)
         self._library = Library(code, ["run", "serve"])
         pointer, word = ctypes.c_void_p, ctypes.c_int64
@@ -66,6 +63,8 @@ def _yield_address() -> int:
 
 
 class _Pool:
+    """`threads - 1` workers. The calling thread takes tasks too."""
+
     def __init__(self, threads: int) -> None:
         self._native = _native()
         self._state = aligned_bytes(8 * (_RANGES + threads * _LINE)).view(np.int64)

@@ -19,12 +19,12 @@ from pathlib import Path
 
 import numpy as np
 
-from staged import machine_code
 from staged.errors import DeviceError, TargetError
 from staged.ir.dtypes import NDArray
-from staged.linking.tools import HOW_TO_INSTALL, link, linker, with_hexagon_helpers
-from staged.processes import Child
-from staged.target import HexagonTarget, HvxFloats, Target
+from staged.support.processes import Child
+from staged.targets import machine_code
+from staged.targets.linking.tools import HOW_TO_INSTALL, link, linker, with_hexagon_helpers
+from staged.targets.target import HexagonTarget, HvxFloats
 
 _TIMEOUT = "STAGED_HEXAGON_TIMEOUT"
 _PROBE = """
@@ -44,7 +44,7 @@ define void @_start() nounwind {
 
 
 class Crashed(DeviceError):
-    pass
+    """The emulator ended by itself."""
 
 
 def _timeout() -> float:
@@ -87,7 +87,7 @@ def _support(arch: str) -> bytes:
 
 
 class Emulator:
-    """Every wait ends with an error once the program has made no progress for the timeout."""
+    """One program under QEMU. A wait fails once the program has made no progress for too long."""
 
     def __init__(self, objects: Sequence[bytes], arch: str) -> None:
         qemu, self._unread = _qemu(), bytearray()
@@ -158,7 +158,7 @@ def _executes_floats(qemu: str, target: HexagonTarget) -> bool:
 
 
 def installed_emulator() -> str | None:
-    """Its path, if the linker is there too."""
+    """The path of qemu-hexagon. None if that or the linker is missing."""
     try:
         linker()
         return _qemu()
@@ -166,9 +166,9 @@ def installed_emulator() -> str | None:
         return None
 
 
-def as_emulated(target: Target) -> Target:
+def as_emulated(target: HexagonTarget) -> HexagonTarget:
     """The target whose code a call runs: with scalar floats, unless the emulator has HVX's."""
-    if not (isinstance(target, HexagonTarget) and target.hvx and target.floats is HvxFloats.HVX):
+    if not (target.hvx and target.floats is HvxFloats.HVX):
         return target
     qemu = installed_emulator()
     if qemu and _executes_floats(qemu, replace(target, link_params=False)):

@@ -6,37 +6,42 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from staged import machine_code
 from staged.ir.dtypes import NDArray
-from staged.linking import packing
-from staged.linking.steps import bases_table, steps_function
-from staged.locks import freed_by_fork
-from staged.program import ALIGNMENT, Jump, Launch, NativeCode, Program
-from staged.runtime import Runner, Stopwatch
+from staged.ir.sizes import Symbol, most, substituted
+from staged.runtime import Runner, Sizes, Stopwatch
 from staged.runtime.hexagon.emulator import Emulator
 from staged.runtime.host_memory import HostMemory
-from staged.target import HexagonTarget
+from staged.support.locks import freed_by_fork
+from staged.targets import machine_code
+from staged.targets.bases import in_base_order
+from staged.targets.linking import packing
+from staged.targets.linking.sizes import SizeWriter
+from staged.targets.linking.steps import bases_table, steps_function
+from staged.targets.program import ALIGNMENT, Jump, Launch, NativeCode, Program
+from staged.targets.target import HexagonTarget
 
 _RECORD, _END = struct.Struct("<iI"), -1
-#: Beyond this many, the worker that has been idle longest is stopped until it is needed again.
+#: Beyond this many workers, the one that has been idle longest is stopped until it is needed again.
 _MOST_WORKERS = 16
 _runners: weakref.WeakSet[HexagonRunner] = weakref.WeakSet()
 _runners_lock = freed_by_fork(threading.Lock())
 
 
 class HexagonExecutable(HostMemory):
+    """A program's kernels, and the main function of the emulated worker that runs them."""
+
     is_lost = False
 
     def __init__(self, program: Program, code: NativeCode, target: HexagonTarget) -> None:
         self.program, self.code, self.target = program, code, target
         self.weights = packing.weights_block(program.weights)
-        # The host sends a header and the first two, and is sent the last two.
-        self.sent = packing.Block.of([*program.arguments, *program.donated], ALIGNMENT)
-        self.returned = packing.Block.of([*program.donated, *program.results])
+        # The worker's memory has a header with the symbols' values, the arguments, the donated
+        # arrays and the results. The host sends the start of that, and is sent its end.
+        self.header_bytes = packing.aligned(8 * len(program.symbols)) or ALIGNMENT
         #: The steps that a `while_loop` may repeat for ever.
         self.unbounded = {
             position
@@ -46,19 +51,44 @@ class HexagonExecutable(HostMemory):
         }
         self.main = machine_code.support_code(self._main(), target)
 
+    def blocks(
+        self, values: Mapping[Symbol, int]
+    ) -> tuple[packing.TensorBlock, packing.TensorBlock]:
+        """What is sent and what is returned, with these values for the symbols."""
+        program = self.program
+        sent = substituted((*program.arguments, *program.donated), values)
+        returned = substituted((*program.donated, *program.results), values)
+        return packing.TensorBlock.of(sent, self.header_bytes), packing.TensorBlock.of(returned)
+
     def _main(self) -> str:
         program, kernels = self.program, self.code.kernels
-        whole = packing.Block.of([*self.sent.types, *program.results], ALIGNMENT)
+        (sent, returned), header = self.blocks({}), self.header_bytes
+        whole = packing.TensorBlock.of([*sent.types, *program.results], header)
+        sizes = SizeWriter(program.symbols, "@memory")
         scratch = whole.nbytes + program.arena_bytes
-        size = scratch + max((kernel.scratch_bytes for kernel in kernels), default=0)
+        size = most(scratch) + max((most(kernel.scratch_bytes) for kernel in kernels), default=0)
         packing.check_fits_hexagon(size + self.weights.nbytes)
 
         def at(offset: int) -> str:
-            return f"getelementptr (i8, ptr @memory, i32 {offset})"
+            return sizes.pointer("@memory", offset)
 
+        pointers, spaces = (
+            map(at, whole.offsets),
+            (program.arguments, program.donated, program.results),
+        )
+        arguments, donated, results = ([next(pointers) for _ in types] for types in spaces)
         weights, count = f"@{packing.WEIGHTS}", self.weights.nbytes
         linked = self.target.link_params
         zeros = "internal global [{} x i8] zeroinitializer, align " + str(ALIGNMENT)
+        bases = bases_table(
+            in_base_order(arguments, donated, results, [weights], [at(whole.nbytes)])
+        )
+        symbols = ", ptr @memory" * bool(program.symbols)
+        call = f"""
+  call void @receive(ptr {at(header)}, i32 {sizes.narrow(sent.nbytes - header)})
+  call void @steps(ptr %bases, ptr {at(scratch)}{symbols})
+  call void @report(i32 {_END}, i32 0)
+  call void @send(ptr {at(whole.nbytes - returned.nbytes)}, i32 {sizes.narrow(returned.nbytes)})"""
         return f"""
 {packing.reserved_weights(count) if linked else f"{weights} = {zeros.format(count)}"}
 @memory = {zeros.format(size)}
@@ -68,16 +98,19 @@ declare void @report(i32, i32)
 declare void @launch(ptr, i32, ptr, i32, ptr, ptr)
 {" ".join(f"declare void @{kernel.symbol}(ptr, ptr, ptr, i64)" for kernel in kernels)}
 {steps_function(program, kernels)}
+define internal void @serve() noinline nounwind {{
+  call void @receive(ptr @memory, i32 {header})
+{chr(10).join(sizes.lines)}
+{bases}{call}
+  ret void
+}}
+
 define void @_start() nounwind {{
-{bases_table([*map(at, whole.offsets), weights, at(whole.nbytes)])}
   call void @receive(ptr {weights}, i32 {0 if linked else count})
-  br label %serve
-serve:
-  call void @receive(ptr @memory, i32 {self.sent.nbytes})
-  call void @steps(ptr %bases, ptr {at(scratch)})
-  call void @report(i32 {_END}, i32 0)
-  call void @send(ptr {at(whole.nbytes - self.returned.nbytes)}, i32 {self.returned.nbytes})
-  br label %serve
+  br label %again
+again:
+  call void @serve()
+  br label %again
 }}
 """
 
@@ -95,11 +128,8 @@ class HexagonRunner:
     """Calls take turns. The worker holds nothing but weights, so it can always be started again."""
 
     def __init__(self, executable: HexagonExecutable, weights: Sequence[NDArray]) -> None:
-        self._executable, self._weights, self._turn = (
-            executable,
-            weights,
-            freed_by_fork(threading.Lock()),
-        )
+        self._executable, self._weights = executable, weights
+        self._turn = freed_by_fork(threading.Lock())
         self.emulator: Emulator | None = None
         self._last_call = 0.0
         with _runners_lock:
@@ -120,10 +150,13 @@ class HexagonRunner:
         return emulator
 
     def call(
-        self, arguments: Sequence[NDArray], donated: Sequence[NDArray]
+        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], sizes: Sizes = ()
     ) -> tuple[list[NDArray], dict[int, list[int]]]:
         """The results, and for each step the packets of each task that it ran."""
         executable, packets = self._executable, dict[int, list[int]]()
+        sent, returned = executable.blocks(
+            dict(zip(executable.program.symbols, sizes, strict=True))
+        )
         with self._turn:
             # Whatever interrupts a call leaves the worker out of step, and it is then dropped.
             emulator, self.emulator = self.emulator, None
@@ -131,36 +164,45 @@ class HexagonRunner:
                 emulator = self._start()
             try:
                 emulator.note_progress()
-                emulator.send(executable.sent.filled([*arguments, *donated]))
+                emulator.send(
+                    sent.filled([*arguments, *donated], struct.pack(f"<{len(sizes)}q", *sizes))
+                )
                 while (record := _RECORD.unpack(emulator.receive(_RECORD.size)))[0] != _END:
                     packets.setdefault(record[0], []).append(record[1])
                     if record[0] not in executable.unbounded:
                         emulator.note_progress()
                 emulator.note_progress()
-                data = np.frombuffer(emulator.receive(executable.returned.nbytes), np.uint8)
+                data = np.frombuffer(emulator.receive(returned.nbytes), np.uint8)
             except BaseException:
                 emulator.stop()
                 raise
             self.emulator, self._last_call = emulator, time.monotonic()
-        views = executable.returned.views(data)
+        views = returned.views(data)
         for buffer, view in zip(donated, views, strict=False):
             buffer[...] = view
         return [view.copy() for view in views[len(donated) :]], packets
 
-    def run(self, arguments: Sequence[NDArray], donated: Sequence[NDArray]) -> list[NDArray]:
-        return self.call(arguments, donated)[0]
+    def run(
+        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], sizes: Sizes
+    ) -> list[NDArray]:
+        return self.call(arguments, donated, sizes)[0]
 
     def timed(
-        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], stopwatch: Stopwatch
+        self,
+        arguments: Sequence[NDArray],
+        donated: Sequence[NDArray],
+        sizes: Sizes,
+        stopwatch: Stopwatch,
     ) -> None:
         """The call's time under the emulator, shared out by packets."""
         start = time.perf_counter()
-        _, packets = self.call(arguments, donated)
+        _, packets = self.call(arguments, donated, sizes)
+        values = dict(zip(self._executable.program.symbols, sizes, strict=True))
         each = (time.perf_counter() - start) / (1 + sum(map(sum, packets.values())))
         for position, counts in packets.items():
             step = self._executable.program.steps[position]
             assert isinstance(step, Launch)
-            tasks = self._executable.code.kernels[step.kernel].tasks
+            tasks = substituted(self._executable.code.kernels[step.kernel].tasks, values)
             for first in range(0, len(counts), tasks):
                 stopwatch(position, each * max(sum(counts[first : first + tasks]), 1))
 

@@ -16,9 +16,8 @@ from staged.runtime.vulkan.memory import Span
 _STAGES = vk.STAGE_COMPUTE | vk.STAGE_TRANSFER
 _WRITES = vk.SHADER_WRITE | vk.TRANSFER_WRITE
 _ACCESSES = _WRITES | vk.SHADER_READ | vk.TRANSFER_READ
-_MOST_TRACKED = (
-    256  # Spans. More would make recording quadratic, and no device runs so much at once.
-)
+#: Spans between two barriers. More would make recording quadratic, and no device runs so much.
+_MOST_TRACKED = 256
 
 
 class Commands(Owner):
@@ -76,7 +75,7 @@ class Commands(Owner):
         self._barrier()
 
     def finish_recording(self) -> None:
-        """What was written becomes visible to the host, and to later submissions."""
+        """Ends with a barrier that makes every write visible to the host and later submissions."""
         self._barrier(_STAGES | vk.STAGE_HOST, _ACCESSES | vk.HOST_READ)
         self.device.api.EndCommandBuffer(self.handle)
 

@@ -26,6 +26,8 @@ _AFTER_A_LOSS = (
 
 
 class Device:
+    """An open device with one queue. It destroys what its `Owner`s leave when it is closed."""
+
     def __init__(self, physical: PhysicalDevice) -> None:
         self.api, self.physical, self.name = loader(), physical, physical.profile.name
         info = vk.DeviceCreateInfo(

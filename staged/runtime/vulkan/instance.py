@@ -59,7 +59,7 @@ class Instance:
                 f"no Vulkan driver was found: {error.args[0]}", HOW_TO_INSTALL
             ) from None
         self._messenger = self._listen() if checks else None
-        #: An older validation layer reports a false error on them.
+        #: An older validation layer reports a false error on cooperative matrices.
         self.allows_matrices = not checks or any(
             layer.layerName == _VALIDATION and layer.specVersion >= _FIRST_LAYER_WITH_MATRICES
             for layer in list_from(api.EnumerateInstanceLayerProperties, vk.LayerProperties)

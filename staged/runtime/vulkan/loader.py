@@ -53,6 +53,7 @@ _SIGNATURES = {
     "DestroyPipeline": "PPP", "AllocateDescriptorSets": "!PPP", "UpdateDescriptorSets": "PIPIP",
     "AllocateCommandBuffers": "!PPP", "BeginCommandBuffer": "!PP", "EndCommandBuffer": "!P",
     "CmdBindPipeline": "PIP", "CmdBindDescriptorSets": "PIPIIPIP", "CmdDispatch": "PIII",
+    "CmdDispatchIndirect": "PPQ",
     "CmdPipelineBarrier": "PIIIIPIPIP", "CmdCopyBuffer": "PPPIP", "QueueSubmit": "!PIPP",
     "WaitForFences": "!PIPIQ", "ResetFences": "!PIP", "QueueWaitIdle": "!P",
     "FlushMappedMemoryRanges": "!PIP", "InvalidateMappedMemoryRanges": "!PIP",
@@ -69,11 +70,11 @@ _ARGUMENTS = {"P": ctypes.c_void_p, "I": ctypes.c_uint32, "Q": ctypes.c_uint64}
 
 
 class OutOfMemory(DeviceError):
-    pass
+    """The host or the device refused an allocation."""
 
 
 class DeviceLost(DeviceError):
-    pass
+    """The driver has given up on the device, which must be opened again."""
 
 
 def check(result: int, function: Any, arguments: Any = ()) -> int:

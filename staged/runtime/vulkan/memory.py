@@ -15,22 +15,17 @@ import numpy as np
 
 from staged.errors import DeviceError
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
-from staged.linking.packing import aligned
-from staged.program import ALIGNMENT
+from staged.ir.tensor_type import TensorType
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.device import Device, Owner
 from staged.runtime.vulkan.loader import OutOfMemory, handle_from
-from staged.spans import add_span
+from staged.support.spans import add_span
+from staged.targets.linking.packing import aligned
+from staged.targets.program import ALIGNMENT
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4 << 20, 64 << 20
-#: Every other flag asks for a feature that is not enabled, or is for images.
+#: The memory flags that are usable. Any other needs a feature that is off, or is for images.
 _KNOWN_FLAGS = 0xF
-
-
-def padded(nbytes: int) -> int:
-    """`ALIGNMENT` is also the largest `nonCoherentAtomSize`, so no two buffers share an atom."""
-    return aligned(nbytes) or ALIGNMENT
 
 
 class Block(Owner):
@@ -39,6 +34,7 @@ class Block(Owner):
     def __init__(self, device: Device, nbytes: int, mapped: bool) -> None:
         super().__init__(device)
         api, usage = device.api, vk.USAGE_STORAGE | vk.USAGE_TRANSFER
+        usage |= vk.USAGE_UNIFORM | vk.USAGE_INDIRECT if mapped else 0
         self.nbytes, self.is_mapped = nbytes, mapped
         self.handle = self.create("Buffer", vk.BufferCreateInfo(size=nbytes, usage=usage))
         needs = vk.MemoryRequirements()
@@ -88,6 +84,8 @@ def _memory_type(device: Device, needs: Any, mapped: bool) -> int:
 
 
 class Span(NamedTuple):
+    """A range of bytes in a block."""
+
     block: Block
     start: int
     stop: int
@@ -111,6 +109,10 @@ class Buffer:
         flat = self.block.bytes[self.start + offset :][: type.nbytes]
         return flat.view(type.dtype).reshape(type.shape)
 
+    def write(self, offset: int, array: NDArray) -> None:
+        """Copies an array into a mapped buffer."""
+        np.ndarray(array.shape, array.dtype, self.block.bytes, self.start + offset)[...] = array
+
     def flush(self) -> None:
         """After the host has written."""
         if not self.block.is_coherent:
@@ -125,6 +127,8 @@ class Buffer:
 
 
 class Allocator:
+    """Hands out one device's buffers, and frees a block when its last buffer is dropped."""
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.bytes_in_use = 0
@@ -135,7 +139,8 @@ class Allocator:
 
     def buffer(self, nbytes: int, mapped: bool) -> Buffer:
         self.device.check_usable()
-        nbytes = padded(nbytes)
+        # `ALIGNMENT` is also the largest `nonCoherentAtomSize`, so no two buffers share an atom.
+        nbytes = aligned(nbytes) or ALIGNMENT
         try:
             return self._buffer(nbytes, mapped)
         except OutOfMemory:

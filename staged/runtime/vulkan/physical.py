@@ -10,9 +10,9 @@ from typing import Any
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import extension_names, list_from, loader
-from staged.vulkan_profile import Style, VulkanProfile
+from staged.targets.vulkan_profile import Style, VulkanProfile
 
-#: The best first.
+#: The name of each type of device, the best first.
 KINDS = {
     vk.DEVICE_DISCRETE: "discrete",
     vk.DEVICE_INTEGRATED: "integrated",
@@ -30,6 +30,7 @@ _FEATURES = {
     b"VK_KHR_shader_float16_int8": vk.Float16Features,
     b"VK_KHR_vulkan_memory_model": vk.MemoryModelFeatures,
     b"VK_EXT_subgroup_size_control": vk.SubgroupSizeFeatures,
+    b"VK_KHR_shader_integer_dot_product": vk.DotProductFeatures,
     _MATRICES: vk.CooperativeMatrixFeatures,
 }
 _PROPERTIES = {
@@ -50,6 +51,8 @@ def compute_family(handle: int) -> tuple[int, Any] | None:
 
 
 class PhysicalDevice:
+    """A device that the driver lists: its profile, its memory types and the features to enable."""
+
     def __init__(self, instance: Instance, handle: int, family: tuple[int, Any]) -> None:
         api, self.instance, self.handle = loader(), instance, handle
         self.queue_family, self.timestamp_bits = family[0], family[1].timestampValidBits
@@ -67,7 +70,8 @@ class PhysicalDevice:
             for name, type in struct._fields_:
                 if issubclass(type, ctypes.Array):
                     ctypes.memset(getattr(struct, name), 0, ctypes.sizeof(type))
-            if isinstance(struct, vk.MemoryModelFeatures):  # Alone, it forbids the usual atomics.
+            if isinstance(struct, vk.MemoryModelFeatures):
+                # Without its device scope, the memory model forbids the usual atomics.
                 struct.vulkanMemoryModel &= struct.vulkanMemoryModelDeviceScope
         answers = [vk.Properties2(), vk.SubgroupProperties(), vk.Maintenance3Properties()]
         answers += [kind() for name, kind in _PROPERTIES.items() if name in offered]
@@ -84,7 +88,7 @@ class PhysicalDevice:
         self.shares_memory = self.kind in ("integrated", "software")
         memory = vk.MemoryProperties()
         api.GetPhysicalDeviceMemoryProperties(handle, byref(memory))
-        #: The flags of each type, and the size of its heap.
+        #: The flags of each type of memory, and the size of its heap.
         self.memory_types: list[tuple[int, int]] = [
             (type.propertyFlags, memory.memoryHeaps[type.heapIndex].size)
             for type in memory.memoryTypes[: memory.memoryTypeCount]
@@ -114,6 +118,7 @@ class PhysicalDevice:
             float64_controls=bool(self._answer("shaderSignedZeroInfNanPreserveFloat64")),
             subgroup_operations=bool(self._answer("supportedStages") & vk.SHADER_COMPUTE)
             and self._answer("supportedOperations") & sums == sums,
+            integer_dot_product=bool(self._answer("shaderIntegerDotProduct")),
             cooperative_matrices=shape is not None,
             matrix_shape=shape or VulkanProfile.matrix_shape,
             subgroup_size=self._answer("subgroupSize") or 1,

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import ctypes
+from collections import Counter
 from collections.abc import Sequence
 
-from staged import disk_cache
-from staged.disk_cache import Key, digest
-from staged.program import Shader
+from staged.ir.sizes import varies
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.device import Device, Owner
 from staged.runtime.vulkan.loader import handle_from
 from staged.runtime.vulkan.memory import Span
+from staged.support import disk_cache
+from staged.support.disk_cache import Key, digest
+from staged.targets.program import Shader
+from staged.targets.target import VulkanTarget
 
 
 class Pipeline(Owner):
+    """One shader, compiled by the driver, with the layout of its bindings."""
+
     def __init__(self, device: Device, shader: Shader, cache: int) -> None:
         super().__init__(device)
         self.shader = shader
+        self.descriptor_types = [vk.DESCRIPTOR_STORAGE_BUFFER] * len(shader.bindings)
+        self.descriptor_types += [vk.DESCRIPTOR_UNIFORM_BUFFER] * bool(shader.sizes)
         bindings = [
             vk.DescriptorSetLayoutBinding(
                 binding=at,
-                descriptorType=vk.DESCRIPTOR_STORAGE_BUFFER,
+                descriptorType=type,
                 descriptorCount=1,
                 stageFlags=vk.SHADER_COMPUTE,
             )
-            for at in range(len(shader.bindings))
+            for at, type in enumerate(self.descriptor_types)
         ]
         described = vk.DescriptorSetLayoutCreateInfo(
             bindingCount=len(bindings), pBindings=vk.array(bindings)
@@ -54,6 +61,8 @@ class Pipeline(Owner):
 
 
 class _PipelineCache(Owner):
+    """The driver's own cache of compiled shaders."""
+
     def __init__(self, device: Device, data: bytes | None) -> None:
         super().__init__(device)
         info = vk.PipelineCacheCreateInfo(initialDataSize=len(data or b""), pInitialData=data)
@@ -68,9 +77,9 @@ class _PipelineCache(Owner):
 
 
 def create_pipelines(device: Device, shaders: Sequence[Shader]) -> list[Pipeline]:
-    """What the driver has compiled for them is kept in the disk cache."""
+    """One for each shader. The driver's own cache of them is kept in the disk cache."""
     key = Key.of(
-        "vulkan",
+        VulkanTarget.platform,
         shaders=digest(b"".join(shader.binary for shader in shaders)),
         driver=f"{device.name}, {device.physical.profile.driver}, {device.physical.cache_identity}",
     )
@@ -83,18 +92,24 @@ def create_pipelines(device: Device, shaders: Sequence[Shader]) -> list[Pipeline
 
 
 class Dispatches(Owner):
-    """Pipelines, each with the memory for its bindings, to be recorded any number of times."""
+    """Pipelines, each with the memory for its bindings, to be recorded any number of times.
+
+    A shader that takes sizes has one more span, which holds them.
+    """
 
     def __init__(self, device: Device, bound: dict[int, tuple[Pipeline, Sequence[Span]]]) -> None:
         super().__init__(device)
         self._bound = bound
-        sizes = vk.DescriptorPoolSize(
-            type=vk.DESCRIPTOR_STORAGE_BUFFER,
-            descriptorCount=sum(len(spans) for _, spans in bound.values()) or 1,
+        counts = Counter(
+            type for pipeline, _ in bound.values() for type in pipeline.descriptor_types
         )
+        counts = counts or Counter([vk.DESCRIPTOR_STORAGE_BUFFER])
+        sizes = [vk.DescriptorPoolSize(type=type, descriptorCount=n) for type, n in counts.items()]
         self._pool = self.create(
             "DescriptorPool",
-            vk.DescriptorPoolCreateInfo(maxSets=len(bound) or 1, poolSizeCount=1, pPoolSizes=sizes),
+            vk.DescriptorPoolCreateInfo(
+                maxSets=len(bound) or 1, poolSizeCount=len(sizes), pPoolSizes=vk.array(sizes)
+            ),
         )
         self._sets = {key: self._descriptor_set(*pair) for key, pair in bound.items()}
 
@@ -109,7 +124,7 @@ class Dispatches(Owner):
                 dstSet=descriptor_set,
                 dstBinding=binding,
                 descriptorCount=1,
-                descriptorType=vk.DESCRIPTOR_STORAGE_BUFFER,
+                descriptorType=pipeline.descriptor_types[binding],
                 pBufferInfo=vk.DescriptorBufferInfo(
                     buffer=block.handle, offset=start, range=stop - start
                 ),
@@ -121,7 +136,7 @@ class Dispatches(Owner):
 
     def record(self, commands: Commands, key: int) -> None:
         api, (pipeline, spans) = self.device.api, self._bound[key]
-        pairs = list(zip(pipeline.shader.bindings, spans, strict=True))
+        pairs = list(zip(pipeline.shader.bindings, spans, strict=False))
         commands.will_access(
             [span for binding, span in pairs if not binding.written],
             [span for binding, span in pairs if binding.written],
@@ -131,4 +146,7 @@ class Dispatches(Owner):
         api.CmdBindDescriptorSets(
             commands.handle, vk.BIND_COMPUTE, pipeline.layout, 0, 1, sets, 0, None
         )
-        api.CmdDispatch(commands.handle, *pipeline.shader.groups)
+        if varies(*pipeline.shader.groups):
+            api.CmdDispatchIndirect(commands.handle, spans[-1].block.handle, spans[-1].start)
+        else:
+            api.CmdDispatch(commands.handle, *pipeline.shader.groups)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from staged.program import Jump, Launch
+from staged.targets.program import Jump, Launch
 
 _MOST_UNROLLED = 4096  # Launches.
 #: Stands for step 0 at the start of a call, since a loop may come back to that step.
@@ -14,6 +14,8 @@ ENTRY = -1
 
 
 class Stretch(NamedTuple):
+    """The launches of one submission."""
+
     #: Positions among the program's steps.
     launches: list[int]
     #: The jump whose flag the host then reads, or else the number of steps.
@@ -21,7 +23,7 @@ class Stretch(NamedTuple):
 
 
 def stretches(steps: Sequence[Launch | Jump]) -> dict[int, Stretch]:
-    """By the step that each starts at. Loops of a known length are written out."""
+    """Every stretch, by the step that it starts at. Short loops of known length are unrolled."""
     jumps = {at: s for at, s in enumerate(steps) if isinstance(s, Jump) and s.unless is not None}
     counted = _counted_loops(steps, jumps)
     asked = [(at + 1, jump.to) for at, jump in jumps.items() if at not in counted]
@@ -30,7 +32,7 @@ def stretches(steps: Sequence[Launch | Jump]) -> dict[int, Stretch]:
 
 
 def _counted_loops(steps: Sequence[Launch | Jump], jumps: dict[int, Jump]) -> dict[int, int]:
-    """By the jump out of it, the trips of each short loop that holds no other decision."""
+    """The trips of each loop that can be unrolled, by the position of the jump out of it."""
     trips: dict[int, int] = {}
     lengths: dict[int, int] = {}
     for at, jump in sorted(jumps.items(), key=lambda pair: pair[1].to):  # Inner loops end first.

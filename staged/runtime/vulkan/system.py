@@ -8,15 +8,17 @@ import threading
 from collections.abc import Sequence
 
 from staged.errors import DeviceError
-from staged.locks import delays_fork, freed_by_fork
 from staged.runtime.vulkan.device import FORKED, Device
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import HOW_TO_INSTALL
 from staged.runtime.vulkan.memory import Allocator
 from staged.runtime.vulkan.physical import KINDS, PhysicalDevice, compute_family
+from staged.support.locks import delays_fork, freed_by_fork
 
 
 class _System:
+    """This process's instance, its devices with the best first, and those that are open."""
+
     def __init__(self, checks: Sequence[int]) -> None:
         self.instance, self.process = Instance(checks), os.getpid()
         families = ((handle, compute_family(handle)) for handle in self.instance.devices)
@@ -32,7 +34,7 @@ _lock = freed_by_fork(threading.RLock())
 
 
 def start(checks: Sequence[int] = ()) -> _System:
-    """The first call alone decides on validation."""
+    """Starts Vulkan, unless that is done. Only the first call's validation `checks` count."""
     global _system
     with _lock, delays_fork:
         _system = _system or _System(checks)

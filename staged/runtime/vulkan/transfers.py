@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
+from staged.ir.tensor_type import TensorType
 from staged.runtime.vulkan.commands import Commands
-from staged.runtime.vulkan.memory import Allocator, Buffer, padded
+from staged.runtime.vulkan.memory import Allocator, Buffer
 
 
 class Mailbox:
-    """Tensors side by side, which shaders use in `on_device` and the host through `views`."""
+    """Memory for tensors, which shaders use in `on_device` and the host in `on_host`."""
 
-    def __init__(self, allocator: Allocator, types: Sequence[TensorType], staging: bool) -> None:
-        sizes = (padded(type.nbytes) for type in types)
-        *self.offsets, total = itertools.accumulate(sizes, initial=0)
-        self.on_host = allocator.buffer(total, mapped=True)
-        self.on_device = allocator.buffer(total, mapped=False) if staging else self.on_host
-        self.views = list(map(self.on_host.view, self.offsets, types))
+    def __init__(self, allocator: Allocator, nbytes: int, staging: bool) -> None:
+        self.on_host = allocator.buffer(nbytes, mapped=True)
+        self.on_device = allocator.buffer(nbytes, mapped=False) if staging else self.on_host
 
-    def record_upload(self, commands: Commands) -> None:
-        _record_copy(commands, self.on_host, self.on_device)
+    def record_upload(self, commands: Commands, nbytes: int) -> None:
+        _record_copy(commands, self.on_host, self.on_device, nbytes)
 
-    def record_download(self, commands: Commands) -> None:
-        _record_copy(commands, self.on_device, self.on_host)
+    def record_download(self, commands: Commands, nbytes: int) -> None:
+        _record_copy(commands, self.on_device, self.on_host, nbytes)
 
 
-def _record_copy(commands: Commands, source: Buffer, destination: Buffer) -> None:
-    if source is not destination:
-        commands.copy(source.span(0, source.nbytes), destination.span(0, source.nbytes))
+def _record_copy(commands: Commands, source: Buffer, destination: Buffer, nbytes: int) -> None:
+    if source is not destination and nbytes:
+        commands.copy(source.span(0, nbytes), destination.span(0, nbytes))
 
 
 def _copy_now(source: Buffer, destination: Buffer) -> None:
     if source is not destination:
         commands = Commands(source.block.device)
-        _record_copy(commands, source, destination)
+        _record_copy(commands, source, destination, source.nbytes)
         commands.finish_recording()
         commands.run()
 
@@ -55,6 +49,6 @@ def read_buffer(allocator: Allocator, buffer: Buffer, type: TensorType) -> NDArr
 
 def write_buffer(allocator: Allocator, buffer: Buffer, array: NDArray) -> None:
     mapped = _mapped(allocator, buffer)
-    mapped.view(0, TensorType(array.shape, array.dtype))[...] = array
+    mapped.write(0, array)
     mapped.flush()
     _copy_now(mapped, buffer)

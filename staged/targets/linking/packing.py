@@ -11,9 +11,9 @@ import numpy as np
 
 from staged.errors import InternalError, TargetError
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
-from staged.ir.index import ceil_div
-from staged.program import ALIGNMENT
+from staged.ir.sizes import ceil_div
+from staged.ir.tensor_type import TensorType
+from staged.targets.program import ALIGNMENT
 
 #: The weights' symbol, and their first bytes: a name, and the version of their format.
 WEIGHTS, MAGIC = "staged_weights", b"STAGEDW\0" + struct.pack("<Q", 1)
@@ -26,16 +26,18 @@ def aligned(nbytes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Block:
+class TensorBlock:
+    """Where tensors lie when they are side by side, each at a multiple of `ALIGNMENT`."""
+
     types: tuple[TensorType, ...]
     offsets: tuple[int, ...]
     nbytes: int
 
     @staticmethod
-    def of(types: Sequence[TensorType], start: int = 0) -> Block:
+    def of(types: Sequence[TensorType], start: int = 0) -> TensorBlock:
         sizes = (aligned(type.nbytes) for type in types)
         *offsets, nbytes = itertools.accumulate(sizes, initial=start)
-        return Block(tuple(types), tuple(offsets), nbytes)
+        return TensorBlock(tuple(types), tuple(offsets), nbytes)
 
     def views(self, data: NDArray) -> list[NDArray]:
         return [
@@ -59,13 +61,13 @@ def check_fits_hexagon(nbytes: int) -> None:
         )
 
 
-def weights_block(types: Sequence[TensorType]) -> Block:
-    """It starts with room for a header."""
-    return Block.of(types, ALIGNMENT)
+def weights_block(types: Sequence[TensorType]) -> TensorBlock:
+    """The layout of a program's weights in one block, after room for a header."""
+    return TensorBlock.of(types, ALIGNMENT)
 
 
 def reserved_weights(nbytes: int, is_private: bool = True) -> str:
-    """LLVM IR for `with_weights` to fill in. As text, a model's weights would take seconds."""
+    """LLVM IR for blank weights, which `with_weights` fills in: parsing them would take seconds."""
     if nbytes > MOST_BYTES:
         raise TargetError(
             f"{nbytes:,} bytes of weights cannot be linked: the limit is {MOST_BYTES:,}",

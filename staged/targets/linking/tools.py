@@ -12,6 +12,7 @@ from importlib import resources
 from pathlib import Path
 
 from staged.errors import DeviceError
+from staged.targets.linking.packing import check_fits_hexagon
 
 HOW_TO_INSTALL = "On Debian or Ubuntu, `sudo apt-get install qemu-user lld-19` installs it."
 _SECONDS = 120
@@ -22,8 +23,13 @@ def with_hexagon_helpers(text: str) -> str:
     return re.sub(r"^declare .* @__hexagon_.*$", "", text, flags=re.MULTILINE) + helpers
 
 
+def standalone_for_hexagon(text: str, nbytes: int) -> str:
+    check_fits_hexagon(nbytes)
+    return with_hexagon_helpers(text)
+
+
 def linker() -> str:
-    """The newest that is named with its version, since a plain `ld.lld` may be old."""
+    """The path of the newest `ld.lld-NN`, or else of a plain `ld.lld`, which may be older."""
     folders = filter(os.path.isdir, os.get_exec_path())
     names = {path.name for folder in folders for path in Path(folder).glob("ld.lld-[0-9][0-9]")}
     for name in (*sorted(names, reverse=True), "ld.lld"):

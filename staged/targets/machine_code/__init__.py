@@ -6,17 +6,15 @@ import dataclasses
 import functools
 from typing import Any
 
-from staged import disk_cache, host
-from staged.disk_cache import Key, digest
 from staged.errors import InternalError
-from staged.interrupts import uninterrupted
-from staged.machine_code import compiler
-from staged.machine_code.isolation import compile_apart
-from staged.target import HexagonTarget, SimdTarget
+from staged.support import disk_cache, host
+from staged.support.disk_cache import Key, digest
+from staged.support.interrupts import uninterrupted
+from staged.targets.machine_code import compiler
+from staged.targets.machine_code.isolation import compile_apart
+from staged.targets.target import SimdTarget
 
 __all__ = ["assembly", "cache_key", "llvm", "object_file", "support_code", "triple"]
-
-_HEXAGON_PASSES = ("always_inliner", "global_dead_code_eliminate", "simplify_cfg")
 
 
 @functools.cache
@@ -32,44 +30,45 @@ def _is_native(target: SimdTarget) -> bool:
 
 @uninterrupted()
 def triple(target: SimdTarget) -> str:
-    if isinstance(target, HexagonTarget):
-        return "hexagon-unknown-linux-musl"
-    is_native = _is_native(target)
-    return llvm().get_process_triple() if is_native else f"{target.architecture}-unknown-linux-gnu"
+    if _is_native(target):
+        return str(llvm().get_process_triple())
+    return f"{target.architecture}-unknown-linux-{target.abi}"
 
 
 @uninterrupted()
 def _features(target: SimdTarget) -> str:
     flags = dict.fromkeys(target.features, True)
-    if isinstance(target, HexagonTarget):
-        flags.setdefault("hvx-qfloat", False)  # HVX would bring it along.
-        # A shared library can have no small data, which lies at one register's offsets.
-        flags["small-data"] = False
-    elif _is_native(target) and target.model == host.processor()[1] != "generic":
+    for name in target.disabled_features:
+        flags.setdefault(name, False)
+    if _is_native(target) and target.model == host.processor()[1] != "generic":
         # A virtual machine may hide features that its model implies.
         flags = {**dict.fromkeys(llvm().get_host_cpu_features(), False), **flags}
         flags = dict(sorted(flags.items(), key=lambda pair: pair[1]))
     return ",".join(f"{'+' if is_on else '-'}{name}" for name, is_on in flags.items())
 
 
-def _options(target: SimdTarget) -> list[str]:
+def _options(target: SimdTarget, pipelines: bool) -> list[str]:
     has_vector_floats = not {"hvx-qfloat", "hvx-ieee-fp"}.isdisjoint(target.features)
     return [
-        # That pass, which regroups unaligned loads, aborts on some masked stores.
+        # This pass, which regroups unaligned loads, aborts on some masked stores.
         "-hexagon-vector-combine=false",
         # Vector constants that leave an outer loop crowd a tile's sums out of their registers.
         f"-disable-machine-licm={str(has_vector_floats).lower()}",
+        f"-enable-pipeliner={str(pipelines).lower()}",
     ]
 
 
 def _compile(text: str, target: SimdTarget, as_text: bool) -> bytes:
-    passes = _HEXAGON_PASSES if isinstance(target, HexagonTarget) else ()
-    request = text, triple(target), target.model, _features(target), passes, as_text
+    request = text, triple(target), target.model, _features(target), target.llvm_passes, as_text
     try:
         if _is_native(target):
             with uninterrupted():
                 return compiler.compile_module(*request)
-        return compile_apart(_options(target), request)
+        try:
+            return compile_apart(_options(target, pipelines=True), request)
+        except InternalError:
+            # LLVM aborts on some HVX loops that it has pipelined. The rest are faster for it.
+            return compile_apart(_options(target, pipelines=False), request)
     except RuntimeError as error:
         raise InternalError(f"LLVM refused the generated code: {error}") from error
 
@@ -86,10 +85,10 @@ def support_code(text: str, target: SimdTarget) -> bytes:
 
 def cache_key(target: SimdTarget, **parts: str) -> Key:
     facts = {field.name: str(getattr(target, field.name)) for field in dataclasses.fields(target)}
-    for name in ("features", "link_params", "options"):  # Kernels are the same however they link.
+    for name in ("features", "link_params", "options"):  # No kernel depends on how it links.
         facts.pop(name, None)
     return Key.of(
-        "hexagon" if isinstance(target, HexagonTarget) else "cpu",
+        target.platform,
         **parts,
         target=", ".join([triple(target), *map("=".join, facts.items())]),
         features=",".join(target.features),

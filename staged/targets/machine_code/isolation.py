@@ -10,22 +10,22 @@ import threading
 from typing import Any
 
 from staged.errors import InternalError
-from staged.locks import freed_by_fork
-from staged.machine_code import compiler
-from staged.processes import Child
+from staged.support.locks import freed_by_fork
+from staged.support.processes import Child
+from staged.targets.machine_code import compiler
 
 _child: Child | None = None
 _lock = freed_by_fork(threading.Lock())
 
 
 def compile_apart(options: list[str], request: tuple[Any, ...]) -> bytes:
-    """Takes LLVM's own options, which last until they are set again, and `compile_module`'s."""
+    """`compile_module(*request)` in the child. LLVM keeps `options` until they are set again."""
     global _child
     with _lock:
         if _child is None or not _child.is_running:
             path = os.pathsep.join(map(str, sys.path))
             _child = Child([sys.executable, "-P", compiler.__file__], PYTHONPATH=path)
-        child, _child = _child, None  # Whatever interrupts the exchange leaves it out of step.
+        child, _child = _child, None  # Dropped unless it answers: it would be out of step.
         try:
             child.send(pickle.dumps((options, request)))
             answer = pickle.load(child.output)

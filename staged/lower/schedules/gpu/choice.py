@@ -6,28 +6,35 @@ from collections.abc import Sequence
 from functools import partial
 
 from staged.ir.dtypes import FLOAT16, FLOAT32
-from staged.ir.index import ceil_div, volume
+from staged.ir.index import Axis, volume
 from staged.ir.scalar import Expr
+from staged.ir.sizes import ceil_div, minimum, most
 from staged.lower.kernel import Buffer, Kernel
 from staged.lower.schedules import general
 from staged.lower.schedules.evaluation import Machine, Schedule, Writer
+from staged.lower.schedules.gpu.group_tile import GroupTile
 from staged.lower.schedules.gpu.quads import LANES
 from staged.lower.schedules.gpu.reductions import team_columns, team_rows
 from staged.lower.schedules.gpu.register_tile import RegisterTile, SplitTile
 from staged.lower.schedules.gpu.shared_tile import CooperativeTile, SharedTile
 from staged.lower.schedules.gpu.team import WORKGROUP, Team
-from staged.lower.schedules.gpu.windows import has_overlapping_windows, windows
 from staged.lower.schedules.sorting import sort_row
-from staged.vulkan_profile import Style, VulkanProfile
+from staged.lower.schedules.windows import has_overlapping_windows, is_wide_enough, windows
+from staged.targets.vulkan_profile import Style, VulkanProfile
 
 #: Fewer invocations than this leave much of a GPU idle.
 _BUSY = 8192
 _WIDEST_WORKGROUP = 256
 _GUARANTEED_SHARED_BYTES = 16384
-#: What the teams of one kernel can need to add up their results.
+#: The most shared memory that one kernel's teams need to combine their results.
 _SLOT_BYTES = 4096
 _FEW_ROWS = 4
 _ATTENTION_ROWS = range(8, 33)
+
+
+def _largest(axes: Sequence[Axis]) -> int:
+    """How many points these axes have at their bounds, for which every choice is made."""
+    return most(volume(axes))
 
 
 def _power_of_two_within(limit: int) -> int:
@@ -35,7 +42,7 @@ def _power_of_two_within(limit: int) -> int:
 
 
 def _has_teams(profile: VulkanProfile) -> bool:
-    """Every device does, unless it is masked."""
+    """Whether workgroups and shared memory are large enough for teams. Only a mask denies it."""
     return profile.workgroup_size >= WORKGROUP and profile.shared_bytes >= _GUARANTEED_SHARED_BYTES
 
 
@@ -45,11 +52,13 @@ def _likes_teams(profile: VulkanProfile) -> bool:
 
 def tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     """The ways to run a product on this device. The first is the likeliest to be fastest."""
-    _, rows, columns = (axis.size for axis in kernel.axes)
+    _, rows, columns = (most(axis.size) for axis in kernel.axes)
+    if kernel.codes and kernel.reductions[0].dtype == FLOAT32:
+        return _group_tiles(kernel, profile)
     registers, split, shared = (
         kind(kernel, profile) for kind in (_register_tiles, _split_tiles, _shared_tiles)
     )
-    if _likes_teams(profile) and split and (rows <= _FEW_ROWS or volume(kernel.axes) < _BUSY):
+    if _likes_teams(profile) and split and (rows <= _FEW_ROWS or _largest(kernel.axes) < _BUSY):
         ranked = split + registers + shared
     elif profile.style is Style.DESKTOP and min(rows, columns) >= 16:
         ranked = shared + registers + split[:1]
@@ -58,10 +67,27 @@ def tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     return list(dict.fromkeys(ranked))
 
 
+def _group_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+    rows, groups = most(kernel.axes[1].size), _largest(kernel.reductions[0].bound)
+    alone: list[Schedule] = [GroupTile(min(height, rows)) for height in (4, 2)]
+    split: list[Schedule] = [
+        GroupTile(min(rows, _FEW_ROWS), team, profile.subgroup_operations)
+        for team in (WORKGROUP, 16, 4)
+        if _has_teams(profile) and team <= groups
+    ]
+    is_small = rows <= _FEW_ROWS or _largest(kernel.axes) < _BUSY
+    return list(
+        dict.fromkeys(split + alone if _likes_teams(profile) and is_small else alone + split[:1])
+    )
+
+
 def _register_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     assert kernel.panel is not None
-    rows, panels = kernel.axes[1].size, ceil_div(kernel.axes[2].size, kernel.panel.width)
-    is_large = profile.style is Style.DESKTOP and volume(kernel.axes) >= 64 * _BUSY
+    rows, panels = (
+        most(kernel.axes[1].size),
+        ceil_div(most(kernel.axes[2].size), kernel.panel.width),
+    )
+    is_large = profile.style is Style.DESKTOP and _largest(kernel.axes) >= 64 * _BUSY
     heights = (8, 4, 2) if is_large or profile.style is Style.SOFTWARE else (4, 8, 2)
     alone: list[Schedule] = [RegisterTile(min(height, rows)) for height in heights]
     abreast = profile.subgroup_size * (1 if panels % (2 * profile.subgroup_size) else 2)
@@ -74,7 +100,7 @@ def _register_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
 
 
 def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
-    rows, quads = kernel.axes[1].size, ceil_div(volume(kernel.reductions[0].bound), LANES)
+    rows, quads = most(kernel.axes[1].size), ceil_div(_largest(kernel.reductions[0].bound), LANES)
     return [
         SplitTile(min(rows, _FEW_ROWS), team, profile.subgroup_operations)
         for team in (WORKGROUP, 16, 4)
@@ -83,9 +109,9 @@ def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
 
 
 def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
-    (_, rows, columns), (total,) = (axis.size for axis in kernel.axes), kernel.reductions
+    (_, rows, columns), (total,) = (most(axis.size) for axis in kernel.axes), kernel.reductions
     # Each pair has the larger tile first, which needs a large product to fill the device.
-    order = 1 if volume(kernel.axes) >= 32 * _BUSY and min(rows, columns) >= 64 else -1
+    order = 1 if _largest(kernel.axes) >= 32 * _BUSY and min(rows, columns) >= 64 else -1
     found: list[SharedTile | CooperativeTile] = []
     if profile.cooperative_matrices and all(map(_is_float16, total.args[0].args)):
         shape, size = profile.matrix_shape, profile.subgroup_size
@@ -104,24 +130,24 @@ def _is_float16(operand: Expr) -> bool:
 
 
 def choose(kernel: Kernel, machine: Machine, profile: VulkanProfile, widest: int = 0) -> Schedule:
-    """For all but products. `widest` bounds the workgroup."""
+    """The schedule for any kernel but a product. `widest` bounds the size of its workgroup."""
     widest = _power_of_two_within(min(widest or _WIDEST_WORKGROUP, profile.workgroup_size))
     usual = general.choose(kernel, machine)
     if kernel.is_sort and _has_teams(profile):
-        size = min(_power_of_two_within(kernel.axes[-1].size - 1), widest)
+        size = min(_power_of_two_within(most(kernel.axes[-1].size) - 1), widest)
         return partial(_sort_in_teams, size=size) if size > LANES else usual
-    if usual is general.pointwise and has_overlapping_windows(kernel):
-        # Written out with unaligned loads of halves, they would take a driver seconds to compile.
+    if usual is general.pointwise and has_overlapping_windows(kernel) and is_wide_enough(kernel):
+        # Unrolled windows with unaligned 16-bit loads would take a driver seconds to compile.
         return usual if machine.is_ragged and kernel.axes[-1].size % LANES else windows
-    if not kernel.reductions or not _likes_teams(profile):
+    if not kernel.reductions or kernel.mixes or not _likes_teams(profile):
         return usual
-    terms = max(volume(reduction.bound) for reduction in kernel.reductions)
+    terms = max(_largest(reduction.bound) for reduction in kernel.reductions)
     by_subgroups = profile.subgroup_operations
     if usual is general.rows:
-        size = _power_of_two_within(max(terms, volume(kernel.inner)) // (2 * LANES))
+        size = _power_of_two_within(max(terms, _largest(kernel.inner)) // (2 * LANES))
         size = widest if size > _WIDEST_WORKGROUP else min(size, WORKGROUP)
         return partial(team_rows, size=size, by_subgroups=by_subgroups) if size > 1 else usual
-    vectors = ceil_div(volume(kernel.axes), LANES)
+    vectors = ceil_div(_largest(kernel.axes), LANES)
     size = _power_of_two_within(min(terms // 8, _BUSY // vectors, WORKGROUP // min(vectors, 8)))
     return partial(team_columns, size=size, by_subgroups=by_subgroups) if size > 1 else usual
 
@@ -134,20 +160,23 @@ def _sort_in_teams(writer: Writer, size: int) -> None:
 def attention_rows(
     profile: VulkanProfile, batch: int, rows: int, row_scratch: Sequence[Buffer]
 ) -> int | None:
-    """As many as shared memory holds. With few, each block would read all the keys for little."""
+    """The rows in a block of attention: as many as shared memory holds.
+
+    None if that is only a few, since each block reads all the keys and values.
+    """
     if not _likes_teams(profile):
         return None
-    row_bytes = sum(buffer.size * max(buffer.dtype.itemsize, 4) for buffer in row_scratch)
+    row_bytes = sum(most(buffer.size) * max(buffer.dtype.itemsize, 4) for buffer in row_scratch)
     fitting = min((profile.shared_bytes - _SLOT_BYTES) // row_bytes, _ATTENTION_ROWS[-1])
-    if fitting < min(rows, _ATTENTION_ROWS[0]):
+    if fitting < min(most(rows), _ATTENTION_ROWS[0]):
         return None
-    return ceil_div(rows, ceil_div(rows, fitting))
+    return minimum(ceil_div(rows, ceil_div(rows, fitting)), fitting)
 
 
 def attention_stage(kernel: Kernel, machine: Machine, profile: VulkanProfile) -> Schedule:
-    """Within one workgroup, whose members should each have a tile."""
+    """The schedule for one stage of attention, sized to keep one workgroup's members busy."""
     if not kernel.panel:
         return choose(kernel, machine, profile, WORKGROUP)
     _, rows, columns = kernel.axes
-    vectors = rows.size * ceil_div(columns.size, kernel.panel.width)
+    vectors = most(rows.size * ceil_div(columns.size, kernel.panel.width))
     return RegisterTile(min(ceil_div(vectors, WORKGROUP), _FEW_ROWS))

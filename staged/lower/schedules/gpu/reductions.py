@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from staged.ir.index import Axis, Index, ceil_div, unravel, volume
+from staged.ir.index import Axis, Index, unravel, volume
 from staged.ir.scalar import Expr
-from staged.lower.loops import Value
-from staged.lower.schedules.evaluation import Lanes, Point, Writer, positions_of
+from staged.ir.sizes import ceil_div, most
+from staged.lower.builder import Lanes, carrying_nothing
+from staged.lower.kernel import positions_of
+from staged.lower.schedules.evaluation import Point, Writer
 from staged.lower.schedules.gpu.team import WORKGROUP, Team
+from staged.lower.values import Value
 
 
 def _along(
@@ -45,22 +48,18 @@ def team_rows(writer: Writer, size: int, by_subgroups: bool) -> None:
         neutral, combine = writer.reducer(expr)
 
         def add_term(point: Point, sums: list[Value]) -> list[Value]:
-            return [combine(sums[0], point.where_active(point.value(expr.args[0]), neutral))]
+            return [combine(sums[0], point.lanes.where_active(point.value(expr.args[0]), neutral))]
 
         start = builder.splat(neutral, writer.machine.lanes_for(expr.bound[-1].size))
         (own,) = _along(row, team, expr.bound, [start], add_term)
         own = builder.across_lanes(own, combine)
         return team.combined(own, expr.detail, expr.dtype, by_subgroups)
 
-    def store(point: Point, nothing: list[Value]) -> list[Value]:
-        point.store_results()
-        return nothing
-
     for expr in kernel.reductions:
         row.provide(expr, reduced(expr))
     with builder.when(team.has_job if kernel.inner else team.leads):
         if kernel.inner:
-            _along(row, team, kernel.inner, [], store)
+            _along(row, team, kernel.inner, [], carrying_nothing(Point.store_results))
         else:
             row.store_results()
 
@@ -70,13 +69,12 @@ def team_columns(writer: Writer, size: int, by_subgroups: bool) -> None:
     kernel, builder = writer.kernel, writer.builder
     *outer, last = kernel.axes
     width = writer.machine.lanes_for(last.size)
-    lanes, grid = Lanes(width, min(width, last.size)), (volume(outer), ceil_div(last.size, width))
+    lanes = Lanes(width, min(width, most(last.size)))
+    grid = volume(outer), ceil_div(last.size, width)
     team = Team(writer, grid[0] * grid[1], size, WORKGROUP, interleaved=True)
     line, vector = unravel(team.job, grid)
-    first, positions = (
-        (vector * width).clamp(0, last.size - lanes.active),
-        positions_of(outer, line),
-    )
+    first = (vector * width).clamp(0, last.size - lanes.active)
+    positions = positions_of(outer, line)
     point = writer.at({**positions, last: first + lanes.axis.index}, lanes)
 
     def reduced(expr: Expr) -> Value:
@@ -93,12 +91,10 @@ def team_columns(writer: Writer, size: int, by_subgroups: bool) -> None:
         point.provide(expr, reduced(expr))
 
     def store(place: Index, stored: Lanes) -> None:
-        result, skipped = (
-            writer.at({**positions, last: place}, stored),
-            lanes.active - stored.active,
-        )
+        result = writer.at({**positions, last: place}, stored)
+        skipped = max(lanes.active - stored.active, 0)
         for expr in kernel.reductions:
-            kept = [point.value(expr).lane(at) for at in range(max(skipped, 0), lanes.active)]
+            kept = [point.value(expr).lane(at) for at in range(skipped, lanes.active)]
             result.provide(expr, builder.vector(kept, width))
         result.store_results()
 

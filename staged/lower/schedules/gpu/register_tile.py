@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from staged.ir.index import ZERO, Index, ceil_div, unravel
-from staged.lower.loops import Value
+from staged.ir.index import ZERO, Index, unravel
+from staged.ir.sizes import ceil_div, indicator, most, varies
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.schedules.gpu.quads import LANES, Quad, finish_sums, multiplied, quads_in
 from staged.lower.schedules.gpu.team import WORKGROUP, Team
+from staged.lower.values import Value
 
 
 class _Tiling:
-    """Tiles of one panel and at most `most_rows` rows. The panels are made up to `multiple`."""
+    """Divides a product into tiles of one panel and at most `most_rows` rows.
+
+    The number of panels is rounded up to a multiple of `multiple`. Spare tiles store nothing.
+    """
 
     def __init__(self, writer: Writer, most_rows: int, multiple: int = 1) -> None:
         self._writer, self.product = writer, (product := Contraction(writer))
         panels = ceil_div(product.panels, multiple) * multiple
         self._grid = product.batch.size, ceil_div(product.rows.size, most_rows), panels
-        self._rows, self._vectors = (
-            ceil_div(product.rows.size, self._grid[1]),
-            product.panel // LANES,
+        self._rows = (
+            most_rows if varies(self._grid[1]) else most(ceil_div(product.rows.size, self._grid[1]))
         )
+        self._vectors = product.width // LANES
         self.count = self._grid[0] * self._grid[1] * self._grid[2]
         self.zeros = [writer.builder.constant(0, product.dtype, LANES)] * self._rows * self._vectors
 
@@ -32,7 +36,7 @@ class _Tiling:
         for lane in range(LANES):
             if (counts := quad.counts(lane).constant) is None or counts:
                 right = [quad.right(batch, panel, lane, at) for at in range(self._vectors)]
-                sums = multiplied([row[lane] for row in left], right, sums)
+                sums = multiplied(self.product, [row[lane] for row in left], right, sums)
         return sums
 
     def finish(self, tile: Index, sums: list[Value]) -> None:
@@ -40,14 +44,14 @@ class _Tiling:
 
         def place(at: Index) -> tuple[Index, Index, Index]:
             row, vector = unravel(at, (self._rows, self._vectors))
-            return batch, down * self._rows + row, panel * self.product.panel + vector * LANES
+            return batch, down * self._rows + row, panel * self.product.width + vector * LANES
 
         finish_sums(self._writer, sums, place)
 
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """One invocation for each tile."""
+    """The schedule in which one invocation computes each tile, of `rows` by one panel."""
 
     rows: int
     #: If set, a workgroup is this many panels of the same rows. The driver can then see that the
@@ -65,18 +69,20 @@ class RegisterTile:
         whole, left_over = divmod(product.run.size, LANES)
 
         def segment(number: Index, sums: list[Value]) -> list[Value]:
-            def step(at: Index, sums: list[Value]) -> list[Value]:
-                return tiling.add(tile, Quad(product, number, at), sums)
+            def step(at: Index, sums: list[Value], is_whole: bool = True) -> list[Value]:
+                return tiling.add(tile, Quad(product, number, at, is_whole), sums)
 
             sums = builder.fold(whole, sums, step)
-            return step(ZERO + whole, sums) if left_over else sums
+            return builder.fold(
+                indicator(left_over), sums, lambda _, s: step(ZERO + whole, s, False)
+            )
 
         tiling.finish(tile, builder.fold(product.segments, tiling.zeros, segment))
 
 
 @dataclass(frozen=True)
 class SplitTile:
-    """A team divides each tile's depth. For a matrix times a vector, which has few tiles."""
+    """The schedule in which a team shares each tile's depth, for products with few tiles."""
 
     rows: int
     team: int

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from staged.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
-from staged.ir.index import ZERO, Index, ceil_div, unravel
+from staged.ir.index import ZERO, Index, unravel
+from staged.ir.sizes import ceil_div
 from staged.lower import loops
-from staged.lower.loops import Matrix, Memory, Value
+from staged.lower.loops import Matrix, Memory, Opcode
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.schedules.gpu.quads import (
@@ -20,21 +21,25 @@ from staged.lower.schedules.gpu.quads import (
     quads_in,
 )
 from staged.lower.schedules.gpu.team import Team
+from staged.lower.values import Value
 
 
 @dataclass(frozen=True)
 class _Slabs:
-    """A workgroup's share of the product, and of each operand at a time. Both are row-major."""
+    """The row-major parts of the two operands that a workgroup keeps in shared memory at once.
+
+    The left is `height` by `depth`, and the right is `depth` by `width`.
+    """
 
     height: int
     width: int
     depth: int
-    #: Of what is kept: float16 lies two to a word.
+    #: The elements' dtype in shared memory, where float16 lies two to a word.
     dtype: DType
 
     @property
     def pitches(self) -> tuple[int, int]:
-        """16 bytes to spare put the rows in different banks, and keep a matrix load aligned."""
+        """Each slab's row length. 16 spare bytes put rows in different banks, still aligned."""
         spare = max(16 // self.dtype.itemsize, LANES)
         return self.depth + spare, self.width + spare
 
@@ -48,6 +53,8 @@ class _Slabs:
 
 
 class _Workgroup:
+    """One workgroup's tile of a product, and the shared memory that its operands pass through."""
+
     def __init__(self, writer: Writer, slabs: _Slabs, size: int) -> None:
         self._builder, self._slabs, self._product = writer.builder, slabs, Contraction(writer)
         batches, rows, columns = (axis.size for axis in writer.kernel.axes)
@@ -63,7 +70,7 @@ class _Workgroup:
     def fold(
         self, sums: list[Value], steps: int, step: Callable[[Index, list[Value]], list[Value]]
     ) -> list[Value]:
-        """Takes `steps` through each slab."""
+        """Fills the slabs with each part of the depth in turn, and takes `steps` through each."""
         builder, quads = self._builder, self._slabs.depth // LANES
 
         def slab(number: Index, sums: list[Value]) -> list[Value]:
@@ -84,10 +91,10 @@ class _Workgroup:
             self._keep(self.left, row * pitches[0] + at * LANES, elements)
 
         def fill_right(item: Index) -> None:
-            order = slabs.width // product.panel, quads, LANES, product.panel // LANES
+            order = slabs.width // product.width, quads, LANES, product.width // LANES
             panel, at, lane, vector = unravel(item, order)  # As they lie in the buffer.
-            column = panel * product.panel + vector * LANES
-            panel += self.first_column // product.panel
+            column = panel * product.width + vector * LANES
+            panel += self.first_column // product.width
             value = Quad.numbered(product, first + at).right(self.batch, panel, lane, vector)
             elements = [value.lane(its) for its in range(LANES)]
             self._keep(self.right, (at * LANES + lane) * pitches[1] + column, elements)
@@ -99,14 +106,14 @@ class _Workgroup:
         builder = self._builder
         if self._slabs.dtype == FLOAT16:
             pairs = (builder.vector(elements[at : at + 2], 2) for at in (0, 2))
-            elements = [builder.emit("pack_halves", UINT32, 1, pair) for pair in pairs]
+            elements = [builder.emit(Opcode.PACK_HALVES, UINT32, 1, pair) for pair in pairs]
             index //= 2
         builder.store(memory, index, builder.vector(elements, len(elements)))
 
 
 @dataclass(frozen=True)
 class SharedTile:
-    """`down` by `across` invocations, each with `rows` by `vectors` of sums."""
+    """The schedule of `down` by `across` invocations, each with `rows` by `vectors` of sums."""
 
     down: int
     across: int
@@ -124,7 +131,8 @@ class SharedTile:
         return self._slabs(dtype).nbytes
 
     def __call__(self, writer: Writer) -> None:
-        builder, slabs = writer.builder, self._slabs(Contraction(writer).dtype)
+        builder, product = writer.builder, Contraction(writer)
+        slabs = self._slabs(product.dtype)
         group, pitches = _Workgroup(writer, slabs, self.workgroup), slabs.pitches
         y, x = unravel(group.team.rank, (self.down, self.across))
 
@@ -142,7 +150,7 @@ class SharedTile:
                 line = (quad * LANES + lane) * pitches[1]
                 starts = (line + column(at) for at in range(self.vectors))
                 right = [builder.load(group.right, start, LANES) for start in starts]
-                sums = multiplied([vector.lane(lane) for vector in left], right, sums)
+                sums = multiplied(product, [vector.lane(lane) for vector in left], right, sums)
             return sums
 
         def place(at: Index) -> tuple[Index, Index, Index]:
@@ -155,9 +163,9 @@ class SharedTile:
 
 @dataclass(frozen=True)
 class CooperativeTile:
-    """Two by two subgroups, each with `repeats` by `repeats` of the device's matrices.
+    """The schedule of 2 x 2 subgroups, each with `repeats` by `repeats` cooperative matrices.
 
-    For float16 operands. The sums are float32, as everywhere.
+    It is for float16 operands. The sums are float32, as everywhere.
     """
 
     shape: tuple[int, int, int]
@@ -179,7 +187,7 @@ class CooperativeTile:
     def __call__(self, writer: Writer) -> None:
         builder, slabs, (rows, columns, depth) = writer.builder, self._slabs, self.shape
         group, pitches = _Workgroup(writer, slabs, self.workgroup), slabs.pitches
-        y, x = unravel(builder.as_index(builder.emit("subgroup", INT32, 1), 4), (2, 2))
+        y, x = unravel(builder.as_index(builder.emit(Opcode.SUBGROUP, INT32, 1), 4), (2, 2))
         tops = [(y * self.repeats + at) * rows for at in range(self.repeats)]
         firsts = [(x * self.repeats + at) * columns for at in range(self.repeats)]
 
@@ -193,14 +201,14 @@ class CooperativeTile:
             right = [load(group.right, at * depth, first, pitches[1], b) for first in firsts]
             pairs = [(a, b) for a in left for b in right]
             return [
-                builder.emit_here("matrix_mul_add", total, *pair, total)
+                builder.emit_here(Opcode.MATRIX_MUL_ADD, total, *pair, total)
                 for pair, total in zip(pairs, sums, strict=True)
             ]
 
         like = builder.here(FLOAT32, 1, Matrix("total", rows, columns))
-        zero = builder.emit_here("zero_matrix", like, builder.constant(0, FLOAT32))
+        zero = builder.emit_here(Opcode.ZERO_MATRIX, like, builder.constant(0, FLOAT32))
         sums = group.fold([zero] * self.repeats**2, slabs.depth // depth, step)
-        # Which invocation holds which element is the driver's secret, so the epilogue reads these.
+        # The driver hides which invocation holds which sum, so they go through shared memory.
         finished = builder.scratch(FLOAT32, slabs.height * slabs.width, True)
         corners = (ZERO + top * slabs.width + first for top in tops for first in firsts)
         for corner, total in zip(corners, sums, strict=True):

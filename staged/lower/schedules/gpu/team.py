@@ -6,19 +6,25 @@ import functools
 from collections.abc import Callable, Sequence
 
 from staged.ir.dtypes import BOOL, FLOAT32, INT32, UINT32, DType
-from staged.ir.index import Index, ceil_div, unravel
-from staged.lower.loops import Memory, Value
+from staged.ir.index import Index, unravel
+from staged.ir.sizes import ceil_div
+from staged.lower.builder import carrying_nothing
+from staged.lower.loops import Memory, Opcode
 from staged.lower.numerics import operations
 from staged.lower.numerics.bits import is_nan
 from staged.lower.schedules.evaluation import Writer
+from staged.lower.values import Value
 
-#: Within every device's limit, and a multiple of most subgroups.
+#: The usual size of a workgroup: within every device's limit, and a multiple of most subgroups.
 WORKGROUP = 64
 _RADIX = 8
 
 
 class Team:
-    """`size` divides `workgroup`. Teams are runs of its members, or else are `interleaved`."""
+    """`size` invocations of a workgroup that share one of `jobs`. Each has a `rank` in its team.
+
+    `size` divides `workgroup`. A team's members are neighbours, unless teams are `interleaved`.
+    """
 
     def __init__(
         self, writer: Writer, jobs: int, size: int, workgroup: int, interleaved: bool = False
@@ -29,11 +35,9 @@ class Team:
         order = -1 if interleaved else 1
         team, self.rank = unravel(builder.member, (teams, size)[::order])[::order]
         self._stride = teams if interleaved else 1
-        # A team to spare repeats the last job, since it must reach every barrier.
-        self.job, self.has_job = (
-            (first + team).clamp(0, jobs - 1),
-            builder.within(first + team, jobs),
-        )
+        # A team with no job repeats the last job, since it must reach every barrier.
+        self.job = (first + team).clamp(0, jobs - 1)
+        self.has_job = builder.within(first + team, jobs)
         self._slots: dict[tuple[DType, int], Memory] = {}
 
     @property
@@ -46,7 +50,7 @@ class Team:
         initial: Sequence[Value],
         step: Callable[[Index, list[Value]], Sequence[Value]],
     ) -> list[Value]:
-        """Deals out `count` items, so that neighbouring members have neighbouring ones."""
+        """Folds over this member's share of `count` items. Neighbours get neighbouring items."""
         builder = self._builder
 
         def turn(number: Index, values: list[Value]) -> Sequence[Value]:
@@ -56,19 +60,14 @@ class Team:
         return builder.fold((count + self.size - 1 - self.rank) // self.size, initial, turn)
 
     def each(self, count: int, body: Callable[[Index], None]) -> None:
-        def step(item: Index, nothing: list[Value]) -> list[Value]:
-            body(item)
-            return nothing
-
-        self.fold(count, [], step)
+        self.fold(count, [], carrying_nothing(body))
 
     def combined(self, own: Value, combiner: str, dtype: DType, by_subgroups: bool) -> Value:
-        """Gives every member the same result. All of the workgroup must call it together."""
+        """Combines the members' `own` values for all. The whole workgroup must call it together."""
         builder = self._builder
         if dtype == BOOL:
-            numbers = own.select(builder.constant(1, UINT32), 0)
             extreme = "max" if combiner in ("add", "max") else "min"
-            return self.combined(numbers, extreme, UINT32, by_subgroups).ne(0)
+            return self.combined(own.as_number(UINT32), extreme, UINT32, by_subgroups).ne(0)
 
         def combine(a: Value, b: Value) -> Value:
             return operations.apply(combiner, (a, b), dtype, self._half)
@@ -87,11 +86,11 @@ class Team:
     def _by_subgroups(
         self, partial: Value, slots: Memory, combine: Callable[[Value, Value], Value]
     ) -> Value:
-        """Right for subgroups of any size: Intel's vary from shader to shader."""
+        """Combines the subgroups' results, whatever their size: Intel's vary between shaders."""
         builder, lanes = self._builder, partial.lanes
-        own = builder.as_index(builder.emit("subgroup", INT32, 1), self.size)
-        others = builder.as_index(builder.emit("subgroups", INT32, 1) - 1, self.size)
-        with builder.when(builder.emit("leads", BOOL, 1)):
+        own = builder.as_index(builder.emit(Opcode.SUBGROUP, INT32, 1), self.size)
+        others = builder.as_index(builder.emit(Opcode.SUBGROUPS, INT32, 1) - 1, self.size)
+        with builder.when(builder.emit(Opcode.LEADS, BOOL, 1)):
             builder.store(slots, own * lanes, partial)
         builder.barrier()
         (total,) = builder.fold(
@@ -127,7 +126,7 @@ def _across_subgroup(x: Value, combiner: str) -> Value:
     if combiner == "min":
         return -_across_subgroup(-x, "max") if x.dtype == FLOAT32 else ~_across_subgroup(~x, "max")
     if combiner != "max" or x.dtype != FLOAT32:
-        return x.builder.emit_here("across_subgroup", x, x, detail=combiner)
+        return x.builder.emit_here(Opcode.ACROSS_SUBGROUP, x, x, detail=combiner)
 
     # The device's own maximum loses NaN, so floats become integers in the same order.
     def flipped(bits: Value) -> Value:

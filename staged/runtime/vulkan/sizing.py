@@ -1,0 +1,112 @@
+"""What a program's varying sizes come to in one call on Vulkan.
+
+Recording commands takes longer than a GPU needs to run them. So memory is laid out for a *room*:
+each size rounded up to a power of two. All calls in one room share their commands, and only the
+words that hold the shaders' sizes and workgroups are written for each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from staged.ir.dtypes import INT32, NDArray
+from staged.ir.sizes import evaluator, varies
+from staged.ir.tensor_type import TensorType
+from staged.runtime import Sizes
+from staged.targets.program import ALIGNMENT, Jump, Launch, Place, Program, Shader, Space
+
+
+class Call(NamedTuple):
+    """One call's sizes, as the runner needs them."""
+
+    room: Sizes
+    #: The trips of the loops whose length varies. Commands are recorded for those too.
+    trips: tuple[int, ...]
+    results: list[TensorType]
+    #: The contents of the buffer of sizes.
+    words: NDArray
+
+
+class Sizing:
+    """Evaluates the sizes of one program and its shaders."""
+
+    def __init__(self, program: Program, shaders: Sequence[Shader]) -> None:
+        self._program = program
+        launches = [step for step in program.steps if isinstance(step, Launch)]
+        jumps = [step for step in program.steps if isinstance(step, Jump)]
+        places = [place for launch in launches for place in launch.buffers]
+        places += [jump.unless for jump in jumps if jump.unless]
+        #: Where each kernel's words start, in bytes, by its number and its `follows_layout`.
+        self.offsets: dict[tuple[int, bool], int] = {}
+        words: list[tuple[int, bool]] = []
+        for key in dict.fromkeys((launch.kernel, launch.follows_layout) for launch in launches):
+            self.offsets[key] = len(words) * INT32.itemsize
+            words += [(size, key[1]) for size in shaders[key[0]].sizes]
+            words += [(0, False)] * (-len(words) % (ALIGNMENT // INT32.itemsize))
+        self.nbytes = len(words) * INT32.itemsize
+        tensors = *program.arguments, *program.results
+        needs = [*(place.nbytes for place in places), *(type.nbytes for type in tensors)]
+        self._trips = [
+            jump.trips for jump in jumps if jump.trips is not None and varies(jump.trips)
+        ]
+        sizes = [*needs, *self._trips, *(size for size, _ in words), program.arena_bytes]
+        sizes += [*(place.at for place in places), *(n for type in tensors for n in type.shape)]
+        self._numbers = {size: at for at, size in enumerate(dict.fromkeys(sizes))}
+        self._evaluate = evaluator(program.symbols, list(self._numbers))
+        self._needs = len(set(needs))
+        self._words = [
+            self._numbers[size] + len(self._numbers) * in_room for size, in_room in words
+        ]
+        self._of_layout = {
+            place.at
+            for launch in launches
+            for place in launch.buffers
+            if launch.follows_layout and place.space is Space.RESULT
+        }
+
+    def call(self, sizes: Sizes) -> Call:
+        pairs = zip(sizes, self._program.symbols, strict=True)
+        room = tuple(min(1 << max(size - 1, 0).bit_length(), its.high) for size, its in pairs)
+        now, spacious = self._evaluate(*sizes), self._evaluate(*room)
+        if any(map(int.__gt__, now[: self._needs], spacious)):  # Such as a tensor of 100 - n.
+            room, spacious = sizes, now
+        results = [
+            self._type(type, spacious if at in self._of_layout else now)
+            for at, type in enumerate(self._program.results)
+        ]
+        trips = tuple(now[self._numbers[size]] for size in self._trips)
+        return Call(room, trips, results, np.array(now + spacious)[self._words].astype(INT32))
+
+    def _type(self, type: TensorType, values: list[int]) -> TensorType:
+        return TensorType(tuple([values[self._numbers[size]] for size in type.shape]), type.dtype)
+
+    def laid_out(self, call: Call) -> Program:
+        """The program with the places of the call's room, and the trips of the call itself."""
+        program, values = self._program, self._evaluate(*call.room)
+        trips = dict(zip(self._trips, call.trips, strict=True))
+
+        def placed(place: Place) -> Place:
+            return Place(place.space, *(values[self._numbers[n]] for n in (place.at, place.nbytes)))
+
+        def step(old: Launch | Jump) -> Launch | Jump:
+            if isinstance(old, Launch):
+                return replace(old, buffers=tuple(map(placed, old.buffers)))
+            counted = None if old.trips is None else trips.get(old.trips, old.trips)
+            return Jump(old.to, old.unless and placed(old.unless), counted)
+
+        arguments, results = (
+            tuple(self._type(type, values) for type in types)
+            for types in (program.arguments, program.results)
+        )
+        arena_bytes, steps = values[self._numbers[program.arena_bytes]], map(step, program.steps)
+        return replace(
+            program,
+            arguments=arguments,
+            results=results,
+            arena_bytes=arena_bytes,
+            steps=tuple(steps),
+        )

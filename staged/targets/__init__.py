@@ -1,0 +1,1 @@
+"""What code is generated for, the form in which it reaches a runtime, and LLVM and the linker."""

@@ -5,16 +5,17 @@ module is internal.
 """
 
 from staged import errors, models, nn, numpy, onnx, stages
-from staged.api import compile, mixed_precision
-from staged.exporting import export
-from staged.frozen import freeze
-from staged.inventory import devices
+from staged.jit.function import compile, mixed_precision
+from staged.jit.platforms import devices
 from staged.precision.policy import Policy
 from staged.precision.scopes import full_precision, named_scope
-from staged.precision_tools import calibrate, precision_report
-from staged.profiling import profile
-from staged.resident import DeviceArray
-from staged.target import Target
+from staged.pytrees.frozen import freeze
+from staged.runtime.device_array import DeviceArray
+from staged.targets.target import Target
+from staged.tools.calibration import calibrate
+from staged.tools.exporting import export
+from staged.tools.profiling import profile
+from staged.tools.report import precision_report
 from staged.transforms.autodiff import grad, jvp, stop_gradient, value_and_grad, vjp
 from staged.transforms.batching import vmap
 from staged.transforms.control_flow import cond, fori_loop, scan, while_loop

@@ -7,18 +7,23 @@ import dataclasses
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from staged.errors import InternalError
 from staged.ir import dtypes, index
-from staged.ir.graph import Graph, TensorType, Var
+from staged.ir.graph import Graph, Var
 from staged.ir.literal import Literal
 from staged.ir.primitive import PRIMITIVES, Primitive
+from staged.ir.sizes.algebra import Extreme, Floor, Size, Symbol
 from staged.ir.structure import Structure
+from staged.ir.tensor_type import TensorType
+from staged.lower.undo import LoggedUpdate
 from staged.ops.guard import Watch
-from staged.program import (
+from staged.ops.runs import Run
+from staged.targets.program import (
     Binding,
     Jump,
     Launch,
@@ -32,19 +37,24 @@ from staged.program import (
 
 
 @dataclass(frozen=True)
-class Plan:
-    """It names inputs by their positions in the traced graph, so it serves any equal trace."""
+class Artifact:
+    """A program, its code and its prepare graph: what the disk cache stores.
+
+    It names inputs by their positions in the traced graph, so it serves any equal trace.
+    """
 
     program: Program
     code: NativeCode | tuple[Shader, ...]
     prepare: Graph
-    #: The inputs of `prepare`, and those that are passed at each call.
+    #: The positions of the inputs that `prepare` reads, and of those that each call passes.
     frozen: tuple[int, ...]
     arguments: tuple[int, ...]
     #: Pairs of a result's position and the input whose buffer holds it.
     donations: tuple[tuple[int, int], ...]
-    #: The watch behind each block of the guard's status. If there are any, it is the last result.
-    watches: tuple[str, ...]
+    #: Each watch's name, and how many words of the guard's status, the last result, are its own.
+    watches: tuple[tuple[str, int], ...]
+    #: The updates that the results before the status can undo.
+    logged: tuple[LoggedUpdate, ...]
 
 
 def _record(kind: type, *names: str) -> tuple[Callable[[Any], Any], Callable[..., Any]]:
@@ -53,10 +63,10 @@ def _record(kind: type, *names: str) -> tuple[Callable[[Any], Any], Callable[...
 
 
 _RECORDS = (
-    Binding, Jump, Launch, Literal, NativeCode, NativeKernel, Place, Plan, Program, Shader,
-    Structure, TensorType, Var, Watch,
+    Binding, Jump, Launch, Literal, NativeCode, NativeKernel, Place, Artifact, Program, Run,
+    Shader, Structure, TensorType, Var, Watch, LoggedUpdate,
 )  # fmt: skip
-#: How to take each type apart and put it together. Reading can make nothing else.
+#: How to take each type apart and put it together. Reading an entry can make no other type.
 _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     **{kind: _record(kind) for kind in _RECORDS},
     np.dtype: (lambda dtype: [dtypes.name(dtypes.canonical(dtype))], dtypes.canonical),
@@ -65,6 +75,13 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     Space: _record(Space, "value"),
     Graph: (lambda graph: [Structure.of(graph)], Structure.graph),
     Primitive: (lambda primitive: [primitive.name], PRIMITIVES.__getitem__),
+    Size: _record(Size, "terms"),
+    Symbol: _record(Symbol, "name", "low", "high", "limit"),
+    Floor: (lambda atom: list(atom.operands), Floor),
+    Extreme: (
+        lambda atom: [atom.choose is min, *atom.operands],
+        lambda is_least, *operands: Extreme(min if is_least else max, *operands),
+    ),
     index.Axis: _record(index.Axis, "name", "size"),
     index.Clamp: _record(index.Clamp, "inner", "low", "high"),
     index.Index: _record(index.Index, "terms", "constant"),
@@ -74,7 +91,16 @@ _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
 _MAKERS = {kind.__name__: make for kind, (_, make) in _CODECS.items()}
 
 
-def _taken_apart(value: Any) -> Any:
+#: Sizes share their parts many times over, so each is written once and then referred to.
+_SHARED = Size, Symbol, Floor, Extreme
+
+
+def _taken_apart(numbers: dict[Any, int], value: Any) -> Any:
+    if type(value) in _SHARED:
+        if value in numbers:
+            return {"": numbers[value]}
+        numbers[value] = len(numbers)
+        return {"": numbers[value], type(value).__name__: _CODECS[type(value)][0](value)}
     if isinstance(value, np.integer | np.bool_):
         return value.item()
     kind = np.dtype if isinstance(value, np.dtype) else type(value)
@@ -87,16 +113,18 @@ def _in_tuples(items: list[Any]) -> tuple[Any, ...]:
     return tuple([_in_tuples(item) if type(item) is list else item for item in items])
 
 
-def _put_together(stored: dict[str, Any]) -> Any:
-    ((name, parts),) = stored.items()
-    return _MAKERS[name](*_in_tuples(parts))
+def _put_together(shared: dict[int | None, Any], stored: dict[str, Any]) -> Any:
+    number = stored.pop("", None)
+    for name, parts in stored.items():
+        shared[number] = _MAKERS[name](*_in_tuples(parts))
+    return shared[number]
 
 
-def to_json(value: Plan | Graph) -> bytes:
+def to_json(value: Any) -> bytes:
     """A graph loses its names and source lines. Its floats are written as their bits."""
-    return json.dumps(value, default=_taken_apart, separators=(",", ":")).encode()
+    return json.dumps(value, default=partial(_taken_apart, {}), separators=(",", ":")).encode()
 
 
-def from_json(text: bytes) -> Plan:
-    plan: Plan = json.loads(text, object_hook=_put_together)
-    return plan
+def from_json(text: bytes) -> Artifact:
+    artifact: Artifact = json.loads(text, object_hook=partial(_put_together, {}))
+    return artifact

@@ -3,28 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from staged import trees
-from staged.arguments import Arguments, Feed, Static
-from staged.frozen import Frozen, freeze
-from staged.ir.dtypes import DType, NDArray
-from staged.ir.graph import Graph, TensorType, Var
-from staged.ir.tracing import Trace, Tracer, type_of
-from staged.leaves import is_static
-from staged.numpy._promotion import is_weak, number_dtype
-from staged.resident import DeviceArray
-from staged.results import Results
-from staged.source import user_line
+from staged.errors.source import user_line
+from staged.ir.dtypes import DType, NDArray, Shape
+from staged.ir.graph import Graph, Var
+from staged.ir.interpreter import Argument
+from staged.ir.sizes import Symbol, symbols_in
+from staged.ir.sizes.asking import escaped
+from staged.ir.tensor_type import TensorType
+from staged.ir.tracing import Trace, Tracer
+from staged.jit.arguments import Arguments, Feed, Static
+from staged.jit.coverage import Coverage
+from staged.ops.operands import is_weak, number_as, number_dtype
+from staged.pytrees import trees
+from staged.pytrees.frozen import Frozen, contents, freeze
+from staged.pytrees.leaves import is_static
+from staged.pytrees.results import Results
+from staged.runtime.device_array import DeviceArray
+from staged.support.deferred import DeferredArray
+from staged.support.host import check_memory
 
 
 @dataclass(frozen=True)
 class Capture:
-    #: The function's, for messages.
+    """A function's flat graph, with where each input is found among a call's leaves."""
+
+    #: The function's name, for messages.
     name: str
     graph: Graph
     feeds: dict[Var, Feed]
@@ -34,15 +43,52 @@ class Capture:
     donated: list[Var]
     #: Which of the call's leaves are frozen trees.
     frozen_leaves: list[int]
-    #: The arguments whose values the graph is made for.
-    static: tuple[Feed, ...]
+    #: Array arguments whose values were read while tracing, and so have joined the signature.
+    static_feeds: tuple[Feed, ...]
+    #: If sizes vary, which calls it serves.
+    coverage: Coverage | None = None
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        return self.coverage.symbols if self.coverage else ()
+
+    def sizes(self, leaves: Sequence[Any]) -> dict[Symbol, int]:
+        """The value of each symbol in a call."""
+        return dict(
+            zip(self.symbols, self.coverage.sizes(leaves) if self.coverage else (), strict=True)
+        )
 
     @property
     def frozen(self) -> list[Var]:
         return [var for var, feed in self.feeds.items() if feed.within is not None]
 
+    def locate(self, var: Var, leaves: Sequence[Any]) -> tuple[Any, int | None]:
+        """The leaf that an input comes from, and its position within it if that is frozen."""
+        position, within = self.feeds[var]
+        return leaves[position] if position < len(leaves) else self.closed_over, within
 
-def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
+    def arrays(self, inputs: Iterable[Var], leaves: Sequence[Any]) -> list[Argument]:
+        """The values that these inputs have in a call. Deferred ones are not read."""
+        found = ((*self.locate(var, leaves), var.type.dtype) for var in inputs)
+        values = ((x if at is None else contents(x).leaves[at], dtype) for x, at, dtype in found)
+        return [x if isinstance(x, DeferredArray) else as_buffer(x, dtype) for x, dtype in values]
+
+
+def as_buffer(leaf: Any, dtype: DType) -> NDArray:
+    """A leaf as generated code reads it: row-major and aligned. A number takes `dtype`."""
+    if not isinstance(leaf, np.ndarray):
+        return np.asarray(leaf) if isinstance(leaf, DeviceArray) else number_as(leaf, dtype)
+    flags = leaf.flags
+    if flags.c_contiguous and flags.aligned:
+        return leaf
+    check_memory(leaf.nbytes, "a row-major copy of an argument")
+    return leaf.copy()
+
+
+def capture(
+    function: Callable[..., Any], arguments: Arguments, shapes: Mapping[int, Shape] = {}
+) -> Capture:
+    """Traces `function`. `shapes` has the symbolic shapes of some leaves, by their positions."""
     feeds: dict[Var, Feed] = {}
     static: set[Feed] = set()
 
@@ -50,15 +96,16 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
     def thawed(leaf: Any, name: str, feed: Feed) -> Any:
         if not isinstance(leaf, Frozen):
             return stand_in(leaf, name, feed)
-        names = enumerate(trees.leaf_names(leaf._structure, name))
-        inner = [stand_in(leaf._leaves[at], its, Feed(feed.leaf, at)) for at, its in names]
-        return leaf._structure.unflatten(inner)
+        names = enumerate(trees.leaf_names(contents(leaf).structure, name))
+        inner = [stand_in(contents(leaf).leaves[at], its, Feed(feed.leaf, at)) for at, its in names]
+        return contents(leaf).structure.unflatten(inner)
 
     def stand_in(leaf: Any, name: str, feed: Feed) -> Any:
         if isinstance(leaf, Static) or is_static(leaf):
             return leaf.value if isinstance(leaf, Static) else leaf
-        if isinstance(leaf, np.ndarray | DeviceArray):
-            return Tracer(trace, new_input(type_of(leaf), name, feed), source)
+        if isinstance(leaf, np.ndarray | DeviceArray | DeferredArray):
+            type = TensorType(shapes.get(feed.leaf, leaf.shape), leaf.dtype)
+            return Tracer(trace, new_input(type, name, feed), source)
         inputs: dict[DType, Var] = {}
 
         def as_input(dtype: DType) -> Var:
@@ -88,6 +135,10 @@ def capture(function: Callable[..., Any], arguments: Arguments) -> Capture:
         )
         results, arrays = Results.flatten(function(*args, **kwargs))
         graph = trace.finish(arrays)
+    if kept := {s for s in symbols_in(graph) if s.limit is None} - {
+        *symbols_in((*shapes.values(),))
+    }:
+        raise escaped(min(kept, key=repr))
     trace.readers.clear()  # They refer to the trace, which would then keep the arguments alive.
     feeds.update((var, Feed(len(arguments.leaves), at)) for at, var in enumerate(trace.captured))
     given = arguments.donated_leaves()

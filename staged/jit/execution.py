@@ -1,77 +1,129 @@
-"""One lowering's code on its device, bound to each set of frozen weights that it is called with."""
+"""An artifact on its device, bound to each set of frozen weights that it is called with."""
 
 from __future__ import annotations
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from staged import host
-from staged.capture import Capture
 from staged.errors import ArgumentError
-from staged.frozen import Frozen
-from staged.ir.dtypes import DType, NDArray
-from staged.ir.graph import Graph, Var
-from staged.locks import freed_by_fork
-from staged.numpy._promotion import number_as
+from staged.ir.dtypes import NDArray
+from staged.ir.primitive import Primitive
+from staged.ir.sizes import substituted
+from staged.ir.tracing import type_of
+from staged.jit.artifact import Artifact
+from staged.jit.capture import Capture, as_buffer
+from staged.jit.platforms import platform_of
+from staged.jit.weights import OutOfRange, prepare_weights
+from staged.lower.undo import undo
 from staged.ops.guard import read_status
-from staged.plan import Plan
-from staged.program import NativeCode, Program, Shader
-from staged.resident import DeviceArray
-from staged.runtime import Executable, Runner, Stopwatch, Storage, upload
-from staged.runtime.cpu.executable import CpuExecutable
-from staged.runtime.hexagon.executable import HexagonExecutable
-from staged.runtime.vulkan.executable import VulkanExecutable
-from staged.target import CpuTarget, HexagonTarget, Target, VulkanTarget
-from staged.weights import OutOfRange, prepare_weights
+from staged.pytrees.frozen import Frozen
+from staged.runtime import Executable, Runner, Sizes, Stopwatch, upload
+from staged.runtime.device_array import DeviceArray, return_buffer, take_buffer
+from staged.support.locks import freed_by_fork
+from staged.targets.target import Target
 
 
-class Loaded:
-    def __init__(self, capture: Capture, plan: Plan, target: Target, from_disk: bool) -> None:
-        self._capture, self.plan, self.target, self.from_disk = capture, plan, target, from_disk
+class LoadedProgram:
+    """An artifact that can be called. It goes to its device at the first call."""
+
+    def __init__(
+        self, capture: Capture, artifact: Artifact, target: Target, from_disk: bool
+    ) -> None:
+        self._capture, self._artifact = capture, artifact
+        self.target, self.from_disk = target, from_disk
         inputs = capture.graph.inputs
         self._feeds = [
-            (capture.feeds[inputs[n]].leaf, inputs[n].type.dtype) for n in plan.arguments
+            (capture.feeds[inputs[n]].leaf, inputs[n].type.dtype) for n in artifact.arguments
         ]
-        self._frozen_leaves = capture.frozen_leaves
-        self._donated = [capture.feeds[inputs[n]].leaf for _, n in plan.donations]
+        self._frozen_leaves, self._coverage = capture.frozen_leaves, capture.coverage
+        self._donated = [capture.feeds[inputs[n]].leaf for _, n in artifact.donations]
+        #: How many of the program's results are the function's, and no log or status.
+        self._kept = len(capture.graph.outputs) - len(self._donated)
         self._executable: Executable | None = None
         self._runners = _Runners()
         self._lock = freed_by_fork(threading.Lock())
 
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self._artifact.watches)
+
+    def prepares(self, primitive: Primitive) -> bool:
+        """Whether it applies this primitive to frozen weights."""
+        return any(node.primitive is primitive for node in self._artifact.prepare.nodes)
+
+    def for_capture(self, capture: Capture) -> LoadedProgram:
+        """The same code on the same device, for another trace that gave the same graph."""
+        program = LoadedProgram(capture, self._artifact, self.target, self.from_disk)
+        program._executable = self._executable
+        return program
+
     def run(self, leaves: Sequence[Any]) -> list[Any]:
         """The flat results. Raises `OutOfRange` where the guard has an alarm."""
         runner, arrays = self._runner(leaves), self._arrays(leaves)
+        sizes = self._coverage.sizes(leaves) if self._coverage else ()
         if not self._donated:
-            return self._checked(runner.run(arrays, ()), overwritten=False)
+            results: list[Any] = runner.run(arrays, (), sizes)
+            return self._checked(results, sizes) if self._artifact.watches else results
         assert self._executable is not None
         given = [leaves[position] for position in self._donated]
         buffers = _take_buffers(given, self._executable)
-        overwritten = any(isinstance(leaf, DeviceArray) for leaf in given)
-        results = self._checked(runner.run(arrays, buffers), overwritten)
-        donations = zip(self.plan.donations, self.plan.program.donated, buffers, strict=True)
-        for (position, _), type, buffer in donations:
-            results.insert(position, DeviceArray(buffer, type, self._executable))
+        results = runner.run(arrays, buffers, sizes)
+        try:
+            results = self._checked(results, sizes)[: self._kept]
+        except OutOfRange:
+            self._give_back(given, buffers, results)
+            raise
+        types = [type_of(leaf) for leaf in given] if sizes else self._artifact.program.donated
+        for (at, _), type, buffer in zip(self._artifact.donations, types, buffers, strict=True):
+            results.insert(at, DeviceArray(buffer, type, self._executable))
         return results
 
     def timed(self, leaves: Sequence[Any], stopwatch: Stopwatch) -> None:
-        """Donated arguments are copied, and stay as they are."""
+        """Runs the launches one at a time. Donated arguments are copied, and stay as they are."""
         runner = self._runner(leaves)
         assert self._executable is not None
         copies = [upload(self._executable, np.asarray(leaves[at])) for at in self._donated]
-        runner.timed(self._arrays(leaves), copies, stopwatch)
+        sizes = self._coverage.sizes(leaves) if self._coverage else ()
+        runner.timed(self._arrays(leaves), copies, sizes, stopwatch)
 
-    def _checked(self, results: list[Any], overwritten: bool) -> list[Any]:
-        if (watches := self.plan.watches) and np.count_nonzero(status := results.pop()):
-            alarms = read_status(watches, status)
-            raise OutOfRange(alarms, in_weights=False, overwritten=overwritten)
+    def _checked(self, results: list[Any], sizes: Sizes) -> list[Any]:
+        if (watches := self._artifact.watches) and np.count_nonzero(status := results.pop()):
+            assert self._executable is not None
+            room = self._executable.room_for(sizes)
+            values = dict(zip(self._capture.symbols, room, strict=True))
+            alarms = read_status(substituted(watches, values), status)
+            raise OutOfRange(alarms, in_weights=False)
         return results
 
+    def _give_back(self, given: list[Any], buffers: list[Any], results: list[NDArray]) -> None:
+        """Makes each `DeviceArray` that was donated what it was before the call."""
+        assert self._executable is not None
+        updates = defaultdict(list)
+        for update in self._artifact.logged:
+            updates[update.result].append(update)
+        for (at, _), leaf, buffer in zip(self._artifact.donations, given, buffers, strict=True):
+            if isinstance(leaf, DeviceArray):
+                if updates[at]:
+                    array = self._executable.download(buffer, type_of(leaf))
+                    undo(array, updates[at], results)
+                    self._executable.write(buffer, array)
+                return_buffer(leaf, buffer, self._executable)
+
+    def use_up(self, leaves: Sequence[Any]) -> None:
+        """Takes the `DeviceArray`s that a call would, after one that was made on copies of them."""
+        for array in _distinct_handles([leaves[position] for position in self._donated]):
+            take_buffer(array)
+
     def _arrays(self, leaves: Sequence[Any]) -> list[NDArray]:
-        return [_as_buffer(leaves[position], dtype) for position, dtype in self._feeds]
+        arrays = []
+        for position, dtype in self._feeds:  # On each call's path, a comprehension costs more.
+            arrays.append(as_buffer(leaves[position], dtype))
+        return arrays
 
     def _runner(self, leaves: Sequence[Any]) -> Runner:
         if self._executable is not None and self._executable.is_lost:
@@ -86,38 +138,13 @@ class Loaded:
         return slot.runner
 
     def _bind(self, leaves: Sequence[Any]) -> Runner:
-        plan, capture = self.plan, self._capture
+        artifact, capture = self._artifact, self._capture
         if self._executable is None:
-            self._executable = _executable(plan.program, plan.code, self.target)
-        frozen = [capture.graph.inputs[at] for at in plan.frozen]
-        weights = weights_for(capture, plan.prepare, frozen, leaves, self._executable)
+            load = platform_of(self.target).load
+            self._executable = load(artifact.program, artifact.code, self.target)
+        frozen = [capture.graph.inputs[at] for at in artifact.frozen]
+        weights = prepare_weights(capture, artifact.prepare, frozen, leaves, self._executable)
         return self._executable.bind(weights)
-
-
-def weights_for(
-    capture: Capture, prepare: Graph, frozen: Sequence[Var], leaves: Sequence[Any], storage: Storage
-) -> list[Any]:
-    """Runs `prepare` on the traced graph's inputs `frozen`, which lie within a call's leaves.
-
-    Raises `OutOfRange` if a weight does not fit.
-    """
-    leaves = [*leaves, capture.closed_over]
-    arrays = [input_array(capture, leaves, var) for var in frozen]
-    feeds = [capture.feeds[var] for var in frozen]
-    names = [f"{leaves[position]._token}/{within}" for position, within in feeds]
-    return prepare_weights(prepare, arrays, names, storage)
-
-
-def _executable(
-    program: Program, code: NativeCode | Sequence[Shader], target: Target
-) -> Executable:
-    if isinstance(code, NativeCode):
-        if isinstance(target, HexagonTarget):
-            return HexagonExecutable(program, code, target)
-        assert isinstance(target, CpuTarget)
-        return CpuExecutable(program, code, target)
-    assert isinstance(target, VulkanTarget)
-    return VulkanExecutable(program, code, target)
 
 
 class _Runners:
@@ -131,27 +158,17 @@ class _Runners:
         return self._next.get(frozen) or self._next.setdefault(frozen, _Runners())
 
 
-def _take_buffers(leaves: list[Any], executable: Executable) -> list[Any]:
-    """A NumPy array is copied to the device, and stays as it is. A `DeviceArray` is used up."""
+def _distinct_handles(leaves: list[Any]) -> list[DeviceArray]:
     handles = [leaf for leaf in leaves if isinstance(leaf, DeviceArray)]
     if len(set(handles)) != len(handles):
         raise ArgumentError("the same array is donated twice in one call")
+    return handles
+
+
+def _take_buffers(leaves: list[Any], executable: Executable) -> list[Any]:
+    """A NumPy array is copied to the device, and stays as it is. A `DeviceArray` is used up."""
+    _distinct_handles(leaves)
     copies = iter([upload(executable, leaf) for leaf in leaves if isinstance(leaf, np.ndarray)])
-    return [x._take(executable) if isinstance(x, DeviceArray) else next(copies) for x in leaves]
-
-
-def input_array(capture: Capture, leaves: list[Any], var: Var) -> NDArray:
-    """The value of one of the graph's inputs. The last of `leaves` is what was closed over."""
-    position, within = capture.feeds[var]
-    leaf = leaves[position] if within is None else leaves[position]._leaves[within]
-    return _as_buffer(leaf, var.type.dtype)
-
-
-def _as_buffer(leaf: Any, dtype: DType) -> NDArray:
-    if not isinstance(leaf, np.ndarray):
-        return np.asarray(leaf) if isinstance(leaf, DeviceArray) else number_as(leaf, dtype)
-    flags = leaf.flags
-    if flags.c_contiguous and flags.aligned:
-        return leaf
-    host.check_memory(leaf.nbytes, "a row-major copy of an argument")
-    return leaf.copy()
+    return [
+        take_buffer(x, executable) if isinstance(x, DeviceArray) else next(copies) for x in leaves
+    ]

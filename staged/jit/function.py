@@ -4,30 +4,39 @@ from __future__ import annotations
 
 import copy
 import functools
-import operator
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypedDict, Unpack, overload
 
-from staged import pickling
-from staged.arguments import Arguments, Parameters, quick_signature
-from staged.capture import capture
-from staged.errors import ArgumentError
+from staged.errors import ArgumentError, TargetError, check_choice
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph
 from staged.ir.structure import Structure
 from staged.ir.tracing import Trace, is_tracing, outermost_trace, replay
+from staged.jit import pickling
+from staged.jit.arguments import Arguments, Parameters
+from staged.jit.capture import Capture, capture
+from staged.jit.generalising import capture_varying
+from staged.jit.memory_cache import MemoryCache
+from staged.jit.platforms import as_target, platform_of
+from staged.jit.shapes import AUTO, Declared, Shapes
+from staged.jit.shortcuts import describe, is_as_given, reordering
+from staged.jit.specialization import Specialization
+from staged.jit.stages import Lowered, Traced
+from staged.jit.symbols import named_axes
+from staged.jit.traced import TracedFunction
 from staged.precision.narrowing import Narrowing
 from staged.precision.policy import Policy, as_policy
-from staged.precision.widening import Widening, check_action
-from staged.results import Results
-from staged.signatures import Signatures
-from staged.stages import Compiled, Lowered, Traced
-from staged.target import Target, as_target, check_target
+from staged.precision.search import as_tolerance
+from staged.precision.widening import Widening
+from staged.pytrees.objects import is_fixed
+from staged.pytrees.results import Results
+from staged.targets.target import Target
 
 _Params = ParamSpec("_Params")
+_NO_SHORTCUT = None, None
 
 
 class CacheInfo(NamedTuple):
@@ -50,51 +59,48 @@ class CompiledFunction(Generic[_Params]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._parameters = function, parameters
-        self._target, self._cache = target, Signatures(widening)
+        self._target, self._cache = target, MemoryCache(widening)
         self._bound_from: tuple[CompiledFunction[...], Any] | None = None
-        self._instance_caches: dict[int, tuple[Signatures, Any]] = {}
+        self._instance_caches: dict[int, tuple[MemoryCache, Any]] = {}
 
     def __call__(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Any:
         if is_tracing():
             return self._inline(args, kwargs)
-        cache, shortcut = self._cache, None if kwargs else quick_signature(args)
-        entry = cache.shortcuts.get(shortcut)
+        cache, tree = self._cache, args
+        keys: list[Any] = []
+        leaves: list[Any] = []
+        if kwargs or self._parameters.has_static:
+            positional, keywords = self._parameters.mark_static(args, kwargs)
+            tree = (*positional, keywords)  # type: ignore[assignment]
+            keys.append("the last are keywords")
+        key = tuple(keys) if describe(tree, keys, leaves) else None
+        entry, reorder = cache.shortcuts.get(key, _NO_SHORTCUT)
         if entry is not None and not entry.bindings.rebound():
             cache.look_ups = entry.last_used = cache.look_ups + 1
-            return entry.compiled._run(args)
+            return entry.specialization.run(reorder(leaves) if reorder else leaves)
         arguments = Arguments(self._parameters, args, kwargs)
-        if shortcut is not None and not all(map(operator.is_, args, arguments.leaves)):
-            shortcut = None
-        return self._compiled(arguments, shortcut)._run(arguments.leaves)
-
-    def _compiled(self, arguments: Arguments, shortcut: Hashable | None = None) -> Compiled:
-        return self._cache.find(self._function, arguments, self._compile, shortcut)
-
-    def _compile(self, arguments: Arguments) -> Compiled:
-        traced = self._trace(arguments)
-        return Compiled(traced, traced._recipe())
-
-    def _trace(self, arguments: Arguments) -> Traced:
-        captured, target = capture(self._function, arguments), as_target(self._target)
-        signature = arguments.signature_with(captured.static)
-        return Traced(captured, self._parameters, signature, target, self._cache.widening)
+        specialization = specialize(self, arguments)
+        if key is not None and is_as_given(arguments, leaves):
+            cache.add_shortcut(key, arguments, reordering(tree))
+        return specialization.run(arguments.leaves)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Inside another trace, the function keeps its precision and takes the caller's target."""
         outermost, widening = outermost_trace(), self._cache.widening
         outermost.runner = outermost.runner or functools.partial(
-            _run_graph, self._target, widening.on_overflow
+            _run_graph, self._target, widening.on_overflow, widening.tolerance
         )
         if widening.given.dtype is None:
             return self._function(*args, **kwargs)
         with Trace() as trace:
             results, arrays = Results.flatten(self._function(*args, **kwargs))
-            graph = widening.decide(trace.finish(arrays)).graph
+            graph = widening.precision.decide(trace.finish(arrays), None).graph
         return results.unflatten(replay(graph, list(trace.captured.values())))
 
     def trace(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Traced:
         """The function's graph for these arguments, of which only the types matter."""
-        return self._trace(Arguments(self._parameters, args, kwargs))
+        traced = trace_for(self, arguments_for(self, args, kwargs))
+        return Traced(traced, traced.capture.graph, functools.partial(specialize, self))
 
     def lower(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Lowered:
         """The function's kernels for these arguments, of which only the types matter."""
@@ -102,17 +108,23 @@ class CompiledFunction(Generic[_Params]):
 
     @property
     def policy(self) -> Policy:
-        """The precision, with what the guard has widened. Pass it as `precision` to pin that."""
+        """The precision, with what its calls have taught it. Pass it as `precision` to pin that."""
         return self._cache.widening.current
 
     def cache_info(self) -> CacheInfo:
+        """How many calls found their code in memory, found it on disk, and compiled it."""
         cache = self._cache
         hits = max(cache.look_ups - cache.disk_hits - cache.misses, 0)
         return CacheInfo(hits, cache.disk_hits, cache.misses)
 
     def clear_cache(self) -> None:
-        """Frees its code and working memory. The next call traces again."""
+        """Frees its code and working memory. The next call traces again.
+
+        Called on a method through its class, it does so for every instance.
+        """
         self._cache.clear()
+        for cache, _ in [] if self._bound_from else list(self._instance_caches.values()):
+            cache.clear()
 
     def __get__(self, instance: Any, owner: type | None = None) -> CompiledFunction[...]:
         """As a method, it has a cache for each instance, whose arrays it closes over."""
@@ -120,18 +132,18 @@ class CompiledFunction(Generic[_Params]):
             return self
         key = id(instance)
         if key not in self._instance_caches:
-            # An address stands for an instance only while that lives: watch it, or keep it alive.
+            # An id may be reused once its instance dies. So drop the cache then, or keep it alive.
             try:
                 keeper = weakref.ref(instance, lambda _: self._instance_caches.pop(key, None))
             except TypeError:
                 keeper = instance
             self._instance_caches.setdefault(
-                key, (Signatures(self._cache.widening.afresh()), keeper)
+                key, (MemoryCache(copy.copy(self._cache.widening), of_instance=True), keeper)
             )
-        method = copy.copy(self)
+        method = self.__copy__()
         method._bound_from = self, instance
         method._function = method.__wrapped__ = types.MethodType(self._function, instance)  # type: ignore[attr-defined]
-        method._parameters = self._parameters.without_first()
+        method._parameters = self._parameters.without_first
         method._cache = self._instance_caches[key][0]
         return method
 
@@ -141,9 +153,8 @@ class CompiledFunction(Generic[_Params]):
             return CompiledFunction.__get__, self._bound_from
         if name := pickling.importable_name(self):
             return name
-        widening = self._cache.widening
-        options = self._target, widening.given, widening.on_overflow, self._parameters
-        return _unpickled, (type(self), self._picklable, *options)
+        widening = copy.copy(self._cache.widening)
+        return type(self), (self._picklable, self._target, widening, self._parameters)
 
     @property
     def _picklable(self) -> Callable[..., Any]:
@@ -156,45 +167,110 @@ class CompiledFunction(Generic[_Params]):
         vars(twin).update(vars(self))
         return twin
 
-    def __deepcopy__(self, memo: Any) -> CompiledFunction[_Params]:
-        return self  # As for any function.
+    def __deepcopy__(self, memo: Any) -> CompiledFunction[...]:
+        """As for any function, unless it is bound to an object: the copy is bound to its copy."""
+        if self._bound_from:
+            unbound, instance = self._bound_from
+            return unbound.__get__(copy.deepcopy(instance, memo))
+        if is_fixed(self._function):
+            return self
+        twin = memo[id(self)] = copy.copy(self)  # The object may hold this function.
+        twin._function = twin.__wrapped__ = copy.deepcopy(self._function, memo)  # type: ignore[attr-defined]
+        twin._cache = MemoryCache(copy.copy(self._cache.widening))
+        vars(twin).pop("_renamed", None)
+        return twin
 
     def __repr__(self) -> str:
         return f"<compiled {getattr(self, '__name__', self._function)} for {self._target}>"
 
 
-def _unpickled(
-    kind: type[CompiledFunction[...]],
-    function: Callable[..., Any],
-    target: str | Target,
-    policy: Policy,
-    on_overflow: str,
-    parameters: Parameters,
-) -> CompiledFunction[...]:
-    return kind(function, target, Widening(policy, on_overflow), parameters)
+def as_compiled(fn: Callable[..., Any]) -> CompiledFunction[...]:
+    """For the tools, which compile a plain function for the CPU."""
+    return fn if isinstance(fn, CompiledFunction) else compile(fn)
+
+
+def arguments_for(
+    f: CompiledFunction[...], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    return Arguments(f._parameters, args, kwargs)
+
+
+def trace_for(
+    f: CompiledFunction[...], arguments: Arguments, remember: bool = False
+) -> TracedFunction:
+    """Runs the function's Python, whatever its cache holds. `remember` is `SizeHistory`'s."""
+    if (shapes := f._parameters.shapes) is None:
+        return _traced(f, arguments, capture)
+    target, wanted = as_target(f._target), f._cache.sizes.wanted(shapes, arguments, remember)
+    roomy = platform_of(target).roomy(target)
+    return _traced(f, arguments, functools.partial(capture_varying, wanted, shapes == AUTO, roomy))
+
+
+def trace_at_fixed_sizes(f: CompiledFunction[...], arguments: Arguments) -> TracedFunction:
+    """As `trace_for`, for these arguments' own sizes. They must still fit an explicit `shapes`."""
+    if isinstance(f._parameters.shapes, Declared):
+        named_axes(f._parameters.shapes, arguments)
+    return _traced(f, arguments, capture)
+
+
+def _traced(
+    f: CompiledFunction[...], arguments: Arguments, tracing: Callable[..., Capture]
+) -> TracedFunction:
+    state = arguments.state.snapshot()  # Taken first, as the function may change its arguments.
+    captured = tracing(f._function, arguments)
+    return TracedFunction(
+        captured,
+        f._parameters,
+        as_target(f._target),
+        f._cache.widening,
+        arguments.signature,
+        state,
+        arguments.values(captured.static_feeds),
+    )
+
+
+def specialize(f: CompiledFunction[...], arguments: Arguments) -> Specialization:
+    """The code that a call with these arguments runs: from the cache, or else new and loaded."""
+    try:
+        return f._cache.find(f._function, arguments, functools.partial(trace_for, f, remember=True))
+    except TargetError:
+        shapes = f._parameters.shapes
+        if shapes is None or (isinstance(shapes, Declared) and shapes.is_bounded):
+            raise
+    # The bounds that were guessed may be past a limit of the target that this call is within.
+    return f._cache.find(f._function, arguments, functools.partial(trace_at_fixed_sizes, f))
 
 
 @dataclass(frozen=True)
 class _ByStructure:
+    """A graph as a cache key, equal to any other that computes the same."""
+
     structure: Hashable
     graph: Graph = field(compare=False)
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled_graph(
-    target: str | Target, on_overflow: str, key: _ByStructure
+    target: str | Target, on_overflow: str, tolerance: float | None, key: _ByStructure
 ) -> CompiledFunction[...]:
     return compile(
-        lambda *arrays: replay(key.graph, arrays), target=target, on_overflow=on_overflow
+        lambda *arrays: replay(key.graph, arrays),
+        target=target,
+        on_overflow=on_overflow,
+        tolerance=tolerance,
     )
 
 
 def _run_graph(
-    target: str | Target, on_overflow: str, graph: Graph, arrays: list[NDArray]
+    target: str | Target,
+    on_overflow: str,
+    tolerance: float | None,
+    graph: Graph,
+    arrays: list[NDArray],
 ) -> list[NDArray]:
     """For `grad(compiled)` and its kin, which trace at every call but compile only once."""
     key = _ByStructure(Structure.of(graph), graph)
-    results: list[NDArray] = _compiled_graph(target, on_overflow, key)(*arrays)
+    results: list[NDArray] = _compiled_graph(target, on_overflow, tolerance, key)(*arrays)
     return results
 
 
@@ -214,39 +290,42 @@ def mixed_precision(
 
 
 class MixedPrecision(CompiledFunction[_Params]):
+    """What `mixed_precision` returns: a compiled function whose trace shows its conversions."""
+
     def trace(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Traced:
         """The rewritten graph for these arguments, with its conversions."""
-        traced = super().trace(*args, **kwargs)
-        traced._shown = Narrowing().graph(traced._widening.decide(traced.graph).graph)
-        return traced
+        traced = trace_for(self, arguments_for(self, args, kwargs))
+        graph = Narrowing().graph(
+            traced.widening.precision.decide(traced.capture.graph, traced.capture.frozen).graph
+        )
+        return Traced(traced, graph, functools.partial(specialize, self))
 
     def __repr__(self) -> str:
         return f"<{getattr(self, '__name__', self._function)} under {self.policy}>"
 
 
+class _Options(TypedDict, total=False):
+    """The keywords of `compile`, for its overloads."""
+
+    target: str | Target
+    precision: str | Policy | None
+    static_argnums: int | Iterable[int]
+    static_argnames: str | Iterable[str]
+    donate_argnums: int | Iterable[int]
+    on_overflow: str
+    shapes: Shapes
+    tolerance: float | None
+
+
 @overload
 def compile(
-    fn: Callable[_Params, Any],
-    *,
-    target: str | Target = ...,
-    precision: str | Policy | None = ...,
-    static_argnums: int | Iterable[int] = ...,
-    static_argnames: str | Iterable[str] = ...,
-    donate_argnums: int | Iterable[int] = ...,
-    on_overflow: str = ...,
+    fn: Callable[_Params, Any], **options: Unpack[_Options]
 ) -> CompiledFunction[_Params]: ...
 
 
 @overload
 def compile(
-    fn: None = None,
-    *,
-    target: str | Target = ...,
-    precision: str | Policy | None = ...,
-    static_argnums: int | Iterable[int] = ...,
-    static_argnames: str | Iterable[str] = ...,
-    donate_argnums: int | Iterable[int] = ...,
-    on_overflow: str = ...,
+    fn: None = None, **options: Unpack[_Options]
 ) -> Callable[[Callable[_Params, Any]], CompiledFunction[_Params]]: ...
 
 
@@ -259,25 +338,37 @@ def compile(
     static_argnames: str | Iterable[str] = (),
     donate_argnums: int | Iterable[int] = (),
     on_overflow: str = "widen",
+    shapes: Shapes = None,
+    tolerance: float | None = None,
 ) -> Any:
     """Compiles a function of pytrees of arrays. Use it as a decorator, or call it.
 
     target: "cpu", "vulkan", "hexagon" or a `Target`.
     precision: None computes as written. "float16" and "bfloat16" narrow the operands of matrix
         products and convolutions, accumulate in float32, and leave all else in float32. With
-        those or "float32", float64 is computed as float32. Results keep their dtypes. A `Policy`
-        makes exceptions.
+        those or "float32", float64 is computed as float32. "int8" and "int4" quantise the products
+        that have frozen weights, and take the others in float16. Results keep their dtypes. A
+        `Policy` makes exceptions.
     static_argnums, static_argnames: arguments that are Python values while tracing. Each new
         value compiles again. Strings, None and callables are always static.
     donate_argnums: arguments to update in place. A result of the same shape and dtype takes over
         each one's buffer, and stays on the device as a `DeviceArray`, to be donated again.
     on_overflow: what to do where a value does not fit the narrow dtype. "widen" compiles that site
         again in float32, returns the right result and warns once. "raise" raises a `RangeError`.
-        "ignore" compiles no guard.
+        "ignore" compiles no guard, and leaves out the check of the first call.
+    shapes: which sizes vary from call to call, so that one compilation serves them all. None
+        compiles each shape. With "auto", an axis varies once it has been seen to change. Or give
+        a tuple by position or a dict by name, of None or strings such as "batch<=32, length, _".
+    tolerance: the relative L2 error that each float result may have against float32. Calls 1, 2,
+        4, 8 and so on are checked, and the first of each compilation. One that is beyond it
+        widens the sites that matter most, warns, and returns a result within it. Without it, the
+        first call that generates code is checked, and only warns: above 1e-2 in float16, 1e-1 in
+        bfloat16 and int8, and 0.5 in int4.
     """
-    check_target(target)
-    check_action(on_overflow)
-    policy = as_policy(precision)
+    platform_of(target)  # Refuses an unknown target now, and not at the first call.
+    check_choice("on_overflow", on_overflow, ("widen", "raise", "ignore"))
+    tolerance = None if tolerance is None else as_tolerance(tolerance)
+    widening = Widening(as_policy(precision), on_overflow, tolerance)
 
     def decorate(function: Callable[_Params, Any]) -> CompiledFunction[_Params]:
         if not callable(function):
@@ -285,7 +376,7 @@ def compile(
                 f"compile needs a function, got {function!r}",
                 "Options go by keyword, as in @compile(target='cpu').",
             )
-        parameters = Parameters(function, static_argnums, static_argnames, donate_argnums)
-        return CompiledFunction(function, target, Widening(policy, on_overflow), parameters)
+        parameters = Parameters(function, static_argnums, static_argnames, donate_argnums, shapes)
+        return CompiledFunction(function, target, copy.copy(widening), parameters)
 
     return decorate if fn is None else decorate(fn)

@@ -9,28 +9,30 @@ from functools import partial
 
 import numpy as np
 
-from staged import disk_cache
-from staged.disk_cache import Key, digest
 from staged.errors import DeviceError, InternalError, TargetError
 from staged.ir import dtypes
 from staged.ir.dtypes import NDArray
-from staged.ir.graph import TensorType
+from staged.ir.tensor_type import TensorType
 from staged.lower.backends.vulkan import Tuner
 from staged.lower.kernel import Kernel
-from staged.program import Launch, Place, Program, Shader, Space
 from staged.runtime import upload
 from staged.runtime.vulkan.executable import VulkanExecutable
 from staged.runtime.vulkan.system import find_device
-from staged.target import Target, VulkanTarget
+from staged.support import disk_cache
+from staged.support.disk_cache import Key, digest
+from staged.targets.program import Launch, Place, Program, Shader, Space
+from staged.targets.target import VulkanTarget
 
 _RUNS = 5
-#: The default keeps its place unless another is faster by more than noise.
+#: The default schedule keeps its place unless another takes less than this share of its time.
 _CLEAR_WIN = 0.97
+#: A candidate that takes this many times the best so far is not timed again.
 _HOPELESS = 2
 
 
-def tuner_for(target: Target) -> Tuner | None:
-    if isinstance(target, VulkanTarget) and target.tune:
+def tuner_for(target: VulkanTarget) -> Tuner | None:
+    """None unless the target asks for tuning, and its device is there."""
+    if target.tune:
         with contextlib.suppress(DeviceError):  # Only a call needs the device, and it will say so.
             find_device(target.device)
             return partial(_remembered, target)
@@ -46,14 +48,14 @@ def _remembered(
         return (fastest if seconds[fastest] < _CLEAR_WIN * seconds[default] else default).encode()
 
     product = digest(repr((kernel, kernel.buffers, list(candidates))))
-    key = Key.of("vulkan", product=product, target=repr(target.profile))
-    return disk_cache.remembered(key, f"The best schedule for {kernel.summary}", winner).decode()
+    key = Key.of(target.platform, product=product, target=repr(target.profile))
+    return disk_cache.remembered(key, f"The best schedule for {kernel.summary()}", winner).decode()
 
 
 def time_candidates(
     target: VulkanTarget, kernel: Kernel, candidates: Mapping[str, Callable[[], Shader]]
 ) -> dict[str, float]:
-    """Those that the device can run. Their inputs are small integers, so all must agree."""
+    """The seconds of each candidate that the device can run. All must give the same result."""
     trial = _Trial(target, kernel)
     seconds: dict[str, float] = {}
     expected: list[NDArray] = []
@@ -91,16 +93,16 @@ class _Trial:
         self._inputs = [
             random.integers(-2, 3, type.shape, np.int8).astype(type.dtype) for type in self._types
         ]
-        for at in kernel.watched:  # As a call finds them.
+        for at in kernel.watched:  # The guard's peaks start a call at 0.
             self._inputs[at][:] = 0
 
     def run(self, shader: Shader, hopeless: float) -> tuple[list[NDArray], float]:
         executable = VulkanExecutable(self._program, [shader], self._target)
         buffers = [upload(executable, array) for array in self._inputs]
         runner, times = executable.bind(buffers), list[float]()
-        runner.run((), ())  # Some drivers compile at the first dispatch.
+        runner.run((), (), ())  # Some drivers compile at the first dispatch.
         while not times or (len(times) < _RUNS and min(times) < hopeless):
-            runner.timed((), (), lambda _, seconds: times.append(seconds))
+            runner.timed((), (), (), lambda _, seconds: times.append(seconds))
         return [executable.download(buffers[at], self._types[at]) for at in self._stored], min(
             times
         )

@@ -12,8 +12,9 @@ import pytest
 
 import staged
 import staged.numpy as snp
-from staged import copying, weights
 from staged.errors import PrecisionWarning
+from staged.jit import weights
+from staged.support import copying
 from tests.harness import (
     assert_same,
     normal,

@@ -10,14 +10,24 @@ import pytest
 
 import staged
 import staged.numpy as snp
-from staged import Target, host, nn
+from staged import Target, nn
 from staged.errors import InternalError, TargetError
-from staged.ir.graph import Graph, TensorType, Var
+from staged.ir.graph import Graph, Var
+from staged.ir.tensor_type import TensorType
 from staged.ir.verify import verify
 from staged.lower.kernel import verify_kernel
 from staged.lower.loops import verify_loops
 from staged.lower.spirv import grammar
-from tests.harness import SPIRV_TOOLS, assert_same, normal, on_each_target, run_python, tool
+from staged.support import host
+from tests.harness import (
+    SPIRV_TOOLS,
+    assert_same,
+    lowering_of,
+    normal,
+    on_each_target,
+    run_python,
+    tool,
+)
 from tests.transformer import block, block_params
 
 
@@ -61,7 +71,7 @@ def test_generated_code_is_the_same_in_every_process_and_holds_no_weights():
 
 def test_the_verifiers_refuse_broken_programs():
     lowered = staged.compile(layer).lower(*ARGS)
-    graph, lowering = lowered.graph, lowered._lowering
+    graph, lowering = lowered.graph, lowering_of(lowered)
     with pytest.raises(InternalError, match="not defined"):
         verify(replace(graph, nodes=graph.nodes[::-1]))
     wrong = Var(TensorType((1,), np.dtype("float32")))
@@ -72,7 +82,7 @@ def test_the_verifiers_refuse_broken_programs():
     with pytest.raises(InternalError, match="does not fit"):
         verify_kernel(replace(kernel, buffers=(short, *kernel.buffers[1:])))
     with pytest.raises(InternalError, match="invalid"):
-        verify_loops(replace(lowering.functions[0], body=lowering.functions[0].body[::-1]))
+        verify_loops(replace(lowering.functions[0], constants=()))
 
 
 def innermost_loops(assembly):
@@ -91,6 +101,20 @@ def test_the_register_tile_does_not_spill(features, multiply_add, per_step, prec
     loop = max(innermost_loops(f.lower(*ARGS).as_text("assembly")), key=len)
     assert len(re.findall(multiply_add, loop)) == 4 * per_step
     assert not re.search(r"Spill|Reload|call|\bbl\b", loop)
+
+
+@pytest.mark.parametrize("l2_bytes", [1 << 19, 1 << 20])
+def test_an_epilogue_s_constants_do_not_displace_the_sums(l2_bytes):
+    def f(w, x):
+        return staged.nn.gelu(x @ w, approximate=False).astype(np.float16)
+
+    target = replace(Target.cpu(features="avx512", threads=2), l1_bytes=48 << 10, l2_bytes=l2_bytes)
+    arguments = staged.freeze(np.zeros((768, 3072), "f")), np.zeros((128, 768), "f")
+    text = (
+        staged.compile(f, target=target, precision="float16").lower(*arguments).as_text("assembly")
+    )
+    tiles = [x for x in re.split(r"(?m)^\.LBB", text) if x.count("vfmadd231ps") >= 96]
+    assert tiles and not any(re.search(r"64-byte (Folded )?(Spill|Reload)", x) for x in tiles)
 
 
 @pytest.mark.parametrize("features", ["avx512", "avx2", "baseline", "neon"])

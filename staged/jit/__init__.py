@@ -1,0 +1,1 @@
+"""From a Python function to a call of loaded code: tracing, caching, loading and retrying."""

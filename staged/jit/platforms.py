@@ -1,0 +1,122 @@
+"""The one table of targets. Nothing else asks which kind a target is."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from staged.errors import DeviceError, TargetError
+from staged.jit.tuning import tuner_for
+from staged.lower.backends.base import Backend
+from staged.lower.backends.simd import CpuBackend, HexagonBackend, SimdBackend
+from staged.lower.backends.vulkan import VulkanBackend
+from staged.runtime import Executable
+from staged.runtime.cpu.executable import CpuExecutable
+from staged.runtime.devices import Device, cpu_devices, hexagon_devices, vulkan_devices
+from staged.runtime.hexagon.emulator import as_emulated
+from staged.runtime.hexagon.executable import HexagonExecutable
+from staged.runtime.vulkan.executable import VulkanExecutable
+from staged.runtime.vulkan.system import find_device
+from staged.support.disk_cache import Key, folder
+from staged.targets import machine_code
+from staged.targets.linking.tools import standalone_for_hexagon
+from staged.targets.program import Program
+from staged.targets.target import HexagonTarget, Target, VulkanTarget
+from staged.targets.vulkan_profile import VulkanProfile
+
+_Target = TypeVar("_Target", bound=Target)
+
+
+class ExportRules(NamedTuple):
+    """How a platform's kernels become an object file for a C program."""
+
+    backend: Callable[[Any], SimdBackend]
+    #: What the caller must align every array to. 0 where its elements' size is enough.
+    alignment: int = 0
+    #: Given the LLVM IR and the bytes of memory that it uses, adds what it needs to link alone.
+    standalone: Callable[[str, int], str] = lambda text, nbytes: text
+
+
+@dataclass(frozen=True)
+class Platform(Generic[_Target]):
+    """How one kind of target is made, lowered, cached, loaded, exported and listed."""
+
+    #: Called without arguments for a target that is given by name.
+    make_target: Callable[..., _Target]
+    backend: Callable[[_Target], Backend]
+    #: Given the other parts of a key in the disk cache, adds those that describe the target.
+    cache_key: Callable[..., Key]
+    #: Puts a program, and the code that `backend` made for it, on the device.
+    load: Callable[[Program, Any, _Target], Executable]
+    devices: Callable[[], Iterable[Device]]
+    export: ExportRules | None = None
+    #: Adds to a target what lowering must know of its device.
+    resolve: Callable[[_Target], _Target] = lambda target: target
+    #: The target whose code a call runs here, where that is not the one that was lowered for.
+    as_called: Callable[[_Target], _Target] = lambda target: target
+    #: The bytes of one tensor beyond which code is slower or refused. Guessed bounds keep below.
+    roomy: Callable[[_Target], int] = lambda target: 2**40
+
+
+def _with_device_profile(target: VulkanTarget) -> VulkanTarget:
+    with contextlib.suppress(DeviceError):  # Only a call needs the device, and it will say so.
+        return target if target.profile else target.on(find_device(target.device).profile)
+    return target.on(VulkanProfile())
+
+
+PLATFORMS: dict[str, Platform[Any]] = {
+    "cpu": Platform(
+        Target.cpu,
+        CpuBackend,
+        machine_code.cache_key,
+        CpuExecutable,
+        cpu_devices,
+        ExportRules(CpuBackend),
+    ),
+    "vulkan": Platform(
+        Target.vulkan,
+        lambda target: VulkanBackend(target.profile, tuner_for(target)),
+        lambda t, **parts: Key.of(t.platform, **parts, target=f"{t.profile}, tune={t.tune}"),
+        VulkanExecutable,
+        vulkan_devices,
+        resolve=_with_device_profile,
+        roomy=lambda target: min(_with_device_profile(target).profile.binding_bytes, 2**30),  # type: ignore[union-attr]
+    ),
+    "hexagon": Platform(
+        Target.hexagon,
+        HexagonBackend,
+        machine_code.cache_key,
+        HexagonExecutable,
+        hexagon_devices,
+        ExportRules(HexagonBackend, HexagonTarget.vector_bytes, standalone_for_hexagon),
+        as_called=as_emulated,
+        roomy=lambda target: 2**26,
+    ),
+}
+EXPORTABLE = [name for name, platform in PLATFORMS.items() if platform.export]
+folder.PLATFORMS[:0] = PLATFORMS
+
+
+def platform_of(target: Any) -> Platform[Any]:
+    """The row for a `Target` or for a name. Anything else is a `TargetError`."""
+    name = target.platform if isinstance(target, Target) else target
+    if not isinstance(name, str) or name not in PLATFORMS:
+        *others, last = map(repr, PLATFORMS)
+        raise TargetError(
+            f"unknown target {target!r}",
+            f"The choices are {', '.join(others)} and {last}, or Target.cpu(...) and its kin.",
+        )
+    return PLATFORMS[name]
+
+
+def as_target(target: str | Target) -> Target:
+    return target if isinstance(target, Target) else platform_of(target).make_target()
+
+
+def devices() -> list[Device]:
+    """What this machine can run on: Vulkan's devices, the best first, the CPU, and then Hexagon if
+    its emulator is installed. Pass a device's `target` to `compile`."""
+    found = [device for platform in PLATFORMS.values() for device in platform.devices()]
+    return sorted(found, key=lambda device: device.kind in ("processor", "emulator"))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
 from staged.errors import UnsupportedError
+from staged.frontend import varies
 from staged.onnx import _ops  # noqa: F401  It fills the table.
 from staged.onnx._graph import DTYPES, Function, Node, Parser, Reference
 from staged.onnx._table import OPS, Op
@@ -37,7 +38,7 @@ def _schema(domain: str, op: str, opset: int) -> Any:
 
 
 def standard_op(node: Node, opsets: Mapping[str, int]) -> Op | None:
-    """None for an op that its schema defines by a body."""
+    """The node's row of the table, or None if its schema defines it by a body. Others raise."""
     opset = opsets.get(node.domain, 0)
     schema = _schema(node.domain, node.op, opset)
     if not node.domain and opset > (newest := onnx.defs.onnx_opset_version()):
@@ -51,6 +52,8 @@ def standard_op(node: Node, opsets: Mapping[str, int]) -> Op | None:
             )
         if node.op in OPS:
             return OPS[node.op]
+    if node.domain and node.kind in OPS:
+        return OPS[node.kind]
     has_body = schema is not None and (schema.has_function or schema.has_context_dependent_function)
     if not has_body or node.op in _REASONS or node.subgraphs:
         raise UnsupportedError(f"{node.kind} {_REASONS.get(node.op, 'is not supported')}")
@@ -58,7 +61,10 @@ def standard_op(node: Node, opsets: Mapping[str, int]) -> Op | None:
 
 
 def resolved(attributes: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """In a function's body. A reference to an attribute that the caller left out is left out."""
+    """A node's attributes, with each `Reference` replaced by what the function's caller has given.
+
+    A reference to an attribute that the caller left out is dropped.
+    """
     return {
         name: given[value.name] if isinstance(value, Reference) else value
         for name, value in attributes.items()
@@ -69,7 +75,10 @@ def resolved(attributes: Mapping[str, Any], given: Mapping[str, Any]) -> dict[st
 def schema_body(
     node: Node, opsets: Mapping[str, int], attributes: Mapping[str, Any], inputs: Sequence[Any]
 ) -> Function:
-    """It may depend on the attributes, and on which inputs there are and their types."""
+    """The function by which ONNX's schema defines this node.
+
+    It may depend on the attributes, and on which inputs there are and their types.
+    """
     opset = opsets[node.domain]
     schema = _schema(node.domain, node.op, opset)
     versions = schema.all_function_opset_versions
@@ -87,9 +96,12 @@ def schema_body(
             call.attribute.append(
                 onnx.helper.make_attribute(name, value, attr_type=int(declared[name].type))
             )
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, call.SerializeToString(), list(map(_type_of, inputs))
-        )
+        for spelt in str, int:  # A few bodies are defined only for sizes that are known.
+            body = schema.get_context_dependent_function_with_opset_version(
+                version, call.SerializeToString(), [_type_of(x, spelt) for x in inputs]
+            )
+            if _parsed(body).graph.nodes:
+                break
     function = _parsed(body)
     if not function.graph.nodes:
         raise UnsupportedError(f"{node.kind} is not defined for these inputs and attributes")
@@ -102,7 +114,8 @@ def _parsed(body: bytes) -> Function:
     return Parser().function(onnx.FunctionProto.FromString(body))
 
 
-def _type_of(value: Any) -> Any:
+def _type_of(value: Any, spelt: Callable[[int], Any]) -> Any:
     if value is None:
         return b""
-    return onnx.helper.make_tensor_type_proto(_CODES[value.dtype], value.shape).SerializeToString()
+    shape = [spelt(size) if varies(size) else size for size in value.shape]
+    return onnx.helper.make_tensor_type_proto(_CODES[value.dtype], shape).SerializeToString()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ DTYPES: dict[int, np.dtype[Any]] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): np.dtype(name)
     for name in ("bool", "float16", "float32", "float64", *_INTEGERS)
 } | {onnx.TensorProto.BFLOAT16: np.dtype(snp.bfloat16)}
+_NIBBLES = {onnx.TensorProto.INT4: np.int8, onnx.TensorProto.UINT4: np.uint8}
 
 
 def type_name(code: int) -> str:
@@ -33,13 +35,13 @@ def dtype_of(code: int) -> np.dtype[Any]:
 
 
 class Unsupported(NamedTuple):
-    """Stands for a tensor or a type that cannot be had, so that all can be listed together."""
+    """Stands for a tensor or a type that staged lacks, so that one error can list them all."""
 
     what: str
 
 
 class Reference(NamedTuple):
-    """In a function's body, one of the calling node's attributes."""
+    """In a function's body, an attribute that takes its value from one of the calling node's."""
 
     name: str
 
@@ -60,11 +62,13 @@ class Port:
 
 @dataclass(frozen=True)
 class Node:
+    """One use of an op or of a local function. It refers to values by their names."""
+
     name: str
     domain: str
     op: str
     overload: str
-    #: An empty name leaves one out.
+    #: An empty name stands for an optional input or output that is left out.
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
@@ -85,30 +89,44 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
+    """The main graph, the body of a function, or a subgraph of `If`, `Loop` or `Scan`."""
+
     inputs: tuple[Port, ...]
     #: Arrays, or `Unsupported`, which the survey then refuses.
     initializers: Mapping[str, Any]
     #: In an order of evaluation.
     nodes: tuple[Node, ...]
     outputs: tuple[Port, ...]
-    #: What it reads and does not define.
+    #: The values that it reads from enclosing graphs.
     outer_names: tuple[str, ...]
+    #: The inputs that have an initializer as their default. They are not among `inputs`.
+    optional_inputs: tuple[Port, ...] = ()
 
 
 @dataclass(frozen=True)
 class Function:
+    """A graph with the opsets that it is written in, and the defaults of its attributes."""
+
     graph: Graph
     #: The version of each domain, where "" is ONNX's own.
     opsets: Mapping[str, int]
     defaults: Mapping[str, Any]
 
 
-def domain_name(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
+def as_text(name: str | bytes) -> str:
+    """protobuf gives bytes for a string that is not UTF-8. Escapes keep such names apart."""
+    return name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
+
+
+def domain_name(domain: str | bytes) -> str:
+    return "" if domain == "ai.onnx" else as_text(domain)
 
 
 class Parser:
-    """`read_external` gives the bytes of a tensor that lies in another file."""
+    """Turns protobufs into this module's classes.
+
+    `read_external(tensor, nbytes)` gives the bytes of a tensor that lies in another file.
+    """
 
     def __init__(self, read_external: Callable[[Any, int], bytes] | None = None) -> None:
         self._read_external = read_external
@@ -130,12 +148,12 @@ class Parser:
                 return snapshot(np.asarray(onnx.numpy_helper.to_array(proto)).view(dtype))
             array = np.frombuffer(data, dtype).reshape(shape)
         except ValueError as error:
-            raise ModelError(f"the tensor {proto.name!r} is damaged: {error}") from None
+            raise ModelError(f"the tensor {as_text(proto.name)!r} is damaged: {error}") from None
         return snapshot(array.view(np.uint8) != 0) if dtype.kind == "b" else array
 
     def attributes(self, protos: Sequence[Any]) -> dict[str, Any]:
         return {
-            proto.name: Reference(proto.ref_attr_name)
+            as_text(proto.name): Reference(as_text(proto.ref_attr_name))
             if proto.ref_attr_name
             else self._value(onnx.helper.get_attribute_value(proto))
             for proto in protos
@@ -145,7 +163,7 @@ class Parser:
         if isinstance(value, list):
             return list(map(self._value, value))
         if isinstance(value, bytes):
-            return value.decode(errors="replace")
+            return as_text(value)
         if isinstance(value, onnx.TensorProto):
             return self.tensor(value)
         if isinstance(value, onnx.GraphProto):
@@ -155,28 +173,56 @@ class Parser:
     def _nodes(self, protos: Sequence[Any]) -> list[Node]:
         return [
             Node(
-                proto.name or f"{proto.op_type}_{at}",
+                as_text(proto.name) or f"{as_text(proto.op_type)}_{at}",
                 domain_name(proto.domain),
-                proto.op_type,
-                proto.overload,
-                tuple(proto.input),
-                tuple(proto.output),
+                as_text(proto.op_type),
+                as_text(proto.overload),
+                tuple(map(as_text, proto.input)),
+                tuple(map(as_text, proto.output)),
                 self.attributes(proto.attribute),
             )
             for at, proto in enumerate(protos)
         ]
 
     def graph(self, proto: Any) -> Graph:
-        initializers = {tensor.name: self.tensor(tensor) for tensor in proto.initializer}
+        initializers = {as_text(tensor.name): self.tensor(tensor) for tensor in proto.initializer}
         for sparse in proto.sparse_initializer:
-            initializers[sparse.values.name] = Unsupported("a sparse tensor")
-        # Old files list their initializers among their inputs.
-        inputs = [_port(port) for port in proto.input if port.name not in initializers]
-        outputs = list(map(_port, proto.output))
-        return _assembled(inputs, initializers, self._nodes(proto.node), outputs)
+            initializers[as_text(sparse.values.name)] = Unsupported("a sparse tensor")
+        inputs, outputs = list(map(_port, proto.input)), list(map(_port, proto.output))
+        required = [port for port in inputs if port.name not in initializers]
+        optional = tuple(port for port in inputs if port.name in initializers)
+        nodes = self._with_nibbles(proto, initializers, self._nodes(proto.node))
+        graph = _assembled(required, initializers, nodes, outputs)
+        return replace(graph, optional_inputs=optional)
+
+    def _with_nibbles(
+        self, proto: Any, initializers: dict[str, Any], nodes: list[Node]
+    ) -> list[Node]:
+        """Reads as bytes the 4-bit initializers that are only dequantised, and marks the nodes."""
+        found = {as_text(x.name): x for x in proto.initializer if x.data_type in _NIBBLES}
+        for node in nodes if found else ():
+            for name in () if node.kind == "DequantizeLinear" else node.reads():
+                found.pop(name, None)
+        for port in proto.output:
+            found.pop(as_text(port.name), None)
+        initializers.update((name, self._nibbles(tensor)) for name, tensor in found.items())
+        return [
+            replace(node, attributes={**node.attributes, "file_bits": 4})
+            if node.inputs[:1] and node.inputs[0] in found
+            else node
+            for node in nodes
+        ]
+
+    def _nibbles(self, proto: Any) -> NDArray:
+        count, packed = math.prod(proto.dims), onnx.TensorProto()
+        packed.CopyFrom(proto)
+        packed.data_type, packed.dims[:] = onnx.TensorProto.UINT8, [(count + 1) // 2]
+        pairs = np.asarray(self.tensor(packed))
+        high = np.stack([pairs << 4, pairs], -1).view(_NIBBLES[proto.data_type])
+        return snapshot((high.reshape(-1)[:count] >> 4).reshape(proto.dims))
 
     def function(self, proto: Any) -> Function:
-        inputs, outputs = list(map(Port, proto.input)), list(map(Port, proto.output))
+        inputs, outputs = ([Port(as_text(n)) for n in its] for its in (proto.input, proto.output))
         return Function(
             _assembled(inputs, {}, self._nodes(proto.node), outputs),
             opsets_of(proto),
@@ -189,24 +235,28 @@ def opsets_of(proto: Any) -> dict[str, int]:
 
 
 def _port(proto: Any) -> Port:
-    kind = proto.type.WhichOneof("value")
+    name, kind = as_text(proto.name), proto.type.WhichOneof("value")
     if kind != "tensor_type":
-        return Port(proto.name, kind and Unsupported(f"the type {kind.removesuffix('_type')}"))
+        return Port(name, kind and Unsupported(f"the type {kind.removesuffix('_type')}"))
     tensor = proto.type.tensor_type
     dtype = DTYPES.get(tensor.elem_type, Unsupported(type_name(tensor.elem_type)))
     sizes = tuple(
         size.dim_value
         if size.HasField("dim_value") and size.dim_value >= 0
-        else size.dim_param or "?"
+        else as_text(size.dim_param) or "?"
         for size in tensor.shape.dim
     )
     return Port(
-        proto.name, dtype if tensor.elem_type else None, sizes if tensor.HasField("shape") else None
+        name, dtype if tensor.elem_type else None, sizes if tensor.HasField("shape") else None
     )
 
 
 def _as_log_sum_exp(node: Node, made_by: Mapping[str, Node]) -> Node | None:
-    """Exporters write a log-softmax out. As three nodes it would lose small probabilities."""
+    """`Log(ReduceSum(Exp(x)))` as one `ReduceLogSumExp`, or None for any other node.
+
+    Exporters write a log-softmax out that way, and as three nodes it would lose small
+    probabilities.
+    """
 
     def operand(reader: Node | None, op: str) -> Node | None:
         found = made_by.get(reader.inputs[0]) if reader and reader.inputs else None
@@ -222,7 +272,7 @@ def _as_log_sum_exp(node: Node, made_by: Mapping[str, Node]) -> Node | None:
 def _assembled(
     inputs: list[Port], initializers: dict[str, Any], nodes: list[Node], outputs: list[Port]
 ) -> Graph:
-    """Without the nodes that no output needs."""
+    """A graph of the nodes that the outputs need, in an order of evaluation."""
     producers = {name: at for at, node in enumerate(nodes) for name in node.outputs if name}
     made_by = {name: nodes[at] for name, at in producers.items()}
     nodes = [_as_log_sum_exp(node, made_by) or node for node in nodes]

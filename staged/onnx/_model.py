@@ -11,21 +11,24 @@ from typing import Any
 import numpy as np
 
 import staged.numpy as snp
-from staged.errors import ArgumentError, DTypeError, ShapeError, StagedError
+from staged.errors import ArgumentError, DTypeError, ShapeError, StagedError, details
 from staged.frontend import Array, bind_constant, user_line
-from staged.models import Model
+from staged.frontend.model import Declaration, Model
+from staged.onnx._dimensions import declared_shapes
 from staged.onnx._examples import ExampleInputs
 from staged.onnx._graph import Graph, Port
 from staged.onnx._reading import read_model
-from staged.onnx._survey import is_float, survey
+from staged.onnx._survey import is_float, listed_names, survey
 from staged.onnx._walking import Walker
+from staged.support.spilling import spilled
 
 
 def load_model(path: str | os.PathLike[str]) -> Model:
-    main, functions = read_model(path)
+    main, functions, files = read_model(path)
     graph, name = main.graph, Path(path).stem
     static = survey(Path(path).name, main, functions)
-    # Scalars are epsilons and exponents. Integers have no gradient, and often decide shapes.
+    # Only float arrays are parameters. Scalars are epsilons and exponents, and integers have no
+    # gradient and often decide shapes.
     params = {
         key: value
         for key, value in graph.initializers.items()
@@ -39,24 +42,41 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         Walker(os.fspath(path), functions, main.opsets, {}),
         replace(graph, initializers=constants),
         [Port(key, value.dtype, value.shape) for key, value in params.items()],
+        tuple(sorted(files)),
     )
     return Model(
         name,
         apply,
-        params,
+        dict(zip(params, spilled(list(params.values())), strict=True)),
         ExampleInputs(graph, shapes),
         weights=os.fspath(path),
         input_names=tuple(port.name for port in graph.inputs),
         output_names=tuple(port.name for port in graph.outputs),
+        shapes=declared_shapes(graph, static),
     )
 
 
 class _Apply:
-    """It holds no parameters, so that it pickles small."""
+    """An imported model's `apply`. It holds no parameters, so that its pickle is small."""
 
-    def __init__(self, name: str, walker: Walker, graph: Graph, params: list[Port]) -> None:
+    def __init__(
+        self, name: str, walker: Walker, graph: Graph, params: list[Port], files: tuple[Path, ...]
+    ) -> None:
         self.__name__, self._walker, self._graph, self._params = name, walker, graph, params
-        self.__signature__ = _signature([port.name for port in graph.inputs])
+        self._files, self.__signature__ = files, _signature(graph)
+
+    @property  # Not an attribute, which functools.wraps would copy to a function that differs.
+    def __staged_declaration__(self) -> Declaration:
+        graph = self._graph
+        return Declaration(
+            tuple(port.name for port in graph.inputs),
+            tuple(port.name for port in graph.outputs),
+            {
+                port.name: port.dtype if isinstance(port.dtype, np.dtype) else None
+                for port in graph.optional_inputs
+            },
+            self._files,
+        )
 
     def __call__(self, params: Any, /, *inputs: Array, **named: Array) -> Any:
         values = {name: bind_constant(x) for name, x in self._graph.initializers.items()}
@@ -64,8 +84,8 @@ class _Apply:
         try:
             results = self._walker.graph(self._graph, values)
         except StagedError as error:
-            if (line := user_line()) is not None and line != error._source:
-                error._hints.append(f"The model is applied at {line.with_text()}")
+            if (line := user_line()) is not None and line != details(error).source:
+                details(error).hints.append(f"The model is applied at {line.with_text()}")
             raise
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -79,37 +99,42 @@ class _Apply:
         return {port.name: _fitted(given[port.name], port, "parameter") for port in self._params}
 
     def _inputs(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> dict[str, Array]:
-        ports = self._graph.inputs
-        names = [port.name for port in ports]
+        required, optional = self._graph.inputs, self._graph.optional_inputs
+        names = [port.name for port in (*required, *optional)]
+        given = dict(zip(names, inputs, strict=False)) | named
+        lacking = [port.name for port in required if given.get(port.name) is None]
         faults = [
             *[f"was given {len(inputs)} inputs"] * (len(inputs) > len(names)),
             *(f"has no input {name!r}" for name in named if name not in names),
             *(f"was given {name!r} twice" for name in names[: len(inputs)] if name in named),
-            *(f"lacks its input {name!r}" for name in names[len(inputs) :] if name not in named),
+            *(f"lacks its input {name!r}" for name in lacking),
         ]
         if faults:
-            listed = ", ".join(f"{port.name}: {port}" for port in ports)
-            raise ArgumentError(f"{self.__name__} {faults[0]}", f"It takes {listed or 'none'}.")
-        given = dict(zip(names, inputs, strict=False)) | named
+            listed = ", ".join(f"{port.name}: {port}" for port in required) or "none"
+            if optional:
+                listed += f", and optionally {listed_names([port.name for port in optional])}"
+            raise ArgumentError(f"{self.__name__} {faults[0]}", f"It takes {listed}.")
+        ports = [port for port in (*required, *optional) if given.get(port.name) is not None]
         return {port.name: _fitted(given[port.name], port, "input") for port in ports}
 
     def __repr__(self) -> str:
         return f"<{self.__name__}.apply{self.__signature__}>"
 
 
-def _signature(names: list[str]) -> inspect.Signature:
-    """So that messages and exported headers have the inputs' names, where Python allows them."""
+def _signature(graph: Graph) -> inspect.Signature:
+    """A signature with the inputs' names, where Python allows them, for messages."""
     kinds = inspect.Parameter
     first = kinds("params", kinds.POSITIONAL_ONLY)
+    rest = kinds("inputs", kinds.VAR_POSITIONAL), kinds("named", kinds.VAR_KEYWORD)
     try:
-        return inspect.Signature([first, *(kinds(n, kinds.POSITIONAL_OR_KEYWORD) for n in names)])
+        required = [kinds(port.name, kinds.POSITIONAL_OR_KEYWORD) for port in graph.inputs]
+        return inspect.Signature([first, *required, *(rest if graph.optional_inputs else ())])
     except (ValueError, IndexError):
-        rest = kinds("inputs", kinds.VAR_POSITIONAL), kinds("named", kinds.VAR_KEYWORD)
         return inspect.Signature([first, *rest])
 
 
 def _fitted(value: Array, port: Port, role: str) -> Array:
-    """In the declared dtype, if that loses nothing."""
+    """`value`, checked against `port`, and converted to its dtype if that loses nothing."""
     is_weak = isinstance(value, int | float | list | tuple) or getattr(value, "weak_type", False)
     array = snp.asarray(value)
     found = f"the {role} {port.name!r} is {Port('', array.dtype, array.shape)}"

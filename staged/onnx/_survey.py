@@ -9,16 +9,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from staged.errors import UnsupportedError
+from staged.errors import UnsupportedError, details
 from staged.frontend import LONGEST_ARGUMENT
 from staged.onnx._definitions import resolved, standard_op
 from staged.onnx._graph import DTYPES, Function, Graph, Node, Port, Unsupported, type_name
 from staged.onnx._reading import Functions
 from staged.onnx._table import CONTEXT, STATIC_HINT, Op
+from staged.support.tables import first_few
 
-_NAMED_NODES = 3
+_MOST_LISTED = 3
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-#: The short inputs and initializers that a value is computed from, or None if data has a part.
+#: The short inputs and initializers that a value is computed from, or None if it depends on data.
 _Origin: TypeAlias = frozenset[str] | None
 _CONSTANT: _Origin = frozenset()
 
@@ -28,7 +29,10 @@ def is_float(dtype: Any) -> bool:
 
 
 def survey(name: str, main: Function, functions: Functions) -> set[str]:
-    """The inputs and initializers that decide shapes. Raises an `UnsupportedError`."""
+    """The names of the static inputs and initializers: those that decide shapes.
+
+    If anything cannot be compiled, it raises one `UnsupportedError` that lists it all.
+    """
     walk, graph = _Walk(functions), main.graph
     for port in (*graph.inputs, *graph.outputs):
         if isinstance(port.dtype, Unsupported):
@@ -43,17 +47,15 @@ def survey(name: str, main: Function, functions: Functions) -> set[str]:
             origins[key] = frozenset([key]) if value.size <= LONGEST_ARGUMENT else None
     walk.graph(graph, origins, main, {})
     if walk.problems:
-        lines = [f"{cause}: {_listed(places)}" for cause, places in walk.problems.items()]
+        lines = [f"{cause}: at {listed_names(places)}" for cause, places in walk.problems.items()]
         error = UnsupportedError(f"{name} cannot be compiled. " + "; ".join(lines))
-        error._hints += [STATIC_HINT] * any("depends on data" in line for line in lines)
+        details(error).hints += [STATIC_HINT] * any("depends on data" in line for line in lines)
         raise error
     return walk.static
 
 
-def _listed(places: list[str]) -> str:
-    names = list(dict.fromkeys(places))
-    others = f" and {len(names) - _NAMED_NODES} more" * (len(names) > _NAMED_NODES)
-    return f"at {', '.join(map(repr, names[:_NAMED_NODES]))}{others}"
+def listed_names(places: list[str]) -> str:
+    return first_few([*map(repr, dict.fromkeys(places))], _MOST_LISTED)
 
 
 def _is_short(port: Port) -> bool:
@@ -71,12 +73,15 @@ def _joined(origins: Iterable[_Origin]) -> _Origin:
 
 
 class _Walk:
+    """Visits every node, to collect what is unsupported and to find which values decide shapes."""
+
     def __init__(self, functions: Functions) -> None:
         self._functions, self._entered = functions, list[Function]()
-        #: The nodes that have each.
+        #: For each reason to refuse the model, the names of the nodes or values that have it.
         self.problems: dict[str, list[str]] = defaultdict(list)
         self.static: set[str] = set()
-        #: Such an input may be a `scales` itself, but what is computed from one is data.
+        #: Float inputs other than scalars. One may be passed straight to `Resize` as its `scales`,
+        #: but whatever is computed from one counts as data.
         self.float_vectors: set[str] = set()
 
     def graph(
@@ -120,7 +125,7 @@ class _Walk:
             result = None
         for body in node.subgraphs:
             for _ in range(1 + bool(body.inputs)):  # A loop's results are its next inputs.
-                # Loop's first is the number of the trip.
+                # The first input of Loop's body is the trip's number, which is not data.
                 inner: dict[str, _Origin] = dict.fromkeys(
                     [port.name for port in body.inputs[node.op == "Loop" :]], result
                 )

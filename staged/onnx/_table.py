@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,19 +12,20 @@ from staged.errors import UnsupportedError
 from staged.frontend import LONGEST_ARGUMENT, Array, static_value
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-#: A function that has one of these parameters is given it.
+#: Parameters that are not attributes: the model's opset, and the node's number of outputs.
 CONTEXT = ("opset", "outputs")
+EVERY_INPUT = range(sys.maxsize)
 
 
 @dataclass(frozen=True)
 class Op:
-    """`function` takes the inputs by position and the attributes by name.
+    """A row of the table. `function` takes a node's inputs by position and its attributes by name.
 
     Where a later opset turned an attribute into an input, one parameter serves for both.
     """
 
     function: Callable[..., Any]
-    #: The names that it takes.
+    #: The names of the function's parameters, which are the attributes that it supports.
     parameters: frozenset[str]
     #: The positions of inputs that decide shapes. They arrive as Python numbers or lists,
     #: unless they are also `unread`.
@@ -34,6 +36,13 @@ class Op:
     widens: bool
     #: Whether it is a product, which is arithmetic but takes a matrix of weights as it is.
     accumulates: bool
+    #: The positions of inputs whose values it only selects or moves into its results. Those that
+    #: arithmetic has left in float32 stay so.
+    moves: Container[int]
+    #: Whether it converts its first input to another dtype.
+    casts: bool
+    #: Whether its first two inputs may be `Dequantised`, so that it can multiply their integers.
+    takes_codes: bool
 
 
 OPS: dict[str, Op] = {}
@@ -46,20 +55,36 @@ def op(
     unread: Sequence[int] = (),
     widens: bool = False,
     accumulates: bool = False,
+    moves: Container[int] = (),
+    casts: bool = False,
+    takes_codes: bool = False,
     passes_to: Callable[..., Any] = lambda: None,
 ) -> Callable[[_Function], _Function]:
-    """`passes_to` is the function that takes the attributes which this one does not name."""
+    """A decorator that enters a function in the table as `name`. `Op` explains the options.
+
+    `passes_to` is the function that takes the attributes which the decorated one does not name.
+    """
 
     def register(function: _Function) -> _Function:
         names = (n for its in (function, passes_to) for n in inspect.signature(its).parameters)
-        OPS[name] = Op(function, frozenset(names), (*static,), (*unread,), widens, accumulates)
+        OPS[name] = Op(
+            function,
+            frozenset(names),
+            (*static,),
+            (*unread,),
+            widens,
+            accumulates,
+            moves,
+            casts,
+            takes_codes,
+        )
         return function
 
     return register
 
 
 class DataDependent(UnsupportedError):
-    """A loop that meets this can still try another form."""
+    """A shape or a trip count depends on data. `Loop` catches this, to try another form."""
 
 
 STATIC_HINT = (
@@ -69,6 +94,7 @@ STATIC_HINT = (
 
 
 def static(value: Array) -> Any:
+    """`value` as a number, a size or a list. Arguments that it follows from join the signature."""
     if (known := static_value(value)) is None:
         raise DataDependent("a shape or an axis here depends on data", STATIC_HINT)
     return known.tolist()

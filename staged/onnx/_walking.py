@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,33 +13,22 @@ import numpy as np
 import staged.numpy as snp
 from staged.errors import ModelError, StagedError
 from staged.frontend import Array, SourceLine, attributed_to, bind_constant
+from staged.onnx._codes import Dequantised, real
 from staged.onnx._definitions import resolved, schema_body, standard_op
-from staged.onnx._graph import DTYPES, Function, Graph, Node
+from staged.onnx._graph import Function, Graph, Node
 from staged.onnx._reading import Functions
 from staged.onnx._table import Op, static
 from staged.precision.scopes import named_scope
 
 _NARROW = (np.dtype(snp.float16), np.dtype(snp.bfloat16))
-_MOVES = frozenset(
-    [
-        "Expand",
-        "Flatten",
-        "Identity",
-        "Reshape",
-        "Slice",
-        "Squeeze",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
-)
 
 
 class _Unrounded(NamedTuple):
     """A float16 or bfloat16 tensor that arithmetic has left in float32.
 
-    It is rounded where anything but arithmetic or a view reads it. So a norm that an exporter has
-    written out as separate nodes cannot overflow in its squares.
+    It stays so through arithmetic and through ops that only select or move values, and is rounded
+    where any other op reads it. So a norm that an exporter has written out as separate nodes cannot
+    overflow in its squares. For a sequence of such tensors, `wide` is a list.
     """
 
     wide: Array
@@ -51,12 +40,18 @@ class _Unrounded(NamedTuple):
 
 
 def _rounded(value: Any) -> Any:
-    return snp.astype(value.wide, value.dtype) if isinstance(value, _Unrounded) else value
+    if not isinstance(value, _Unrounded):
+        return real(value)
+    if isinstance(value.wide, list):
+        return [snp.astype(item, value.dtype) for item in value.wide]
+    return snp.astype(value.wide, value.dtype)
 
 
 def _widened(value: Any) -> Any:
     if isinstance(value, _Unrounded):
         return value.wide
+    if isinstance(value, list):
+        return list(map(_widened, value))
     return snp.astype(value, snp.float32) if _is_narrow(value) else value
 
 
@@ -64,20 +59,29 @@ def _is_narrow(value: Any) -> bool:
     return hasattr(value, "dtype") and value.dtype in _NARROW
 
 
-def _treatment(op: Op, node: Node, inputs: list[Any]) -> tuple[np.dtype[Any] | None, bool]:
-    """The dtype that a wide result stands for, and whether the inputs are taken wide."""
-    if node.op in _MOVES:
-        narrow = next((x.dtype for x in inputs if isinstance(x, _Unrounded)), None)
+def _treatment(op: Op, inputs: list[Any]) -> tuple[np.dtype[Any] | None, bool]:
+    """The narrow dtype that the result stands for, if any, and whether to widen the inputs."""
+    if op.moves:
+        moved = (x for at, x in enumerate(inputs) if at in op.moves)
+        narrow = next((x.dtype for x in moved if isinstance(x, _Unrounded)), None)
         return narrow, narrow is not None
     if not ((op.widens or op.accumulates) and _is_narrow(inputs[0])):
         return None, op.widens
-    # Attention's products are cheap, and are where float16's range is most easily left.
+    # A batched product is attention's: cheap to widen, and the likeliest to overflow float16.
     return inputs[0].dtype, op.widens or inputs[1].ndim > 2
+
+
+def _cast(convert: Callable[[Any], Any], value: _Unrounded) -> Any:
+    """Another float gets the unrounded value. An integer does not: 2.9999 may stand for 3."""
+    result = convert(value.wide)
+    if result.dtype == value.dtype:
+        return value
+    return convert(_rounded(value)) if result.dtype.kind in "biu" else result
 
 
 @dataclass(frozen=True)
 class Walker:
-    """Within one function, or the main graph."""
+    """Applies the nodes of one function, or of the main graph."""
 
     path: str
     functions: Functions
@@ -144,15 +148,20 @@ class Walker:
         return self.graph(graph, ChainMap(own, outer))
 
     def _apply(self, op: Op, node: Node, inputs: list[Any], options: dict[str, Any]) -> list[Any]:
-        if node.op == "Cast" and DTYPES.get(options["to"]) == inputs[0].dtype:
-            return inputs
-        narrow, widens = _treatment(op, node, inputs)
+        given, inputs = inputs, list(map(real, inputs))
+        if op.casts and isinstance(inputs[0], _Unrounded):
+            others = list(map(_rounded, inputs[1:]))
+            return [_cast(lambda x: op.function(x, *others, **options), inputs[0])]
+        narrow, widens = _treatment(op, inputs)
         inputs = [
             static(_rounded(x))
             if at in op.static and at not in op.unread and x is not None
             else (_widened if widens else _rounded)(x)
             for at, x in enumerate(inputs)
         ]
+        for at, x in enumerate(given[:2] if op.takes_codes else ()):
+            if isinstance(x, Dequantised) and x.real.dtype == snp.float32:
+                inputs[at] = x
         while inputs and inputs[-1] is None:
             inputs.pop()
         if "opset" in op.parameters:
@@ -160,5 +169,11 @@ class Walker:
         if "outputs" in op.parameters:
             options["outputs"] = len(node.outputs)
         found = op.function(*inputs, **options)
-        first, *others = found if isinstance(found, tuple) else [found]
-        return [first if narrow is None else _Unrounded(first, narrow), *others]
+        results = list(found) if isinstance(found, tuple) else [found]
+        if narrow is None:
+            return results
+        # Arithmetic's further results, such as a norm's statistics, are float32 in their own right.
+        return [
+            _Unrounded(x, narrow) if at == 0 or (op.moves and x.dtype == snp.float32) else x
+            for at, x in enumerate(results)
+        ]

@@ -1,8 +1,10 @@
 """Runs the node cases that the onnx package generates.
 
-`python -m tests.onnx_cases` runs all of them, and prints the coverage table of docs/onnx.md.
+`python -m tests.onnx.onnx_cases` runs all of them, prints the coverage table of docs/onnx.md, and
+adds those that newly pass to passing_cases.txt.
 """
 
+import copy
 import functools
 import re
 import sys
@@ -17,6 +19,8 @@ import onnx
 import staged
 from staged.errors import TargetError, UnsupportedError
 from staged.onnx._graph import DTYPES
+
+PASSING = Path(__file__).with_name("passing_cases.txt")
 
 
 @functools.cache
@@ -38,12 +42,29 @@ def _array(value):
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
 
 
-def run_case(case, target, folder):
+def _with_varying_inputs(model):
+    model = copy.deepcopy(model)
+    for port in model.graph.input:
+        for size in port.type.tensor_type.shape.dim:
+            if size.dim_value > 1:
+                size.dim_param = f"n{size.dim_value}"
+    return model
+
+
+def _bounded(shapes):
+    """Each size may double. Its name holds its value."""
+    return [x and re.sub(r"n(\d+)\w*", lambda n: f"{n[0]}<={2 * int(n[1])}", x) for x in shapes]
+
+
+def run_case(case, target, folder, varying=False):
     """None if it passes, or else why it was refused. A wrong answer raises."""
-    onnx.save(case.model, path := Path(folder, f"{case.name}.onnx"))
+    proto = _with_varying_inputs(case.model) if varying else case.model
+    onnx.save(proto, path := Path(folder, f"{case.name}.onnx"))
     try:
         model = staged.onnx.load(path)
-        f = staged.compile(model.apply, target=target)
+        f = staged.compile(
+            model.apply, target=target, shapes=_bounded(model.shapes) if varying else None
+        )
         for inputs, outputs in case.data_sets:
             found = f(model.params, *map(_array, inputs))
             found = found if isinstance(found, tuple) else [found]
@@ -68,7 +89,7 @@ def _compare(got, wanted, case):
 
 
 def main(target="cpu", pattern=""):
-    counts, causes = Counter(), Counter()
+    counts, causes, passed = Counter(), Counter(), []
     with tempfile.TemporaryDirectory() as folder:
         for name, case in cases().items():
             if not re.search(pattern, name):
@@ -80,8 +101,11 @@ def main(target="cpu", pattern=""):
                 counts["wrong", is_plain(case)] += 1
                 continue
             counts["refused" if refusal else "passed", is_plain(case)] += 1
+            passed += [] if refusal else [name]
             if refusal and is_plain(case):
                 causes[refusal.partition(": at ")[0]] += 1
+    if not pattern:  # Cases are only ever added, so that one which stops passing fails a test.
+        PASSING.write_text("\n".join(sorted({*PASSING.read_text().split(), *passed})) + "\n")
     for (outcome, plain), count in sorted(counts.items()):
         print(f"{outcome}, {'plain tensors' if plain else 'other types'}: {count}")
     print(*(f"{count} {cause}" for cause, count in causes.most_common()), sep="\n")

@@ -3,14 +3,15 @@
 import pickle
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import staged
 import staged.numpy as snp
 from staged import compile, nn
 from staged.errors import ArgumentError, DTypeError, PrecisionWarning, ShapeError
-from tests.harness import assert_same, normal, on, relative_error
-from tests.onnx_models import classifier, loaded, saved, with_onnxruntime
+from tests.harness import assert_same, normal, on, on_the_quicker_targets, relative_error
+from tests.onnx.onnx_models import classifier, loaded, saved, with_onnxruntime
 
 on_both = on("cpu", "vulkan")
 
@@ -18,7 +19,7 @@ on_both = on("cpu", "vulkan")
 def agrees(path, *inputs, target="cpu"):
     model = staged.onnx.load(path)
     found = compile(model.apply, target=target)(staged.freeze(model.params), *inputs)
-    assert_same(found, with_onnxruntime(path, *inputs), 1e-5)
+    assert_same(found, with_onnxruntime(path, *inputs), 1e-5, terms=1)
 
 
 def by_hand(params, x):
@@ -30,9 +31,9 @@ def test_inputs_by_position_or_name_and_sizes_at_the_call(tmp_path):
     assert (model.input_names, model.output_names) == (("x",), ("scores",))
     f = compile(model.apply)
     for x in normal(1, 16), normal(7, 16):
-        assert_same(f(model.params, x), with_onnxruntime(path, x), 1e-6)
+        assert_same(f(model.params, x), with_onnxruntime(path, x), 1e-6, terms=1)
         assert_same(f(model.params, x=x), f(model.params, x))
-        assert_same(model.apply(model.params, x), f(model.params, x), 1e-6)
+        assert_same(model.apply(model.params, x), f(model.params, x), 1e-6, terms=1)
     assert [x.shape for x in model.example_inputs()] == [(1, 16)]
     assert [x.shape for x in model.example_inputs({"x": (5, 16)})] == [(5, 16)]
 
@@ -46,9 +47,9 @@ def test_transforms_export_and_pickling(tmp_path):
 
         return compile(staged.grad(loss, (0, 1)))(model.params, x)
 
-    assert_same(gradients(model.apply), gradients(by_hand), 1e-5)
+    assert_same(gradients(model.apply), gradients(by_hand), 1e-5, terms=4)
     f = pickle.loads(pickle.dumps(compile(model.apply)))
-    assert_same(f(model.params, x[0]), by_hand(model.params, x[0]), 1e-6)
+    assert_same(f(model.params, x[0]), by_hand(model.params, x[0]), 1e-6, terms=1)
     exported = staged.export(f, staged.freeze(model.params), x[0], path=tmp_path / "out.o")
     assert "input0_x, /* float32[5,16]" in exported.header.read_text()
 
@@ -94,6 +95,30 @@ def test_inputs_that_decide_shapes_join_the_signature(tmp_path):
     compiled = f.lower({}, x, np.array([3, 4]), np.float32(1)).compile()
     with pytest.raises(ArgumentError, match="differ"):
         compiled({}, x, np.array([4, 3]), np.float32(1))
+
+
+@on_the_quicker_targets
+@pytest.mark.filterwarnings("ignore::staged.errors.RecompileWarning")
+def test_an_input_with_an_initializer_is_optional(tmp_path, target):
+    text = """m (float[k] w, float[n] x, float b, int64[2] shape, int32[1] unused)
+        => (float[p, q] y) { s = Mul(x, w)  t = Add(s, b)  y = Reshape(t, shape) }"""
+    defaults = {"w": np.float32([2]), "b": np.float32(1), "shape": [2, 3], "unused": np.int32([0])}
+    model, x = staged.onnx.load(path := saved(tmp_path, text, **defaults)), normal(6)
+    assert (model.input_names, list(model.params)) == (("x",), ["w"])
+    assert len(model.example_inputs()) == 1
+    f, params = compile(model.apply, target=target), staged.freeze(model.params)
+    session = onnxruntime.InferenceSession(path)
+    values = {"w": -x, "b": np.float32(5)[...], "shape": np.array([3, 2]), "unused": np.int32([7])}
+    for given in {}, *({name: value} for name, value in values.items()), values:
+        (wanted,) = session.run(None, {"x": x, **given})
+        assert_same(f(params, x, **given), wanted, 1e-6, terms=1)
+        assert_same(f(params, x, *map(given.get, values)), wanted, 1e-6, terms=1)
+    with pytest.raises(ShapeError, match=r"'shape' is int64\[3\]"):
+        f(params, x, shape=np.array([1, 2, 3]))
+    with pytest.raises(DTypeError, match="'unused'"):
+        f(params, x, unused=x[:1])
+    with pytest.raises(ArgumentError, match="optionally 'w', 'b'"):
+        f(params, w=x)
 
 
 def test_shape_arithmetic_leaves_no_kernel(tmp_path):

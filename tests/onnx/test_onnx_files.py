@@ -1,5 +1,7 @@
 """Files that cannot be read, and models that cannot be compiled."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import staged
 from staged.errors import ArgumentError, ModelError, StagedError, UnsupportedError
 from tests.harness import assert_same, normal
-from tests.onnx_models import classifier, loaded, with_onnxruntime
+from tests.onnx.onnx_models import classifier, loaded, saved, with_onnxruntime
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 
@@ -53,6 +55,24 @@ def test_damage_gives_only_our_own_errors(tmp_path):
     assert refused > len(outside_weights) / 3
 
 
+def test_names_that_are_not_utf_8(tmp_path):
+    text = """m (float[QQQ1] QQQ1, float[QQQ1] QQQ2) => (float[QQQ1] QQQ3) {
+            ["QQQ1"] QQQ4 = local.QQQ1 <QQQ2 = 0.5> (QQQ1)
+            a = Sub(QQQ4, QQQ2)  QQQ3 = Mul(a, QQQ5) }
+        <domain: "local", opset_import: ["" : 18]>
+        QQQ1 <QQQ2> (QQQ1) => (QQQ2) { QQQ2 = LeakyRelu <alpha: float = @QQQ2> (QQQ1) }"""
+    path = saved(tmp_path, text, QQQ5=np.float32([3]))
+    wanted = with_onnxruntime(path, x := normal(5), y := normal(5, seed=1))
+    whole = path.read_bytes().replace(b"QQQ1", b"N\xff\xfeE").replace(b"QQQ2", b"N\xfe\xffE")
+    path.write_bytes(whole.replace(b"QQQ", b"\x80" * 3).replace(b"local", b"l\xf6cal"))
+    model = staged.onnx.load(path)
+    assert model.input_names == (r"N\xff\xfeE", r"N\xfe\xffE")
+    assert_same(staged.compile(model.apply)(model.params, x, y), wanted)
+    path.write_bytes(whole.replace(b"Sub", b"S\xfcb"))
+    with pytest.raises(UnsupportedError, match=r"S\\xfcb is not supported"):
+        staged.onnx.load(path)
+
+
 @pytest.fixture
 def external(tmp_path):
     (folder := tmp_path / "model").mkdir()
@@ -61,9 +81,14 @@ def external(tmp_path):
     return path
 
 
-def test_external_data(external):
-    model, x = staged.onnx.load(external), normal(2, 16)
-    assert_same(staged.compile(model.apply)(model.params, x), with_onnxruntime(external, x), 1e-6)
+@pytest.mark.parametrize("name", [b"data", b"d\xe4ta"])
+def test_external_data(external, name):
+    x = normal(2, 16)
+    wanted = with_onnxruntime(external, x)
+    external.write_bytes(external.read_bytes().replace(b"data", name))
+    external.with_name("data").rename(external.with_name(os.fsdecode(name)))
+    model = staged.onnx.load(external)
+    assert_same(staged.compile(model.apply)(model.params, x), wanted, 1e-6, terms=1)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """ONNX's ops, a file for each family. Importing this fills the table."""
 
 from staged.onnx._ops import (  # noqa: F401
+    contributed,
     control,
     convolution,
     elementwise,

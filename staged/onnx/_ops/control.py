@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import staged.numpy as snp
-from staged.errors import ShapeError, UnsupportedError
-from staged.frontend import Array, constant_value, static_value
+from staged.errors import ShapeError, StagedError, UnsupportedError
+from staged.frontend import LONGEST_ARGUMENT, Array, constant_value, maximum, static_value, varies
 from staged.onnx._ops.shapes import integers
 from staged.onnx._table import STATIC_HINT, DataDependent, one, op, static
 from staged.transforms.control_flow import cond, scan, while_loop
@@ -23,15 +23,27 @@ _UNLIMITED = 2**31 - 1
 @op("If")
 def _if(condition: Array, then_branch: _Body, else_branch: _Body) -> tuple[Array, ...]:
     condition = snp.reshape(condition, ())
-    if (known := constant_value(condition)) is None:
+    known = constant_value(condition)
+    if known is not None and varies(known.item()):
+        # One compilation can serve both branches, unless a shape may follow from the choice.
+        with contextlib.suppress(StagedError):
+            results = cond(condition, then_branch, else_branch)
+            if all(map(_is_data, results)):
+                return tuple(results)
+        known = static_value(condition)
+    elif known is None:
         try:
             return tuple(cond(condition, then_branch, else_branch))
-        except ShapeError as error:
+        except StagedError as error:  # The branch that is not taken may not suit these shapes.
             if (known := static_value(condition)) is None:
-                if not error.args[0].startswith("the branches"):
+                if not (isinstance(error, ShapeError) and error.args[0].startswith("the branches")):
                     raise
                 raise DataDependent(f"a shape depends on data: {error.args[0]}") from None
     return tuple(then_branch() if known else else_branch())
+
+
+def _is_data(x: Array) -> bool:
+    return not isinstance(x, list) and (varies(*x.shape) or x.size > LONGEST_ARGUMENT)
 
 
 @op("Scan")
@@ -64,7 +76,10 @@ def _scan(
 def _loop(
     limit: Array = None, condition: Array = None, *initial: Array, body: _Body, outputs: int
 ) -> tuple[Array, ...]:
-    """A `scan` if it can be counted, since that has a gradient. Then a `while_loop`."""
+    """A `scan` if the trips can be counted, since that has a gradient.
+
+    Otherwise it is a `while_loop`, or as a last resort is unrolled.
+    """
     condition = snp.asarray(True) if condition is None else snp.reshape(condition, ())
     limit = None if limit is None else snp.reshape(limit, ())
     stacks = outputs > len(initial)
@@ -82,13 +97,16 @@ def _counted(
 ) -> tuple[Array, ...]:
     value_of = static_value if stacks else constant_value
     trips, starts = None if limit is None else value_of(limit), value_of(condition)
-    if starts is None or (starts and (trips is None or trips >= _UNLIMITED)):
-        raise DataDependent("the loop cannot be counted")
-    length = max(int(trips), 0) if starts and trips is not None else 0
+    length: int = 0
+    if starts is None or starts.item() != 0:
+        if starts is None or trips is None or trips.item() >= _UNLIMITED:
+            raise DataDependent("the loop cannot be counted")
+        length = maximum(trips.item(), 0) * starts.item()
 
     def step(state: list[Array], trip: Array) -> tuple[list[Array], list[Array]]:
         goes_on, *results = body(trip, snp.asarray(True), *state)
-        if length > 1 and not constant_value(goes_on):
+        known = constant_value(goes_on)
+        if (known is None or known.item() < 1) and length > 1:
             raise DataDependent("the loop may end early")
         return results[: len(state)], results[len(state) :]
 
@@ -110,7 +128,7 @@ def _conditional(
 
 
 def _unrolled(limit: Array, condition: Array, state: list[Any], body: _Body) -> tuple[Array, ...]:
-    """For a loop whose shapes differ from trip to trip."""
+    """Traces each trip separately, for a loop whose shapes differ from trip to trip."""
     rows: list[list[Array]] = []
     while limit is None or len(rows) < static(limit):
         if static_value(condition) is None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import staged.numpy as snp
 from staged import nn
-from staged.frontend import Array
+from staged.frontend import Array, maximum, minimum
+from staged.onnx._codes import integer_operands, real, rescaled
 from staged.onnx._table import choice, op
 
 _SAME = {"NOTSET": False, "VALID": False, "SAME_UPPER": True, "SAME_LOWER": True}
@@ -30,13 +32,13 @@ def padding(
     if choice("auto_pad", auto_pad, _SAME):
         sides = zip(space, spans, strides, strict=True)
         return [
-            _halves(max((n - 1) // step * step + span - n, 0), auto_pad) for n, span, step in sides
+            _halves(maximum((n - 1) // step * step + span - n, 0), auto_pad)
+            for n, span, step in sides
         ]
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * len(space)
     return list(zip(pads[: len(space)], pads[len(space) :], strict=True))
 
 
-@op("Conv")
 def conv(
     x: Array,
     filters: Array,
@@ -54,6 +56,16 @@ def conv(
     return nn.conv(
         x, filters, bias, stride=strides, padding=widths, dilation=dilations or 1, groups=group
     )
+
+
+@op("Conv", takes_codes=True, passes_to=conv)
+def _conv_of_codes(x: Any, filters: Any, bias: Array = None, **options: Any) -> Array:
+    _, *filter_shape = real(filters).shape
+    rank = 1 + len(filter_shape)
+    if not (found := integer_operands(x, filters, ((), (-rank,)), math.prod(filter_shape))):
+        return conv(real(x), real(filters), bias, **options)
+    y = rescaled(conv(*found[:2], **options), found[2], per_channel(found[3], rank))
+    return y if bias is None else snp.add(y, per_channel(bias, rank))
 
 
 @op("ConvTranspose")
@@ -80,8 +92,8 @@ def _conv_transpose(
         full = [(size - 1) * step + span + extra for size, step, span, extra in sides]
         totals = [n - wanted for n, wanted in zip(full, output_shape[-len(space) :], strict=True)]
         # A result that is to be longer than the full one grows at its end.
-        widths = [_halves(max(total, 0), auto_pad) for total in totals]
-        extras = [extra - min(total, 0) for extra, total in zip(extras, totals, strict=True)]
+        widths = [_halves(maximum(total, 0), auto_pad) for total in totals]
+        extras = [extra - minimum(total, 0) for extra, total in zip(extras, totals, strict=True)]
     else:
         widths = padding(space, reach, strides, pads, auto_pad)
     return nn.conv_transpose(
@@ -97,7 +109,7 @@ def _conv_transpose(
 
 
 def per_channel(values: Array, rank: int, axis: int = 1) -> Array:
-    """A scalar, or a vector that is to broadcast along `axis`."""
+    """`values` as a scalar if there is one, or else shaped to broadcast along `axis` of `rank`."""
     return snp.reshape(
-        values, (-1,) + (1,) * (rank - 1 - range(rank)[axis]) if values.size > 1 else ()
+        values, (-1,) + (1,) * (rank - 1 - range(rank)[axis]) if values.size != 1 else ()
     )

@@ -11,10 +11,12 @@ import numpy as np
 import staged.numpy as snp
 from staged import nn
 from staged.errors import UnsupportedError
-from staged.frontend import Array, constant_value
+from staged.frontend import Array, bind_constant, constant_value
 from staged.onnx._graph import dtype_of
-from staged.onnx._table import choice, op, static
+from staged.onnx._table import EVERY_INPUT, choice, op, static
 
+#: Beyond this, only the powers of 0, 1 and -1 fit in 64 bits, and floats get those exactly.
+_LARGEST_POWER = 63
 _ROUNDING: dict[str, Callable[..., Array]] = {
     "Abs": snp.abs, "Acos": snp.acos, "Acosh": snp.acosh, "Add": snp.add, "Asin": snp.asin,
     "Asinh": snp.asinh, "Atan": snp.atan, "Atanh": snp.atanh, "Cos": snp.cos, "Cosh": snp.cosh,
@@ -30,7 +32,7 @@ _EXACT: dict[str, Callable[..., Array]] = {
     "Equal": snp.equal, "Floor": snp.floor, "Greater": snp.greater,
     "GreaterOrEqual": snp.greater_equal, "IsNaN": snp.isnan, "Less": snp.less,
     "LessOrEqual": snp.less_equal, "Not": snp.logical_not, "Or": snp.logical_or,
-    "Round": snp.rint, "Sign": snp.sign, "Where": snp.where, "Xor": snp.logical_xor,
+    "Round": snp.rint, "Sign": snp.sign, "Xor": snp.logical_xor,
 }  # fmt: skip
 
 
@@ -40,17 +42,19 @@ def _without_attributes(function: Callable[..., Array]) -> Callable[..., Array]:
 
 for _name, _function in (_ROUNDING | _EXACT).items():
     op(_name, widens=_name in _ROUNDING)(_without_attributes(_function))
-op("Max")(lambda *inputs: functools.reduce(snp.maximum, inputs))
-op("Min")(lambda *inputs: functools.reduce(snp.minimum, inputs))
+op("Where", moves=[1, 2])(_without_attributes(snp.where))
+op("Max", moves=EVERY_INPUT)(lambda *inputs: functools.reduce(snp.maximum, inputs))
+op("Min", moves=EVERY_INPUT)(lambda *inputs: functools.reduce(snp.minimum, inputs))
 op("Sum", widens=True)(lambda *inputs: functools.reduce(snp.add, inputs))
 op("Mean", widens=True)(lambda *xs: snp.divide(functools.reduce(snp.add, xs), len(xs)))
-op("Identity")(lambda x: x)
+op("Clip", moves=EVERY_INPUT)(lambda x, low=None, high=None: snp.clip(x, low, high))
+op("Identity", moves=[0])(lambda x: x)
 
 op("Celu", widens=True)(lambda x, alpha=1.0: nn.celu(x, alpha))
 op("Elu", widens=True)(lambda x, alpha=1.0: nn.elu(x, alpha))
 op("LeakyRelu", widens=True)(lambda x, alpha=0.01: nn.leaky_relu(x, alpha))
 op("PRelu", widens=True)(lambda x, slope: nn.leaky_relu(x, slope))
-op("ThresholdedRelu")(lambda x, alpha=1.0: snp.where(snp.greater(x, alpha), x, 0))
+op("ThresholdedRelu", moves=[0])(lambda x, alpha=1.0: snp.where(snp.greater(x, alpha), x, 0))
 
 
 def _is_integer(x: Array) -> bool:
@@ -72,12 +76,6 @@ def hard_sigmoid(x: Array, alpha: float = 0.2, beta: float = 0.5) -> Array:
 @op("Gelu", widens=True)
 def _gelu(x: Array, approximate: str = "none") -> Array:
     return nn.gelu(x, choice("approximate", approximate, {"none": False, "tanh": True}))
-
-
-@op("Clip")
-def _clip(x: Array, low: Array = None, high: Array = None) -> Array:
-    x = x if low is None else snp.maximum(x, low)
-    return x if high is None else snp.minimum(x, high)
 
 
 def _was_rounded_down(a: Array, b: Array) -> Array:
@@ -102,16 +100,24 @@ def _mod(a: Array, b: Array, fmod: int = 0) -> Array:
     return snp.copysign(snp.remainder(snp.abs(a), snp.abs(b)), a)
 
 
+def _integer_to_a_float(x: Array, y: Array) -> Array:
+    """Whole powers are taken in integers: float64 is too short, and may be demoted or absent."""
+    known = constant_value(y)
+    if known is not None and np.isin(known, range(_LARGEST_POWER + 1)).all():
+        return snp.power(x, bind_constant(known.astype(x.dtype)))
+    whole = snp.bitwise_and(snp.astype(y, snp.int32), _LARGEST_POWER)
+    is_whole = snp.equal(snp.astype(whole, y.dtype), y)
+    real = snp.power(snp.astype(x, snp.float64), snp.astype(y, snp.float64))
+    return snp.where(is_whole, snp.power(x, snp.astype(whole, x.dtype)), snp.astype(real, x.dtype))
+
+
 @op("Pow", widens=True)
 def _pow(x: Array, y: Array) -> Array:
     if _is_integer(x) and not _is_integer(y):
-        real = snp.power(snp.astype(x, snp.float64), snp.astype(y, snp.float64))
-        # A whole power must not be truncated from just below its value.
-        is_whole = snp.logical_and(snp.equal(y, snp.floor(y)), snp.greater_equal(y, 0))
-        return snp.astype(snp.where(is_whole, snp.rint(real), real), x.dtype)
-    # As a Python number, a square becomes a product.
+        return _integer_to_a_float(x, y)
+    # A constant exponent is passed as a Python number, so that a square becomes a product.
     if y.size == 1 and y.ndim <= x.ndim and (known := constant_value(y)) is not None:
-        return snp.power(x, known.item())
+        return snp.power(x, known.item() if known.dtype != object else snp.astype(y, x.dtype))
     return snp.power(x, snp.astype(y, x.dtype))
 
 
@@ -127,11 +133,13 @@ def _is_inf(x: Array, detect_negative: int = 1, detect_positive: int = 1) -> Arr
 
 
 # `saturate` and `round_mode` are for 8-bit floats alone.
-op("Cast")(lambda x, to, saturate=1, round_mode="up": snp.astype(x, dtype_of(to)))
-op("CastLike", unread=[1])(lambda x, like, saturate=1, round_mode="up": snp.astype(x, like.dtype))
+op("Cast", casts=True)(lambda x, to, saturate=1, round_mode="up": snp.astype(x, dtype_of(to)))
+op("CastLike", unread=[1], casts=True)(
+    lambda x, like, saturate=1, round_mode="up": snp.astype(x, like.dtype)
+)
 
 
-@op("Dropout")
+@op("Dropout", moves=[0])
 def _dropout(
     x: Array, ratio: Any = 0.5, training_mode: Array = None, seed: int = 0
 ) -> tuple[Array, Array]:

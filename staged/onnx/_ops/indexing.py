@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 import staged.numpy as snp
-from staged.frontend import Array, constant_value
+from staged.frontend import Array, constant_value, varies
 from staged.onnx._ops.shapes import along, integers
 from staged.onnx._table import choice, one, op
 
@@ -20,26 +19,22 @@ def grid(shape: tuple[int, ...], axis: int) -> Array:
     return snp.reshape(snp.arange(shape[axis]), (-1,) + (1,) * len(shape[axis:][1:]))
 
 
-def _from_start(positions: Array, size: int) -> Array:
-    return snp.where(snp.less(positions, 0), snp.add(positions, size), positions)
-
-
-@op("Gather")
+@op("Gather", moves=[0])
 def _gather(x: Array, positions: Array, axis: int = 0) -> Array:
     known = None if positions.ndim else constant_value(positions)
-    if known is not None and -x.shape[axis] <= known < x.shape[axis]:
-        return x[along(x, axis, int(known))]  # A view, which costs nothing.
+    if known is not None and -x.shape[axis] <= known.item() < x.shape[axis]:
+        return x[along(x, axis, known.item())]  # A view, which costs nothing.
     return snp.take(x, positions, axis)
 
 
-@op("GatherElements")
+@op("GatherElements", moves=[0])
 def _gather_elements(x: Array, positions: Array, axis: int = 0) -> Array:
     key = [slice(size) for size in positions.shape]
     key[axis] = slice(None)
     return snp.take_along_axis(x[tuple(key)], positions, axis)
 
 
-@op("GatherND")
+@op("GatherND", moves=[0])
 def _gather_nd(x: Array, positions: Array, batch_dims: int = 0) -> Array:
     batch = [grid(positions.shape[:-1], axis) for axis in range(batch_dims)]
     return snp.at(x)[(*batch, *snp.unstack(positions, axis=-1))].get()
@@ -49,7 +44,7 @@ def _scattered(x: Array, key: Any, updates: Array, reduction: str) -> Array:
     return getattr(snp.at(x)[tuple(key)], choice("reduction", reduction, _COMBINERS))(updates)
 
 
-@op("ScatterElements")
+@op("ScatterElements", moves=[0, 2])
 def _scatter_elements(
     x: Array, positions: Array, updates: Array, axis: int = 0, reduction: str = "none"
 ) -> Array:
@@ -58,12 +53,12 @@ def _scatter_elements(
     return _scattered(x, key, updates, reduction)
 
 
-@op("ScatterND")
+@op("ScatterND", moves=[0, 2])
 def _scatter_nd(x: Array, positions: Array, updates: Array, reduction: str = "none") -> Array:
     return _scattered(x, snp.unstack(positions, axis=-1), updates, reduction)
 
 
-@op("TensorScatter")
+@op("TensorScatter", moves=[0, 1])
 def _tensor_scatter(
     cache: Array, update: Array, starts: Array = None, mode: str = "linear", axis: int = -2
 ) -> Array:
@@ -75,22 +70,24 @@ def _tensor_scatter(
     return snp.moveaxis(snp.at(cache)[grid(update.shape[:2], 0), positions].set(update), 1, axis)
 
 
-@op("OneHot", static=[1])
+@op("OneHot", static=[1], moves=[2])
 def _one_hot(classes: Array, depth: Any, values: Array, axis: int = -1) -> Array:
-    count = int(one(depth))
-    classes = _from_start(snp.astype(classes, snp.int64), count)
+    count = one(depth)
+    count = count if varies(count) else int(count)
+    classes = snp.astype(classes, snp.int64)
+    classes = snp.where(snp.less(classes, 0), snp.add(classes, count), classes)
     hits = snp.equal(snp.expand_dims(classes, -1), snp.arange(count))
     return snp.moveaxis(snp.where(hits, values[1], values[0]), -1, axis)
 
 
-@op("Trilu")
+@op("Trilu", moves=[0])
 def _trilu(x: Array, k: Array = None, upper: int = 1) -> Array:
     diagonal = snp.subtract(grid(x.shape, -1), grid(x.shape, -2))
     kept = (snp.greater_equal if upper else snp.less_equal)(diagonal, 0 if k is None else k)
     return snp.where(kept, x, snp.zeros((), x.dtype))
 
 
-@op("ReverseSequence")
+@op("ReverseSequence", moves=[0])
 def reverse_sequence(x: Array, lengths: Array, batch_axis: int = 1, time_axis: int = 0) -> Array:
     lengths = snp.reshape(lengths, grid(x.shape, batch_axis).shape)
     time = grid(x.shape, time_axis)
@@ -100,16 +97,12 @@ def reverse_sequence(x: Array, lengths: Array, batch_axis: int = 1, time_axis: i
     )
 
 
-@op("Compress", static=[1])
+@op("Compress", static=[1], moves=[0])
 def _compress(x: Array, condition: list[bool], axis: int | None = None) -> Array:
     return snp.take(x, integers(np.flatnonzero(condition)), axis)
 
 
 @op("NonZero", static=[0])
 def _non_zero(x: Any) -> Array:
-    """Exporters write a range as this of a constant."""
-    return integers(np.nonzero(np.atleast_1d(x)))
-
-
-def flat_positions(shape: tuple[int, ...]) -> Array:
-    return snp.reshape(snp.arange(math.prod(shape)), shape)
+    """`NonZero` of a constant, which is how some exporters write a range."""
+    return integers(np.nonzero(np.array(x, float, ndmin=1)))

@@ -7,7 +7,7 @@ import functools
 import staged.numpy as snp
 from staged import nn
 from staged.errors import UnsupportedError
-from staged.frontend import Array
+from staged.frontend import Array, varies
 from staged.onnx._table import choice, op
 
 
@@ -38,7 +38,9 @@ def _layer_norm(
 
 @op("InstanceNormalization", widens=True)
 def _instance_norm(x: Array, scale: Array, bias: Array, epsilon: float = 1e-5) -> Array:
-    return nn.group_norm(x, x.shape[1], scale, bias, epsilon=epsilon)
+    return nn.group_norm(
+        x, scale.shape[0] if varies(x.shape[1]) else x.shape[1], scale, bias, epsilon=epsilon
+    )
 
 
 @op("BatchNormalization")

@@ -1,4 +1,4 @@
-"""Integer quantisation. Products are taken in int32, so these are right but not fast."""
+"""Integer quantisation. Lowering runs products of `centred` codes on their bytes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import numpy as np
 
 import staged.numpy as snp
 from staged.frontend import Array
+from staged.onnx._codes import Dequantised, centred, simplest
 from staged.onnx._graph import dtype_of
 from staged.onnx._ops.convolution import conv, per_channel
 from staged.onnx._ops.shapes import along
@@ -17,16 +18,12 @@ from staged.onnx._table import op
 def _spread(values: Array, x: Array, axis: int, block_size: int) -> Array:
     if block_size:
         return snp.repeat(values, block_size, axis)[along(x, axis, slice(x.shape[axis]))]
-    return snp.reshape(values, ()) if values.size == 1 else per_channel(values, x.ndim, axis)
+    return per_channel(values, x.ndim, axis)
 
 
-def _centred(x: Array, zero: Array) -> Array:
-    x = snp.astype(x, snp.int32)
-    return x if zero is None else snp.subtract(x, snp.astype(zero, snp.int32))
-
-
-def _saturated(real: Array, zero: Array, dtype: Any) -> Array:
-    steps = snp.rint(snp.astype(real, snp.float32))
+def saturated(real: Array, zero: Array, dtype: Any) -> Array:
+    """`real` rounded, moved by the zero point, and held within `dtype`."""
+    steps, zero = snp.rint(snp.astype(real, snp.float32)), simplest(zero)
     return snp.astype(
         steps if zero is None else snp.add(steps, snp.astype(zero, snp.float32)), dtype
     )
@@ -48,7 +45,7 @@ def _quantize(
     exact = dtype_of(precision) if precision else scale.dtype
     scale = snp.astype(_spread(scale, x, axis, block_size), exact)
     zero = None if zero is None else _spread(zero, x, axis, block_size)
-    return _saturated(snp.divide(snp.astype(x, exact), scale), zero, dtype)
+    return saturated(snp.divide(snp.astype(x, exact), scale), zero, dtype)
 
 
 @op("DequantizeLinear")
@@ -60,27 +57,28 @@ def _dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Array:
-    steps = _centred(x, None if zero is None else _spread(zero, x, axis, block_size))
+    file_bits: int = 8,
+) -> Dequantised:
+    steps = centred(x, None if zero is None else _spread(zero, x, axis, block_size))
     real = snp.multiply(snp.astype(steps, snp.float32), _spread(scale, x, axis, block_size))
-    return snp.astype(real, dtype_of(output_dtype) if output_dtype else scale.dtype)
+    real = snp.astype(real, dtype_of(output_dtype) if output_dtype else scale.dtype)
+    return Dequantised(real, x, scale, zero, axis % max(x.ndim, 1), block_size, file_bits)
 
 
 def _by_row(values: Array) -> Array:
-    return (
-        values[:, None] if values is not None and values.ndim == 1 and values.size > 1 else values
-    )
+    is_vector = values is not None and values.ndim == 1 and values.size != 1
+    return values[:, None] if is_vector else values
 
 
 @op("MatMulInteger")
 def _matmul(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Array:
-    return snp.matmul(_centred(a, _by_row(a_zero)), _centred(b, b_zero))
+    return snp.matmul(centred(a, _by_row(a_zero)), centred(b, b_zero))
 
 
 def _requantized(total: Array, first: Array, second: Array, scale: Array, zero: Array) -> Array:
     first, second, scale = (snp.astype(x, snp.float32) for x in (first, second, scale))
     factor = snp.divide(snp.multiply(first, second), scale)
-    return _saturated(snp.multiply(snp.astype(total, snp.float32), factor), zero, zero.dtype)
+    return saturated(snp.multiply(snp.astype(total, snp.float32), factor), zero, zero.dtype)
 
 
 @op("QLinearMatMul")
@@ -92,7 +90,7 @@ def _quantized_matmul(*inputs: Array) -> Array:
 @op("ConvInteger", passes_to=conv)
 def _conv(x: Array, w: Array, x_zero: Array = None, w_zero: Array = None, **options: Any) -> Array:
     w_zero = None if w_zero is None else per_channel(w_zero, w.ndim, 0)
-    return conv(_centred(x, x_zero), _centred(w, w_zero), **options)
+    return conv(centred(x, x_zero), centred(w, w_zero), **options)
 
 
 @op("QLinearConv", passes_to=conv)

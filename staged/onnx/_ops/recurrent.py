@@ -11,7 +11,7 @@ from staged.frontend import Array
 from staged.onnx._table import OPS, choice, op
 from staged.transforms.control_flow import scan
 
-#: Those that may be named, with how many of alpha and beta each takes.
+#: The activations that a node may name: each one's op, and how many of alpha and beta it takes.
 _ACTIVATIONS = {
     "relu": ("Relu", 0), "tanh": ("Tanh", 0), "sigmoid": ("Sigmoid", 0), "elu": ("Elu", 1),
     "leakyrelu": ("LeakyRelu", 1), "thresholdedrelu": ("ThresholdedRelu", 1),
@@ -20,8 +20,10 @@ _ACTIVATIONS = {
 
 
 class _Direction(NamedTuple):
+    """What a cell needs for one direction of a recurrent layer, which may have two."""
+
     number: int
-    #: For the state: the transposed weights, and their bias.
+    #: The transposed weights that multiply the state, and their bias.
     weights: Array
     bias: Array
     activations: list[Callable[[Array], Array]]

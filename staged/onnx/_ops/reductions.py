@@ -10,7 +10,7 @@ import numpy as np
 
 import staged.numpy as snp
 from staged import nn
-from staged.frontend import Array
+from staged.frontend import Array, least
 from staged.onnx._ops.elementwise import divide
 from staged.onnx._ops.indexing import grid
 from staged.onnx._ops.shapes import along
@@ -44,24 +44,30 @@ def _sum_of_squares(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
     return snp.sum(snp.square(x), axes, keepdims=keepdims)
 
 
-def _log_sum_exp(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
-    return nn.logsumexp(x, axes, keepdims=keepdims)
+def _length(x: Array, axes: tuple[int, ...], keepdims: bool) -> Array:
+    if x.dtype.kind not in "iu":
+        return snp.sqrt(_sum_of_squares(x, axes, keepdims))
+    total = _sum_of_squares(snp.astype(snp.abs(x), snp.uint64), axes, keepdims)
+    # A float32 root has 24 bits. One step of Newton's method leaves it exact or one too large.
+    root = snp.maximum(snp.astype(snp.sqrt(snp.astype(total, snp.float32)), snp.uint64), 1)
+    root = snp.maximum(snp.right_shift(snp.add(root, snp.floor_divide(total, root)), 1), 1)
+    return snp.where(snp.greater(root, snp.floor_divide(total, root)), snp.subtract(root, 1), root)
 
 
 _reduction("Sum", snp.sum)
 _reduction("Prod", snp.prod)
 _reduction("Mean", _mean)
 _reduction(
-    "Max", lambda x, *a, **k: snp.max(x, *a, **k, initial=None if x.size else extremes(x)[0])
+    "Max", lambda x, *a, **k: snp.max(x, *a, **k, initial=None if least(x.size) else extremes(x)[0])
 )
 _reduction(
-    "Min", lambda x, *a, **k: snp.min(x, *a, **k, initial=None if x.size else extremes(x)[1])
+    "Min", lambda x, *a, **k: snp.min(x, *a, **k, initial=None if least(x.size) else extremes(x)[1])
 )
 _reduction("SumSquare", _sum_of_squares)
 _reduction("L1", lambda x, *a, **k: snp.sum(snp.abs(x), *a, **k))
-_reduction("L2", lambda x, *a, **k: snp.sqrt(_sum_of_squares(x, *a, **k)))
+_reduction("L2", _length)
 _reduction("LogSum", lambda x, *a, **k: snp.log(snp.sum(x, *a, **k)))
-_reduction("LogSumExp", _log_sum_exp)
+_reduction("LogSumExp", nn.logsumexp)
 
 
 def _position_of_extreme(name: str, find: Callable[..., Array]) -> None:
@@ -90,7 +96,7 @@ _running("CumSum", snp.cumulative_sum)
 _running("CumProd", snp.cumulative_prod)
 
 
-@op("TopK", static=[1])
+@op("TopK", static=[1], moves=[0])
 def _top_k(
     x: Array, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
@@ -104,7 +110,7 @@ def _along_rows(name: str, function: Callable[[Array, int], Array]) -> None:
     def along_rows(x: Array, axis: int | None = None, *, opset: int) -> Array:
         if opset >= 13:
             return function(x, -1 if axis is None else axis)
-        # Until then, a row ran over every axis from this one on.
+        # Before opset 13, a row ran over every axis from `axis` on.
         first = range(x.ndim)[1 if axis is None else axis]
         rows = snp.reshape(x, (*x.shape[:first], math.prod(x.shape[first:])))
         return snp.reshape(function(rows, -1), x.shape)

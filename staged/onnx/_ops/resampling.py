@@ -1,4 +1,4 @@
-"""`Resize` and `GridSample`, as weighted sums of taps. A product would be narrowed."""
+"""`Resize` and `GridSample`, as weighted sums of taps: a matrix product would be narrowed."""
 
 from __future__ import annotations
 
@@ -6,12 +6,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 import staged.numpy as snp
-from staged.frontend import Array, NDArray, bind_constant
+from staged.frontend import Array, NDArray, bind_constant, varies
+from staged.onnx._ops.resize_geometry import (
+    exact_centres,
+    fixed_centres,
+    sizes_and_scales,
+    varying_centres,
+)
 from staged.onnx._table import choice, op
 
 _NEAREST: dict[str, Callable[[NDArray], NDArray]] = {
@@ -28,44 +35,7 @@ def _cubic(xp: Any, distance: Array, a: float) -> Array:
     return xp.where(distance <= 1, near, xp.where(distance < 2, far, 0))
 
 
-def _centres(mode: str, old: int, new: int, scale: float, start: float, end: float) -> NDArray:
-    """Where each element of the result lies in the input."""
-    at, width = np.arange(new, dtype=np.float64), scale * old
-    half_pixel = (at + 0.5) / scale - 0.5
-    corners = at * (old - 1) / max(new - 1, 1)
-    cropped = start * (old - 1) + corners * (end - start)
-    centres: NDArray = choice(
-        "coordinate_transformation_mode",
-        mode,
-        {
-            "half_pixel": half_pixel,
-            "half_pixel_symmetric": half_pixel + old / 2 * (1 - new / width),
-            "pytorch_half_pixel": half_pixel if new > 1 else 0 * at,
-            "align_corners": corners,
-            "asymmetric": at / scale,
-            "tf_half_pixel_for_nn": (at + 0.5) / scale,
-            "tf_crop_and_resize": cropped if new > 1 else 0 * at + (start + end) * (old - 1) / 2,
-        },
-    )
-    return centres
-
-
-def _sizes_and_scales(
-    old: list[int], scales: Any, sizes: Any, policy: str
-) -> tuple[list[int], list[float]]:
-    if not sizes:  # In float32, as the scales are: 10 * 0.7 must be 7.
-        products = np.float32(old) * np.float32(scales)  # type: ignore[arg-type]
-        return np.floor(products).astype(int).tolist(), scales
-    scales = [new / size for new, size in zip(sizes, old, strict=True)]
-    if policy == "stretch":
-        return sizes, scales
-    scale = choice("keep_aspect_ratio_policy", policy, {"not_larger": min, "not_smaller": max})(
-        scales
-    )
-    return [int(scale * size + 0.5) for size in old], [scale] * len(old)
-
-
-@op("Resize", static=[1, 2, 3])
+@op("Resize", static=[1, 2, 3], moves=[0])
 def _resize(
     x: Array,
     roi: Any = None,
@@ -84,8 +54,9 @@ def _resize(
 ) -> Array:
     axes = [range(x.ndim)[axis] for axis in axes or range(x.ndim)]
     olds, dtype = [x.shape[axis] for axis in axes], x.dtype
-    sizes, scales = _sizes_and_scales(olds, scales, sizes, keep_aspect_ratio_policy)
-    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    mapping = coordinate_transformation_mode
+    crops = mapping == "tf_crop_and_resize"
+    sizes, scales = sizes_and_scales(olds, scales, sizes, keep_aspect_ratio_policy)
     roi = roi if crops and roi else [0] * len(axes) + [1] * len(axes)
     radius = choice("mode", mode, {"nearest": 0, "linear": 1, "cubic": 2})
     x = snp.astype(x, snp.result_type(dtype, snp.float32)) if radius else x
@@ -94,22 +65,33 @@ def _resize(
         start, end, shape = roi[at], roi[len(axes) + at], (new,) + (1,) * (x.ndim - 1 - axis)
         if (new, scale, start, end) == (old, 1, 0, 1):
             continue
-        centres = _centres(coordinate_transformation_mode, old, new, scale, start, end)
-        outside = (
-            outside | ((centres < 0) | (centres > old - 1)).reshape(shape) if crops else outside
-        )
-        if not radius:
-            # Rounded first, so that a centre which is whole or a half in theory is so in fact.
-            x = _taken(x, choice("nearest_mode", nearest_mode, _NEAREST)(centres.round(5)), axis)
-            continue
-        stretch = max(1 / scale, 1) if antialias else 1
+        if crops or (antialias and radius and scale is None):
+            old, new = int(old), int(new)
+            scale = Fraction(new, old) if scale is None else scale
+        xp: Any = snp if varies(old, new) else np
+        if xp is snp:
+            if not radius:
+                x = _varying_nearest(x, axis, new, scale, mapping, nearest_mode)
+                continue
+            top, bottom = varying_centres(mapping, old, new, scale)
+            below, beyond = top // bottom, snp.astype(top % bottom, x.dtype) / bottom
+        else:
+            centres = fixed_centres(mapping, old, new, scale, start, end)
+            if crops:
+                outside = outside | ((centres < 0) | (centres > old - 1)).reshape(-1, *shape[1:])
+            if not radius:
+                x = _taken(x, choice("nearest_mode", nearest_mode, _NEAREST)(centres), axis)
+                continue
+            below, beyond = np.floor(centres), centres - np.floor(centres).astype(np.float64)
+        stretch = max(float(1 / scale), 1) if antialias else 1
         reach = math.ceil(radius * stretch)
-        taps = np.floor(centres) + np.arange(1 - reach, 1 + reach)[:, None]
-        distances = np.abs(taps - centres) / stretch
-        weights = _cubic(np, distances, cubic_coeff_a) if radius > 1 else (1 - distances).clip(0)
+        steps = np.arange(1 - reach, 1 + reach, dtype=np.int32)[:, None]
+        taps, distances = below + steps, abs(beyond - steps) / stretch
+        weights = _cubic(xp, distances, cubic_coeff_a) if radius > 1 else (1 - distances).clip(0)
         weights = weights * ((taps >= 0) & (taps < old)) if exclude_outside else weights
-        weights = weights / np.where((total := weights.sum(0)) == 0, 1, total)
-        factors = bind_constant(weights.T.astype(x.dtype).reshape(new, -1, *shape[1:]))
+        weights = weights / xp.where((total := weights.sum(0)) == 0, 1, total)
+        factors = weights.T.astype(x.dtype).reshape(taps.shape[1], 2 * reach, *shape[1:])
+        factors = factors if xp is snp else bind_constant(factors)
         x = snp.sum(snp.multiply(_taken(x, taps.T, axis), factors), axis + 1)
     if outside.any():
         x = snp.where(
@@ -118,8 +100,22 @@ def _resize(
     return snp.astype(snp.rint(x) if radius and dtype.kind in "iu" else x, dtype)
 
 
+def _varying_nearest(x: Array, axis: int, new: int, scale: Any, mode: str, rounding: str) -> Array:
+    nearest = choice("nearest_mode", rounding, _NEAREST)
+    if scale and scale == (times := int(scale)) and mode != "align_corners":
+        # The pattern is the same for each element, so two of them show it.
+        sample = nearest(exact_centres(mode, 2, 2 * times, Fraction(times))).clip(0, 1)
+        if np.array_equal(sample, np.arange(2).repeat(times)):
+            return snp.repeat(x, times, axis)
+    top, bottom = varying_centres(mode, x.shape[axis], new, scale)
+    shifts = {"round_prefer_floor": bottom - 1, "round_prefer_ceil": bottom, "ceil": 2 * bottom - 1}
+    return _taken(x, (2 * top + shifts.get(rounding, 0)) // (2 * bottom), axis)
+
+
 def _taken(x: Array, positions: NDArray, axis: int) -> Array:
-    size = x.shape[axis]
+    if not isinstance(positions, np.ndarray):
+        return snp.take(x, snp.maximum(positions, 0), axis)
+    size = int(x.shape[axis])
     positions = positions.clip(0, size - 1).astype(np.int32)
     times = len(positions) // size
     if np.array_equal(positions, np.arange(size).repeat(times)):
@@ -134,25 +130,25 @@ def _grid_sample(
     radius = choice("mode", mode.removeprefix("bi"), {"nearest": 0, "linear": 1, "cubic": 2})
     choice("padding_mode", padding_mode, dict.fromkeys(("zeros", "border", "reflection")))
     (count, channels, *space), margin = x.shape, 0 if align_corners else 0.5
+    margins = int(2 * margin)
     points = snp.reshape(grid, (count, -1, len(space)))
 
     def inside(position: Array, size: int) -> Array:
-        if padding_mode == "reflection" and (span := size - 1 + 2 * margin):
+        if padding_mode == "reflection" and (span := size - 1 + margins) > 0:
             return span - margin - abs(snp.remainder(position + margin, 2 * span) - span)
         return position if padding_mode == "zeros" else snp.clip(position, 0, size - 1)
 
     def taps(axis: int, size: int) -> list[tuple[Array, Array, Array]]:
         """Each is an offset in the flat image, a weight, and whether it lies within the image."""
-        centre = (points[..., -1 - axis] + 1) / 2 * (size - 1 + 2 * margin) - margin
+        centre = (points[..., -1 - axis] + 1) / 2 * (size - 1 + margins) - margin
         centre = centre if radius > 1 else inside(centre, size)
         found = []
         for step in range(1 - radius, 1 + radius) or [0]:
             tap = snp.floor(centre) + step if radius else snp.rint(centre)
             distance, tap = abs(tap - centre), inside(tap, size)
             weight = _cubic(snp, distance, -0.75) if radius > 1 else 1 - radius * distance
-            offset = snp.astype(snp.clip(tap, 0, size - 1), snp.int32) * math.prod(
-                space[axis + 1 :]
-            )
+            stride = math.prod(space[axis + 1 :])
+            offset = snp.astype(snp.clip(tap, 0, size - 1), snp.int32) * stride
             found.append((offset, weight, (tap >= 0) & (tap <= size - 1)))
         return found
 

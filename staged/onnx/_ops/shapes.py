@@ -10,12 +10,14 @@ import numpy as np
 
 import staged.numpy as snp
 from staged.errors import ShapeError
-from staged.frontend import Array, NDArray, bind_constant
+from staged.frontend import Array, NDArray, bind_constant, maximum, minimum, same, varies
 from staged.onnx._graph import dtype_of
-from staged.onnx._table import choice, one, op, several, static
+from staged.onnx._table import EVERY_INPUT, choice, one, op, several, static
 
 
 def integers(values: Any) -> Array:
+    if varies(*values) if isinstance(values, tuple) else varies(values):
+        return snp.asarray(values, np.int64)
     return bind_constant(np.array(values, np.int64))
 
 
@@ -26,11 +28,11 @@ def along(x: Array, axis: int, index: Any) -> Any:
 
 op("Shape", unread=[0])(lambda x, start=0, end=None: integers(x.shape[start:end]))
 op("Size", unread=[0])(lambda x: integers(x.size))
-op("Concat")(lambda *parts, axis: snp.concatenate(parts, axis))
-op("Transpose")(lambda x, perm=None: snp.transpose(x, perm))
-op("Squeeze", static=[1])(lambda x, axes=None: snp.squeeze(x, axes))
-op("Unsqueeze", static=[1])(lambda x, axes: snp.expand_dims(x, axes))
-op("Tile", static=[1])(lambda x, repeats: snp.tile(x, repeats))
+op("Concat", moves=EVERY_INPUT)(lambda *parts, axis: snp.concatenate(parts, axis))
+op("Transpose", moves=[0])(lambda x, perm=None: snp.transpose(x, perm))
+op("Squeeze", static=[1], moves=[0])(lambda x, axes=None: snp.squeeze(x, axes))
+op("Unsqueeze", static=[1], moves=[0])(lambda x, axes: snp.expand_dims(x, axes))
+op("Tile", static=[1], moves=[0])(lambda x, repeats: snp.tile(x, repeats))
 
 
 @op("Constant")
@@ -57,10 +59,12 @@ def _constant_of_shape(shape: list[int], value: NDArray | None = None) -> Array:
 def _range(*bounds: Array, stash_type: int = 1) -> Array:
     start, limit, delta = (one(static(bound)) for bound in bounds)
     dtype = bounds[0].dtype
+    wide = dtype if dtype.kind in "iu" else snp.result_type(dtype, snp.float32)
+    if varies(start, limit, delta):
+        return snp.astype(snp.arange(start, limit, delta, dtype=wide), dtype)
     if dtype.kind in "iu":
-        count, wide = len(range(start, limit, delta)), dtype
+        count = len(range(start, limit, delta))
     else:
-        wide = snp.result_type(dtype, snp.float32)
         count = max(math.ceil((wide.type(limit) - wide.type(start)) / wide.type(delta)), 0)
     steps = snp.arange(count, dtype=wide)
     steps = steps if delta == 1 else snp.multiply(steps, delta)
@@ -73,61 +77,65 @@ def _eye_like(x: Array, dtype: int = 0, k: int = 0) -> Array:
     return snp.eye(rows, columns, k, dtype_of(dtype) if dtype else x.dtype)
 
 
-@op("Reshape", static=[1])
+@op("Reshape", static=[1], moves=[0])
 def _reshape(x: Array, shape: list[int], allowzero: int = 0) -> Array:
-    sizes = enumerate(several(shape))
-    return snp.reshape(x, [size if size or allowzero else x.shape[at] for at, size in sizes])
+    def meant(at: int, size: int) -> int:
+        is_plain = allowzero or (at < x.ndim and size == x.shape[at]) or not same(size, 0)
+        return size if is_plain else x.shape[at]
+
+    return snp.reshape(x, list(itertools.starmap(meant, enumerate(several(shape)))))
 
 
-@op("Flatten")
+@op("Flatten", moves=[0])
 def _flatten(x: Array, axis: int = 1) -> Array:
     return snp.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@op("Expand", static=[1])
+@op("Expand", static=[1], moves=[0])
 def _expand(x: Array, shape: list[int]) -> Array:
     sizes = itertools.zip_longest(reversed(x.shape), reversed(several(shape)), fillvalue=1)
     return snp.broadcast_to(x, [own if size == 1 else size for own, size in sizes][::-1])
 
 
-@op("Slice", static=[1, 2, 3, 4])
+@op("Slice", static=[1, 2, 3, 4], moves=[0])
 def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
     starts, key = several(starts), [slice(None)] * x.ndim
     axes = range(len(starts)) if axes is None else several(axes)
     steps = [1] * len(starts) if steps is None else several(steps)
     for axis, start, end, step in zip(axes, starts, several(ends), steps, strict=True):
         # Backwards from before the first element, ONNX takes that element and Python does not.
-        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+        key[axis] = slice(start if step > 0 else maximum(start, -x.shape[axis]), end, step)
     return x[tuple(key)]
 
 
 def split_into(x: Array, sizes: list[int], axis: int) -> list[Array]:
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+    if sum(sizes) != x.shape[axis] or any(size < 0 for size in sizes):
         raise ShapeError(f"cannot split an axis of {x.shape[axis]} into {sizes}")
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [x[along(x, axis, slice(*pair))] for pair in edges]
 
 
-@op("Split", static=[1])
+@op("Split", static=[1], moves=[0])
 def _split(
     x: Array, split: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> tuple[Array, ...]:
     if not split:
         count, length = num_outputs or outputs, x.shape[axis]
         each = -(-length // count)
-        split = [min(each, max(length - at * each, 0)) for at in range(count)]
+        split = [minimum(each, maximum(length - at * each, 0)) for at in range(count)]
     return tuple(split_into(x, split, axis))
 
 
-@op("Pad", static=[1, 3])
+@op("Pad", static=[1, 3], moves=[0, 2])
 def _pad(
     x: Array, pads: list[int], fill: Array = None, axes: Any = None, mode: str = "constant"
 ) -> Array:
     widths, key = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     axes = range(x.ndim) if axes is None else axes
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        widths[axis] = max(before, 0), max(after, 0)
-        key[axis] = slice(max(-before, 0), after if after < 0 else None)
+        widths[axis] = maximum(before, 0), maximum(after, 0)
+        length = x.shape[axis] + (sum(widths[axis]) if mode == "constant" else 0)
+        key[axis] = slice(maximum(-before, 0), maximum(length + minimum(after, 0), 0))
     if mode != "constant":
         modes = {name: name for name in ("edge", "reflect", "wrap")}
         return snp.pad(x[tuple(key)], widths, choice("mode", mode, modes))
@@ -135,23 +143,20 @@ def _pad(
     return snp.pad(x, widths, constant_values=fill)[tuple(key)]
 
 
-@op("DepthToSpace")
+@op("DepthToSpace", moves=[0])
 def _depth_to_space(x: Array, blocksize: int, mode: str = "DCR") -> Array:
     (count, channels, height, width), side = x.shape, blocksize
     depth = channels // side**2
-    parts, order = choice(
-        "mode",
-        mode,
-        {
-            "DCR": ((side, side, depth), (0, 3, 4, 1, 5, 2)),
-            "CRD": ((depth, side, side), (0, 1, 4, 2, 5, 3)),
-        },
-    )
+    modes = {
+        "DCR": ((side, side, depth), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((depth, side, side), (0, 1, 4, 2, 5, 3)),
+    }
+    parts, order = choice("mode", mode, modes)
     blocks = snp.transpose(snp.reshape(x, (count, *parts, height, width)), order)
     return snp.reshape(blocks, (count, depth, height * side, width * side))
 
 
-@op("SpaceToDepth")
+@op("SpaceToDepth", moves=[0])
 def _space_to_depth(x: Array, blocksize: int, mode: str = "DCR") -> Array:
     (count, channels, height, width), side = x.shape, blocksize
     order = choice("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})

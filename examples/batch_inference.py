@@ -3,25 +3,40 @@
 import argparse
 
 import numpy as np
-from distributed import Client
+from distributed import Client, WorkerPlugin, get_worker
 
 import staged
 
 SHAPE = 4, 16
 
 
+class Embedder(WorkerPlugin):
+    """A function and its weights, which stay on every worker. Each compiles for its own machine.
+
+    `Client.scatter` would not do: Dask drops the copies that no task is using at the moment.
+    """
+
+    name = "embedder"
+
+    def __init__(self, model):
+        self.function = staged.compile(model.apply, precision="float16")
+        self.weights = staged.freeze(model.params)
+
+
 def embed(client, model, batches):
-    """Only the batches travel with the tasks. Each worker compiles once, for its own machine."""
-    function = staged.compile(model.apply, precision="float16")
-    function, weights = client.scatter(
-        [function, staged.freeze(model.params)], broadcast=True, hash=False
-    )
-    tasks = [client.submit(mean_pooled, function, weights, batch) for batch in batches]
-    return np.concatenate(client.gather(tasks)), function
+    """Only the batches travel with the tasks."""
+    client.register_plugin(Embedder(model))
+    tasks = [client.submit(embed_batch, batch, pure=False) for batch in batches]
+    return np.concatenate(client.gather(tasks))
 
 
-def mean_pooled(function, weights, ids):
-    return function(weights, ids, np.ones_like(ids)).mean(axis=1)
+def embed_batch(ids):
+    embedder = get_worker().plugins[Embedder.name]
+    return embedder.function(embedder.weights, ids, np.ones_like(ids)).mean(axis=1)
+
+
+def cache_info(dask_worker):
+    return dask_worker.plugins[Embedder.name].function.cache_info()
 
 
 def main():
@@ -31,11 +46,10 @@ def main():
     local = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
     with Client(address) if address else Client(**local) as client:
         batches = np.random.default_rng(0).integers(1000, 9000, (12, *SHAPE), np.int32)
-        embeddings, function = embed(client, staged.models.load("minilm"), batches)
+        embeddings = embed(client, staged.models.load("minilm"), batches)
         print(f"{len(embeddings)} embeddings of {embeddings.shape[1]} numbers")
-        for worker in client.nthreads():
-            info = client.submit(lambda f: f.cache_info(), function, workers=worker, pure=False)
-            print(info.result())
+        for info in client.run(cache_info).values():
+            print(info)
 
 
 if __name__ == "__main__":

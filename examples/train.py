@@ -1,4 +1,10 @@
-"""Trains a small network to tell a disc from the ring around it, with `grad` inside `compile`."""
+"""Trains a model of English to predict the next character, in float32 and then in float16.
+
+The text is Python's own reference manual. The step is one compiled function, with `grad` and Adam
+inside it, and its state stays on the device. float16 needs no loss scaling.
+"""
+
+from pydoc_data.topics import topics
 
 import numpy as np
 
@@ -6,30 +12,51 @@ import staged
 import staged.numpy as snp
 from staged import nn
 
-
-def logits(params, x):
-    return snp.tanh(x @ params["w1"] + params["b1"]) @ params["w2"]
-
-
-def loss(params, x, labels):
-    return -snp.mean(snp.take_along_axis(nn.log_softmax(logits(params, x)), labels[:, None]))
+CONTEXT, WIDTH, HIDDEN, BATCH, STEPS = 8, 16, 256, 128, 3000
+alphabet, text = np.unique(list(" ".join(" ".join(topics.values()).split())), return_inverse=True)
+windows = np.lib.stride_tricks.sliding_window_view(np.int32(text), CONTEXT + 1)
 
 
-@staged.compile(donate_argnums=0)
-def step(params, x, labels):
-    value, gradients = staged.value_and_grad(loss)(params, x, labels)
-    return {name: params[name] - 0.5 * gradients[name] for name in params}, value
+def loss(params, batch):
+    x = params["embedding"][batch[:, :-1]].reshape(BATCH, -1)
+    for name in "first", "second":
+        x = nn.relu(x @ params[name] + params[f"{name} bias"])
+    return -snp.take_along_axis(nn.log_softmax(x @ params["out"]), batch[:, -1:]).mean()
 
 
-random = np.random.default_rng(0)
-labels, angles = random.integers(0, 2, 256), random.uniform(0, 2 * np.pi, 256)
-radii = random.uniform(0, 0.8, 256) + 1.2 * labels
-x = np.float32([radii * np.cos(angles), radii * np.sin(angles)]).T
-shapes = {"w1": (2, 16), "b1": (16,), "w2": (16, 2)}
-params = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+def step(state, batch, number):
+    params, means, squares = state
+    value, gradients = staged.value_and_grad(loss)(params, batch)
+    means = {name: 0.9 * means[name] + 0.1 * gradients[name] for name in params}
+    squares = {name: 0.99 * squares[name] + 0.01 * gradients[name] ** 2 for name in params}
+    rate = 3e-3 * (1 - number / STEPS)
+    moves = {name: means[name] / (snp.sqrt(squares[name]) + 1e-8) for name in params}
+    return ({name: params[name] - rate * moves[name] for name in params}, means, squares), value
 
-for number in range(401):
-    params, value = step(params, x, labels)
-    if number % 100 == 0:
-        print(f"step {number:3}  loss {value:.4f}")
-print(f"accuracy {np.mean(staged.compile(logits)(params, x).argmax(1) == labels):.0%}")
+
+def train(precision):
+    random, compiled = (
+        np.random.default_rng(0),
+        staged.compile(step, precision=precision, donate_argnums=0),
+    )
+    shapes = {
+        "embedding": (len(alphabet), WIDTH),
+        "first": (CONTEXT * WIDTH, HIDDEN),
+        "second": (HIDDEN, HIDDEN),
+        "out": (HIDDEN, len(alphabet)),
+    }
+    params = {name: random.standard_normal(x, "f") / x[0] ** 0.5 for name, x in shapes.items()}
+    params |= {f"{name} bias": np.zeros(HIDDEN, "f") for name in ("first", "second")}
+    zeros = {name: np.zeros_like(x) for name, x in params.items()}
+    state, losses = (params, zeros, zeros), []
+    for number in range(STEPS):
+        state, value = compiled(state, windows[random.integers(len(windows), size=BATCH)], number)
+        losses.append(value)
+    return np.reshape(losses, (6, -1)).mean(1), compiled.policy
+
+
+(wide, _), (narrow, policy) = train("float32"), train("float16")
+print("steps  float32  float16")
+for part, pair in enumerate(zip(wide, narrow, strict=True), 1):
+    print(f"{part * STEPS // 6:5}  {pair[0]:7.4f}  {pair[1]:7.4f}")
+print(policy)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from staged.disk_cache import folder
 from staged.errors import ArgumentError
-from staged.tables import aligned
+from staged.support.disk_cache import folder
+from staged.support.tables import aligned
 
 
 def run_cache(action: str) -> str:

@@ -1,35 +1,45 @@
-"""`run`, `bench`, `report` and `export`. Each gives its result as data and as text."""
+"""`run`, `bench`, `report`, `calibrate` and `export`. Each gives its result as data and as text."""
 
 from __future__ import annotations
 
 import argparse
 import io
+import json
 import time
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 import staged
 from staged.cli.job import Job, described
-from staged.cli.progress import step
 from staged.errors import ArgumentError
-from staged.files import write_atomically
-from staged.tables import aligned
+from staged.jit.platforms import EXPORTABLE
+from staged.precision.report import to_paste
+from staged.support.files import write_atomically
+from staged.support.tables import aligned
+from staged.targets.machine_code import triple
+from staged.targets.target import SimdTarget
+from staged.tools.exporting.paths import check_replaceable, paths_at
+from staged.tools.profiling import what_runs
 
 _SHOWN_VALUES, _SHOWN_LABELS = 6, 5
 _FEWEST_RUNS, _SECONDS_OF_RUNS = 5, 2.0
 
 
 class Outcome(NamedTuple):
+    """A command's result: what `--json` prints, and the same for people."""
+
     data: dict[str, Any]
     text: str
 
 
 def _outcome(facts: dict[str, Any], data: dict[str, Any], *paragraphs: str) -> Outcome:
     rows = [[key, value] for key, value in facts.items() if isinstance(value, str)]
+    rows += [["tolerance", f"{facts['tolerance']:g}"]] if "tolerance" in facts else []
     rows += [["input", f"{x['name']}: {_type(x)} ({x['from']})"] for x in facts["inputs"]]
+    rows += [["varying", f"{name}: {axes}"] for name, axes in facts.get("varying", {}).items()]
     return Outcome(facts | data, "\n\n".join([aligned(rows), *filter(None, paragraphs)]))
 
 
@@ -38,18 +48,21 @@ def _type(tensor: dict[str, Any]) -> str:
 
 
 def _destination(text: str | None, *suffixes: str) -> Path | None:
-    """Checked before the work whose result would be lost."""
+    """The path for `--output`, checked before any work whose result a bad one would lose."""
     if text is None:
         return None
     if (path := Path(text)).suffix not in suffixes:
         raise ArgumentError(f"--output {text} does not end in {' or '.join(suffixes)}")
     if not path.parent.is_dir():
         raise ArgumentError(f"cannot write {text}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise ArgumentError(f"cannot write {text}: it is a folder")
     return path
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    path, job = _destination(options.output, ".npz", ".npy"), Job(options)
+    path, job = _destination(options.output, ".npz", ".npy"), Job(options, later_steps=1)
+    job.check_outputs(path)
     names = job.model.output_names
     if path and path.suffix == ".npy" and len(names) > 1:
         raise ArgumentError(f"{job.model.name} has {len(names)} outputs", "Write an .npz file.")
@@ -68,8 +81,13 @@ def run(options: argparse.Namespace) -> Outcome:
     ]
     labels = _likeliest(job.model.labels, results[names[0]])
     return _outcome(
-        job.facts(),
-        {"outputs": outputs, "labels": labels, "file": options.output},
+        job.facts(what_runs(job.target)),
+        {
+            "outputs": outputs,
+            "labels": labels,
+            "file": options.output,
+            "widened": job.widened(job.function.policy),
+        },
         aligned([["output", "type", "min", "mean", "max", "first values"], *rows]),
         "\n".join(f"{its['probability']:6.1%}  {its['label']}" for its in labels),
         f"Wrote {path}" if path else "",
@@ -87,7 +105,7 @@ def _statistics(array: Any) -> dict[str, Any]:
 
 
 def _likeliest(labels: tuple[str, ...], logits: Any) -> list[dict[str, Any]]:
-    """For a classifier of one image."""
+    """The best classes, if these are a classifier's logits for one image."""
     if logits.shape != (1, len(labels)):
         return []
     probabilities = staged.nn.softmax(logits[0])
@@ -110,17 +128,21 @@ def _save(path: Path, results: dict[str, Any]) -> None:
 
 
 def bench(options: argparse.Namespace) -> Outcome:
-    job, start = Job(options), time.perf_counter()
+    job, start = Job(options, later_steps=2 + options.profile), time.perf_counter()
     job.first_call()
     first_call, cached = time.perf_counter() - start, job.function.cache_info().disk_hits > 0
-    times: list[float] = []
-    with step("Timing"):
+    widened, times = job.widened(job.function.policy), list[float]()
+    job.without_checks()
+    with job.progress.step("Timing", times):
         deadline = time.perf_counter() + (0 if options.runs else _SECONDS_OF_RUNS)
         while len(times) < (options.runs or _FEWEST_RUNS) or time.perf_counter() < deadline:
             before = time.perf_counter()
             job.function(*job.arguments)
             times.append(time.perf_counter() - before)
-        profile = staged.profile(job.function, *job.arguments) if options.profile else None
+    profile = None
+    if options.profile:
+        with job.progress.step("Timing each kernel"):
+            profile = staged.profile(job.function, *job.arguments)
     least, median, slow = (float(x) * 1e3 for x in np.percentile(times, [0, 50, 90]))
     data = {
         "first_call_seconds": first_call,
@@ -129,10 +151,11 @@ def bench(options: argparse.Namespace) -> Outcome:
         "median_ms": median,
         "min_ms": least,
         "p90_ms": slow,
+        "widened": widened,
         **({"kernels": [kernel._asdict() for kernel in profile.kernels]} if profile else {}),
     }
     return _outcome(
-        job.facts(),
+        job.facts(what_runs(job.target)),
         data,
         f"The first call took {first_call:.2f} s, "
         f"{'with code from the disk cache' if cached else 'with compiling'}.\n"
@@ -143,26 +166,73 @@ def bench(options: argparse.Namespace) -> Outcome:
 
 
 def report(options: argparse.Namespace) -> Outcome:
-    path, job = _destination(options.output, ".html"), Job(options)
-    with step("Measuring each site"):
+    path, job = _destination(options.output, ".html"), Job(options, later_steps=1)
+    job.check_outputs(path)
+    with job.progress.step("Measuring each site"):
         found = staged.precision_report(job.function, *job.arguments)
     if path:
         found.save(path)
-    named = zip(job.model.output_names, found.outputs, strict=True)
     data = {
+        "verdict": found.verdict,
+        "advice": found.advice,
+        "policy": json.loads(found.policy.to_json()),
         "sites": [site._asdict() for site in found.sites],
-        "outputs": [output._replace(name=name)._asdict() for name, output in named],
+        "outputs": [output._asdict() for output in found.outputs],
         "file": options.output,
     }
-    return _outcome(job.facts(has_target=False), data, repr(found), f"Wrote {path}" if path else "")
+    return _outcome(job.facts(target=None), data, repr(found), f"Wrote {path}" if path else "")
+
+
+def calibrate(options: argparse.Namespace) -> Outcome:
+    path, job = _destination(options.output, ".json"), Job(options, 1, takes_samples=True)
+    job.check_outputs(path)
+    job.warn_if_seeded()
+    count = len(samples := job.samples)
+    with job.progress.step(f"Searching on {count:,} sample{'s' * (count > 1)}"):
+        policy = staged.calibrate(job.function, samples, tolerance=options.tolerance)
+    if path:
+        policy.save(path)
+    widened, stored = job.widened(policy), json.loads(policy.to_json())
+    return _outcome(
+        job.facts(what_runs(job.target)),
+        {"samples": count, "widened": widened, "policy": stored, "file": options.output},
+        f"Within the tolerance on {count:,} sample{'s' * (count > 1)}, "
+        f"with {len(widened):,} more site{'s' * (len(widened) != 1)} in float32:\n"
+        f"{to_paste(policy)}",
+        f"Wrote {path}, to pass as --precision" if path else "",
+    )
 
 
 def export(options: argparse.Namespace) -> Outcome:
-    if options.target == "vulkan":
-        raise ArgumentError("vulkan cannot be exported", "Export for cpu or hexagon.")
-    job = Job(options)
+    if options.target not in EXPORTABLE:  # Said before a model is loaded for nothing.
+        hint = f"Export for {' or '.join(EXPORTABLE)}."
+        raise ArgumentError(f"{options.target} cannot be exported", hint)
+    # Seeded inputs say little of real data, so only files are worth a run that was not asked for.
+    needs_run = bool(options.input or options.tolerance) and options.precision not in (
+        None,
+        "float32",
+    )
+    job = Job(options, later_steps=1 + needs_run)
     path = options.output or Path(f"{job.model.name}-{options.target}", "model.o")
-    with step(f"Compiling {job.model.name} and writing it"):
+    target = cast(SimdTarget, job.target)
+    planned = paths_at(path, has_weights=not target.link_params)
+    job.check_outputs(*planned)
+    check_replaceable(planned._replace(weights=None))  # The model may turn out to have none.
+    if needs_run:
+        job.warn_if_seeded()
+        with job.progress.step(f"Running {job.model.name} to check it on its inputs"):
+            job.widen_for_inputs()
+    with job.progress.step(f"Compiling {job.model.name} and writing it"):
         written = staged.export(job.function, *job.arguments, path=path)
     files = {kind: str(file) for kind, file in written._asdict().items() if file}
-    return _outcome(job.facts(), {"files": files}, aligned(list(map(list, files.items()))))
+    widened = job.widened(job.function.policy)
+    manifest = json.loads(written.manifest.read_text())
+    served = {key: manifest[key] for key in ("sizes", "conditions") if key in manifest}
+    limits = [f"{x['name']} from {x['min']} to {x['max']}" for x in served.get("sizes", ())]
+    return _outcome(
+        job.facts(f"{target}, for {triple(target)}"),
+        {"files": files, "widened": widened, **served},
+        f"It serves {', '.join([*limits, *served['conditions']])}." if served else "",
+        f"Widened to float32, as the inputs need it: {', '.join(widened)}" if widened else "",
+        aligned(list(map(list, files.items()))),
+    )

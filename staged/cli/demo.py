@@ -12,16 +12,19 @@ import numpy as np
 
 import staged
 from staged.cli.images import BUNDLED_PHOTO, PHOTO_CREDIT, read_image
-from staged.cli.progress import step
+from staged.cli.progress import Progress
 from staged.errors import DeviceError, ModelError, TargetError
 from staged.models import Model, resnet
 
 _ROW = "{:<8}{:<11}{:>7}{:>10}{:>12}{:>12}{:>10}  {}"
 _MOST_TIMED_CALLS, _SECONDS_OF_TIMING = 20, 2.0
+_SETTINGS = list(itertools.product(("cpu", "vulkan"), ("float32", "float16")))
 
 
 @dataclass(frozen=True)
 class _Run:
+    """What was measured for one target and precision."""
+
     logits: Any
     device: str
     kernels: int
@@ -32,7 +35,8 @@ class _Run:
 
 def run_demo(image: str | None, weights: str | None) -> None:
     pixels = _load_photo(image)
-    model = _load_model(weights)
+    progress = Progress(1 + 2 * len(_SETTINGS))
+    model = _load_model(weights, progress)
     params = staged.freeze(model.params)
 
     print()
@@ -43,9 +47,9 @@ def run_demo(image: str | None, weights: str | None) -> None:
     )
     runs: list[_Run] = []
     notes = []
-    for target, precision in itertools.product(("cpu", "vulkan"), ("float32", "float16")):
+    for target, precision in _SETTINGS:
         try:
-            runs.append(run := _measure(model, params, pixels, target, precision))
+            runs.append(run := _measure(model, params, pixels, target, precision, progress))
         except (DeviceError, TargetError) as error:
             if not runs:
                 raise
@@ -86,9 +90,9 @@ def _load_photo(image: str | None) -> Any:
     return pixels
 
 
-def _load_model(folder: str | None) -> Model:
+def _load_model(folder: str | None, progress: Progress) -> Model:
     try:
-        with step(
+        with progress.step(
             "Loading the weights" + ("" if folder else " (a 102 MB download, the first time)")
         ):
             model = staged.models.load("resnet50", folder)
@@ -102,18 +106,20 @@ def _load_model(folder: str | None) -> Model:
     return model
 
 
-def _measure(model: Model, params: Any, pixels: Any, target: str, precision: str) -> _Run:
+def _measure(
+    model: Model, params: Any, pixels: Any, target: str, precision: str, progress: Progress
+) -> _Run:
     start = time.perf_counter()
-    with step(f"Compiling for {target} in {precision}"):
+    with progress.step(f"Compiling for {target} in {precision}"):
         lowered = staged.compile(model.apply, target=target, precision=precision).lower(
             params, pixels
         )
         compiled = lowered.compile()
     compiled_at = time.perf_counter()
-    with step(f"Running on {target} in {precision}"):
+    times: list[float] = []
+    with progress.step(f"Running on {target} in {precision}", times):
         logits = compiled(params, pixels)
         first_call = time.perf_counter() - compiled_at
-        times: list[float] = []
         while len(times) < _MOST_TIMED_CALLS and sum(times) < _SECONDS_OF_TIMING:
             before = time.perf_counter()
             compiled(params, pixels)

@@ -3,63 +3,88 @@
 from __future__ import annotations
 
 import math
+import os
 import re
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from staged.errors import ArgumentError
-from staged.host import check_memory
+from staged.frontend.model import Declaration
 from staged.models import Model
+from staged.support.host import check_memory
+from staged.support.tables import first_few
 
-SEEDED = "seeded"
+_MOST_LISTED = 20
 _Value = TypeVar("_Value")
+#: An input's name, which may be empty, with its array and that array's file.
+Given = tuple[str, tuple[Any, str]]
 
 
 class Input(NamedTuple):
+    """One of a model's inputs, and where its values came from."""
+
     name: str
     array: Any
-    #: A file, or `SEEDED`.
-    origin: str
+    #: None if it is seeded.
+    file: str | None
 
 
-def read_inputs(model: Model, files: Sequence[str], shapes: Sequence[str]) -> list[Input]:
-    """Without any file, all are seeded. With one, only those whose shape is given."""
-    read = _by_name(model, (item for text in files for item in _arrays_in(text)))
-    sizes = _by_name(model, map(_shape_in, shapes), taken=read)
-    if read and (lacking := [n for n in model.input_names if n not in read and n not in sizes]):
+def read_inputs(
+    model: Model, declared: Declaration, files: Sequence[str], shapes: Sequence[str]
+) -> list[Input]:
+    """Without files, every required input is seeded. With any, only those that `shapes` names are.
+
+    An optional input is left out unless a file gives it.
+    """
+    given = (item for text in files for item in arrays_in(text, declared.inputs))
+    return as_inputs(model, declared, given, shapes)
+
+
+def as_inputs(
+    model: Model, declared: Declaration, given: Iterable[Given], shapes: Sequence[str]
+) -> list[Input]:
+    read = by_name(model.name, declared.inputs, given)
+    sizes = by_name(model.name, declared.inputs, map(_shape_in, shapes), taken=read)
+    if unseeded := [name for name in sizes if name in declared.optional]:
+        raise ArgumentError(
+            f"the input {unseeded[0]!r} has a default, so it is not seeded",
+            f"Replace the default with --input {unseeded[0]}=FILE.npy.",
+        )
+    if read and (lacking := [n for n in declared.required if n not in read and n not in sizes]):
         raise ArgumentError(
             f"no file gives the input {lacking[0]!r}",
             f"Add --input {lacking[0]}=FILE.npy, or seed it with --shape {lacking[0]}=SIZES.",
         )
-    sizes |= {name: array.shape for name, (array, _) in read.items()}
-    examples = zip(model.input_names, model.example_inputs(sizes), strict=True)
+    sizes |= {name: read[name][0].shape for name in declared.required if name in read}
+    seeded = dict(zip(declared.required, model.example_inputs(sizes), strict=True))
+    dtypes = {name: array.dtype for name, array in seeded.items()} | dict(declared.optional)
     return [
-        Input(name, _converted(name, *read[name], example.dtype), read[name][1])
+        Input(name, _converted(name, *read[name], dtypes[name]), read[name][1])
         if name in read
-        else Input(name, example, SEEDED)
-        for name, example in examples
+        else Input(name, seeded[name], None)
+        for name in declared.inputs
+        if name in read or name in seeded
     ]
 
 
-def _by_name(
-    model: Model, given: Iterable[tuple[str, _Value]], taken: Iterable[str] = ()
+def by_name(
+    model: str, names: Sequence[str], given: Iterable[tuple[str, _Value]], taken: Iterable[str] = ()
 ) -> dict[str, _Value]:
-    """What has no name goes to the first input that has nothing yet."""
+    """The values by input name. One without a name goes to the first input that has none yet."""
     found: dict[str, _Value] = {}
-    choices = f"Its inputs are {', '.join(model.input_names) or 'none'}."
+    choices = f"Its inputs are {first_few(names, _MOST_LISTED) or 'none'}."
+    free = dict.fromkeys(name for name in names if name not in taken)
     for name, value in sorted(given, key=lambda pair: not pair[0]):
-        free = [n for n in model.input_names if n not in found and n not in taken]
         if not (name or free):
-            raise ArgumentError(f"{model.name} was given too many inputs", choices)
+            raise ArgumentError(f"{model} was given too many inputs", choices)
         if name and name not in free:
-            fault = "was given twice the" if name in model.input_names else "has no"
-            raise ArgumentError(f"{model.name} {fault} input {name!r}", choices)
-        found[name or free[0]] = value
+            fault = "was given twice the" if name in names else "has no"
+            raise ArgumentError(f"{model} {fault} input {name!r}", choices)
+        name = name or next(iter(free))
+        found[name] = value
+        del free[name]
     return found
 
 
@@ -72,10 +97,17 @@ def _shape_in(text: str) -> tuple[str, tuple[int, ...]]:
     return name, shape
 
 
-def _arrays_in(text: str) -> Iterator[tuple[str, tuple[Any, str]]]:
-    name, _, path = (
-        ("", "", text) if "=" not in text or Path(text).exists() else text.partition("=")
-    )
+def _name_and_path(text: str, names: Sequence[str]) -> tuple[str, str]:
+    """Splits `[NAME=]FILE`, in which both the name and the file may have a "="."""
+    if "=" not in text or os.path.exists(text):
+        return "", text
+    splits = [(name, text[len(name) + 1 :]) for name in names if text.startswith(f"{name}=")]
+    name, _, path = text.partition("=")
+    return max(splits, key=lambda split: os.path.exists(split[1]), default=(name, path))
+
+
+def arrays_in(text: str, names: Sequence[str]) -> Iterator[Given]:
+    name, path = _name_and_path(text, names)
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -83,17 +115,21 @@ def _arrays_in(text: str) -> Iterator[tuple[str, tuple[Any, str]]]:
         else:
             with loaded:
                 arrays = {key: loaded[key] for key in loaded if not name or key == name}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise ArgumentError(f"cannot read {path}: {error}") from None
+    except Exception as error:  # NumPy passes on those of zipfile, of zlib and of Python's parser.
         cause = getattr(error, "strerror", None) or "it is not a whole .npy or .npz file of numbers"
         raise ArgumentError(f"cannot read {path}: {cause}") from None
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise ArgumentError(f"{path} holds no array{f' named {name!r}' * bool(name)}")
     for key, array in arrays.items():
-        yield "" if re.fullmatch(r"arr_\d+", key) else key, (array, path)  # savez's own names.
+        is_unnamed = not name and key not in names and re.fullmatch(r"arr_\d+", key)  # By savez.
+        yield "" if is_unnamed else key, (array, path)
 
 
-def _converted(name: str, array: Any, path: str, dtype: np.dtype[Any]) -> Any:
+def _converted(name: str, array: Any, path: str, dtype: np.dtype[Any] | None) -> Any:
     """NumPy saves 64 bits unless told otherwise. Floats may round, and nothing else may change."""
+    dtype = array.dtype if dtype is None else dtype
     if array.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -14,14 +15,19 @@ from staged.cli import commands
 from staged.cli.cache import run_cache
 from staged.cli.demo import run_demo
 from staged.cli.devices import describe_devices
+from staged.cli.generate import run_generate
 from staged.cli.options import parser
-from staged.errors import StagedError
+from staged.cli.progress import interject
+from staged.cli.terminal import printable
+from staged.errors import StagedError, details
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a name's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -31,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (StagedError, OSError, MemoryError) as error:
-        print(f"error: {_one_line(error)}", file=sys.stderr)
+        print(f"error: {printable(_one_line(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -45,9 +51,13 @@ def _run(options: argparse.Namespace) -> None:
         print(run_cache(options.action))
     elif options.command == "demo":
         run_demo(options.image, options.weights)
+    elif options.command == "generate":
+        facts = run_generate(options)
+        if options.json:
+            print(_as_json(facts))
     else:
         outcome = getattr(commands, options.command)(options)
-        print(_as_json(outcome.data) if options.json else outcome.text)
+        print(_as_json(outcome.data) if options.json else printable(outcome.text))
 
 
 def _as_json(data: dict[str, Any]) -> str:
@@ -59,10 +69,10 @@ def _one_line(error: Exception) -> str:
     text = str(error) or "there is not enough memory"
     if isinstance(error, StagedError):
         # There is no line of the user's here, but there may be a node.
-        node = f", at {error._source}" if error._source and error._source.node else ""
-        text = " ".join([f"{error.args[0].rstrip('.')}{node}.", *error._hints])
+        node = f", at {at}" if (at := details(error).source) and at.node else ""
+        text = " ".join([f"{error.args[0].rstrip('.')}{node}.", *details(error).hints])
     return " ".join(text.split())
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    interject(printable(f"warning: {message}"))

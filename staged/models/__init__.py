@@ -1,6 +1,8 @@
 """Pretrained models, written on the public interface."""
 
-from staged.models.catalog import Model, load
-from staged.models.gpt2 import GreedyDecoder
+from staged.frontend.model import Model
+from staged.models.catalog import load
+from staged.models.generator import Generator
+from staged.models.greedy import GreedyDecoder
 
-__all__ = ["GreedyDecoder", "Model", "load"]
+__all__ = ["Generator", "GreedyDecoder", "Model", "load"]

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
-from collections.abc import Callable
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from staged.errors import ModelError
-from staged.extras import optional_import
-from staged.files import LFS_POINTER
+from staged.errors.source import user_depth
+from staged.models import hub
+from staged.models.config import Config
+from staged.models.stored import FileArray, StoredTensor
+from staged.models.tensor_files import WEIGHTS, TensorFiles
+from staged.support.tables import first_few
 
-_WEIGHTS, _CONFIG = "model.safetensors", "config.json"
+_CONFIG = "config.json"
 
 #: Supplies each weight, by its name in transformers and its shape.
 Tensors = Callable[[str, tuple[int, ...]], Any]
@@ -34,75 +40,126 @@ def seeded_tensors(seed: int) -> Tensors:
     return tensor
 
 
-def _current_name(name: str) -> str:
-    """Checkpoints with a head prefix the body's names, and old ones spell a norm's differently."""
-    name = name.removeprefix("bert.").removeprefix("transformer.")
-    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+@dataclass(frozen=True)
+class Layout:
+    """How a network's tensors are named in its checkpoints."""
+
+    #: A tensor that the network always has. What precedes this name is the checkpoint's prefix.
+    landmark: str
+    #: The prefix that transformers gives the network, but not its heads, in a model with heads.
+    base: str
+    #: Matches the start of the names of buffers and heads that do not affect the outputs.
+    unneeded: str
+    #: For a weight that may be tied to another, the name of that other.
+    ties: Mapping[str, str] = field(default_factory=dict)
+    #: If true, each matrix is a `FileArray`, which takes no memory.
+    leaves_matrices_in_file: bool = False
 
 
-def _read_tensors(path: Path) -> Any:
-    load = optional_import("safetensors.numpy").load_file
-    try:
-        return load(path)
-    except TypeError:
-        optional_import("ml_dtypes")  # It teaches NumPy bfloat16.
-        return load(path)
+def _expanded(folder: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(folder))
+
+
+def read_config(repository: str, folder: str | os.PathLike[str] | None) -> Config:
+    """The settings in `folder`, or else those of `repository`."""
+    return Config.read(
+        hub.download(repository, _CONFIG) if folder is None else _expanded(folder) / _CONFIG
+    )
 
 
 class Checkpoint:
-    def __init__(self, repository: str, folder: str | os.PathLike[str] | None) -> None:
-        if folder is None:
-            self._config, self._weights = (_download(repository, n) for n in (_CONFIG, _WEIGHTS))
-        else:
-            self._config, self._weights = (
-                Path(folder).expanduser() / n for n in (_CONFIG, _WEIGHTS)
-            )
-        safetensors = optional_import("safetensors")
-        try:
-            stored = _read_tensors(self._weights)
-        except (OSError, safetensors.SafetensorError) as error:
-            cause = _why_unreadable(self._weights) or error
+    """A model's settings and weights, from `folder`, or else downloaded from `repository`."""
+
+    def __init__(
+        self, repository: str, folder: str | os.PathLike[str] | None, layout: Layout | None = None
+    ) -> None:
+        self.config = read_config(repository, folder)
+        self._folder = hub.download_weights(repository) if folder is None else _expanded(folder)
+        self._layout = layout or Layout("", "", "")
+        example = f", as at huggingface.co/{repository}" if repository else ""
+        self._files = TensorFiles(
+            self._folder, f"The folder needs {WEIGHTS} and {_CONFIG}{example}."
+        )
+        stored = self._files.tensors
+        prefix = self._prefix(stored) if layout else ""
+        self._tensors: dict[str, list[StoredTensor]] = {}
+        for name, tensor in stored.items():
+            name = name.removeprefix(prefix).removeprefix(self._layout.base)
+            name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+            self._tensors.setdefault(name, []).append(tensor)
+        self._used: set[str] = set()
+
+    def _prefix(self, stored: Mapping[str, StoredTensor]) -> str:
+        """What precedes the names that transformers would have written."""
+        landmark = self._layout.landmark
+        first, *others = [name for name in stored if name.endswith(landmark)] or [""]
+        if others:
             raise ModelError(
-                f"cannot read {self._weights}: {cause}",
-                f"The folder needs {_WEIGHTS} and {_CONFIG} from huggingface.co/{repository}.",
-            ) from error
-        self._tensors = {_current_name(name): array for name, array in stored.items()}
+                f"{self._folder} holds more than one network: it has {first} and {others[0]}",
+                "Save the one that you want by itself.",
+            )
+        return first.removesuffix(landmark).removesuffix(self._layout.base)
+
+    def _find(self, name: str) -> StoredTensor | None:
+        if name not in self._tensors:
+            return None
+        first, *others = self._tensors[name]
+        if others:
+            raise ModelError(
+                f"{self._folder} has one weight twice: {first.name} and {others[0].name}"
+            )
+        return first
+
+    def rows(self, name: str) -> int:
+        """The length of a tensor's first axis, or 0 if there is none."""
+        found = self._find(name)
+        return found.shape[0] if found and found.shape else 0
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Any:
-        found = self._tensors.get(name)
+        """A weight in float32."""
+        self._used.add(name)
+        # Of two tied weights, a file may keep either.
+        found = self._find(name) or self._find(self._layout.ties.get(name, name))
         if found is None or found.shape != shape:
             state = "is missing" if found is None else f"has the shape {found.shape}, not {shape}"
-            raise ModelError(f"{self._weights} is not this model's checkpoint: {name} {state}")
-        return found.astype(np.float32, copy=False)
+            raise ModelError(
+                f"{self._folder} is not this model's checkpoint: {name} {state}",
+                f"The sizes are those in {_CONFIG}, and otherwise the named model's.",
+            )
+        is_left = self._layout.leaves_matrices_in_file and len(shape) == 2
+        return FileArray(found) if is_left else found.read()
 
-    def labels(self) -> tuple[str, ...]:
-        """Empty for a folder without a configuration."""
-        if not self._config.exists():
-            return ()
-        try:
-            names = json.loads(self._config.read_bytes()).get("id2label", {})
-            count = max(map(int, names), default=-1) + 1
-            return tuple(names.get(str(number), "N/A") for number in range(count))
-        except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
-            raise ModelError(f"cannot read the labels in {self._config}: {error!r}") from error
+    def account_for_the_rest(self) -> None:
+        """Refuses an unused tensor within the network, and warns of an unknown one outside it."""
+        ties = self._layout.ties
+        for name, copy in ties.items():
+            if copy not in self._used:
+                self._check_tied(name, copy)
+        self._files.check_unchanged()
+        own = {*self._used, *ties.values()}
+        modules = {name.partition(".")[0] for name in own}
+        inside: list[str] = []
+        outside: list[str] = []
+        for name, tensors in self._tensors.items():
+            if name not in own and not re.match(self._layout.unneeded, name):
+                (inside if name.partition(".")[0] in modules else outside).append(tensors[0].name)
+        if inside:
+            raise ModelError(
+                f"{self._folder} has tensors that this network would ignore: {_listed(inside)}",
+                f"Check the sizes in {_CONFIG}. Merge adapters and scales into the weights.",
+            )
+        if outside:
+            message = f"{self._folder} has tensors that are not used: {_listed(outside)}"
+            warnings.warn(message, RuntimeWarning, stacklevel=user_depth())
+
+    def _check_tied(self, *names: str) -> None:
+        first, second = map(self._find, names)
+        if first and second and not first.equals(second):
+            raise ModelError(
+                f"in {self._folder}, {second.name} differs from {first.name}, to which it is tied",
+                f"An output layer of its own needs tie_word_embeddings to be false in {_CONFIG}.",
+            )
 
 
-def _why_unreadable(path: Path) -> str | None:
-    if not path.is_file():
-        return "there is no such file"
-    if path.stat().st_size < 1024 and path.read_bytes().startswith(LFS_POINTER):
-        return "it is a Git LFS pointer, so run `git lfs pull`"
-    return None
-
-
-def _download(repository: str, name: str) -> Path:
-    hub = optional_import("huggingface_hub")
-    # A file that is already here is used without asking the network.
-    cached = hub.try_to_load_from_cache(repository, name)
-    try:
-        return Path(cached if isinstance(cached, str) else hub.hf_hub_download(repository, name))
-    except Exception as error:  # The hub passes on the errors of whichever HTTP client it uses.
-        raise ModelError(
-            f"cannot download {name} from huggingface.co/{repository} ({type(error).__name__})",
-            "Check the network, or pass a folder that holds the checkpoint as `path`.",
-        ) from error
+def _listed(names: list[str]) -> str:
+    return first_few(sorted(names), 4)

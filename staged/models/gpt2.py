@@ -1,146 +1,165 @@
-"""GPT-2, and greedy generation on a cache of keys and values."""
+"""GPT-2."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import staged.numpy as snp
 from staged import nn
-from staged.api import compile
-from staged.errors import ArgumentError, PrecisionWarning, RangeError, ShapeError
-from staged.frozen import freeze
-from staged.models.checkpoints import Tensors
-from staged.precision.policy import Policy
-from staged.precision.scopes import full_precision, named_scope
-from staged.target import Target
+from staged.errors import ArgumentError, ShapeError
+from staged.models.checkpoints import Checkpoint, Layout, Tensors
+from staged.models.layers import ACTIVATIONS, dense, norm, read_pair
+from staged.precision.scopes import named_scope
 
-_VOCABULARY, _POSITIONS, _WIDTH, _HEADS, _LAYERS = 50257, 1024, 768, 12, 12
-
-
-def _dense(layer: Any, x: Any) -> Any:
-    return snp.matmul(x, layer["weight"]) + layer["bias"]
-
-
-def _norm(layer: Any, x: Any) -> Any:
-    return nn.layer_norm(x, layer["weight"], layer["bias"])
+_HEAD_WIDTH = 64  # In every size of the published GPT-2.
+#: The settings that affect the results, and that the weights' shapes do not show.
+_UNSHAPED = (
+    "n_head",
+    "activation_function",
+    "layer_norm_epsilon",
+    "scale_attn_weights",
+    "scale_attn_by_inverse_layer_idx",
+)
+_dense = functools.partial(dense, inputs_first=True)
 
 
-def _logits(params: Any, ids: Any, positions: Any, attend: Callable[..., Any]) -> Any:
-    """`attend(layer number, q, k, v)` takes and returns [N, T, heads, width]."""
-    x = snp.take(params["words"], ids, 0) + snp.take(params["positions"], positions, 0)
-    for number, layer in enumerate(params["layers"]):
-        with named_scope(f"layer{number}/attention"):
-            parts = snp.split(_dense(layer["qkv"], _norm(layer["attention_norm"], x)), 3, -1)
-            heads = (part.reshape(*x.shape[:2], _HEADS, _WIDTH // _HEADS) for part in parts)
-            x = _dense(layer["attended"], attend(number, *heads).reshape(x.shape)) + x
-        with named_scope(f"layer{number}/mlp"):
-            x = _dense(layer["down"], nn.gelu(_dense(layer["up"], _norm(layer["norm"], x)))) + x
-    with named_scope("logits"):
-        return snp.matmul(_norm(params["norm"], x), snp.transpose(params["words"]))
+@dataclass(frozen=True)
+class Gpt2:
+    """A `Decoder`. The fields are the keys of `config.json`, with the smallest GPT-2's values."""
 
+    vocab_size: int = 50257
+    n_positions: int = 1024
+    n_layer: int = 12
+    n_head: int = 12
+    n_embd: int = 768
+    n_inner: int | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    tie_word_embeddings: bool = True
 
-def apply(params: Any, input_ids: Any) -> Any:
-    """Logits [N, T, 50257] for ids [N, T]. Pad a batch on the right."""
-    shape = snp.shape(input_ids)
-    if len(shape) != 2 or shape[1] > _POSITIONS:
-        raise ShapeError(f"input_ids is {shape}", f"It must be [batch, at most {_POSITIONS}].")
+    LAYOUT = Layout(
+        landmark="wpe.weight",
+        base="transformer.",
+        unneeded=r"(score|classifier|qa_outputs|multiple_choice_head)\."
+        r"|h\.\d+\.attn\.(masked_)?bias$",
+        ties={"wte.weight": "lm_head.weight"},
+    )
 
-    def attend(_: int, q: Any, k: Any, v: Any) -> Any:
-        return nn.dot_product_attention(q, k, v, is_causal=True)
+    def configured(self, checkpoint: Checkpoint) -> Gpt2:
+        config = checkpoint.config
+        config.require(model_type="gpt2", add_cross_attention=False)
+        config.choice("activation_function", self.activation_function, ACTIVATIONS)
+        network: Gpt2 = config.applied_to(
+            self,
+            n_positions="max_position_embeddings",
+            n_layer="num_hidden_layers",
+            n_head="num_attention_heads",
+            n_embd="hidden_size",
+        )
+        config.check_heads(network, "n_head", "n_embd")
+        return network
 
-    return _logits(params, input_ids, snp.arange(shape[1]), attend)
+    @staticmethod
+    def of(params: Any) -> Gpt2:
+        """A network that computes as the one that `read_params` made these for."""
+        try:
+            (words, width), positions = snp.shape(params["words"]), len(params["positions"])
+            shaped = Gpt2(words, positions, len(params["layers"]), width // _HEAD_WIDTH, width)
+            return replace(shaped, **json.loads(next(iter(params.get("settings", ["{}"])))))
+        except (LookupError, TypeError, ValueError) as error:
+            raise ArgumentError(f'these are not the params of "gpt2": {error!r}') from error
 
+    @property
+    def cache_shape(self) -> tuple[int, int, int]:
+        return self.n_layer, *self._heads()
 
-def _decode_one(params: Any, cache: Any, token: Any, position: Any) -> tuple[Any, Any]:
-    cache = list(cache)
+    @property
+    def limits(self) -> tuple[int, int | None]:
+        return self.vocab_size, self.n_positions
 
-    # The cache is float32, and narrowing all of it for each token would cost more than it saves.
-    @full_precision
-    def attend(number: int, q: Any, *new: Any) -> Any:
-        pairs = zip(cache[number], new, strict=True)
-        k, v = cache[number] = [snp.dynamic_update_slice_in_dim(*p, position, 1) for p in pairs]
-        return nn.dot_product_attention(q, k, v, mask=snp.arange(k.shape[1]) <= position)
+    def window(self, number: int) -> int | None:
+        return None
 
-    return snp.argmax(_logits(params, token.reshape(1, 1), position, attend)), cache
+    def hidden(self, params: Any, ids: Any, positions: Any, attend: Callable[..., Any]) -> Any:
+        normed = functools.partial(norm, epsilon=self.layer_norm_epsilon)
+        activation = ACTIVATIONS[self.activation_function]
+        x = snp.take(params["words"], ids, 0) + snp.take(params["positions"], positions, 0)
+        for number, layer in enumerate(params["layers"]):
+            with named_scope(f"layer{number}/attention"):
+                parts = snp.split(_dense(layer["qkv"], normed(layer["attention_norm"], x)), 3, -1)
+                heads = (part.reshape(*x.shape[:2], *self._heads()) for part in parts)
+                attended = attend(number, *heads, scale=self._scale(number))
+                x = _dense(layer["attended"], attended.reshape(x.shape)) + x
+            with named_scope(f"layer{number}/mlp"):
+                hidden = activation(_dense(layer["up"], normed(layer["norm"], x)))
+                x = _dense(layer["down"], hidden) + x
+        return x
 
+    def logits(self, params: Any, hidden: Any) -> Any:
+        with named_scope("logits"):
+            words = params.get("head", params["words"])
+            x = norm(params["norm"], hidden, epsilon=self.layer_norm_epsilon)
+            return snp.matmul(x, snp.transpose(words))
 
-class GreedyDecoder:
-    """Generates with GPT-2, always taking the likeliest token.
+    def _heads(self) -> tuple[int, int]:
+        return self.n_head, self.n_embd // self.n_head
 
-    One step is compiled, for a cache of `capacity` tokens that is updated in place on the device.
-    """
+    def _scale(self, number: int) -> float:
+        """What a layer multiplies its attention scores by."""
+        scale: float = self._heads()[1] ** -0.5 if self.scale_attn_weights else 1.0
+        return scale / (number + 1) if self.scale_attn_by_inverse_layer_idx else scale
 
-    def __init__(
-        self,
-        params: Any,
-        capacity: int = 128,
-        *,
-        target: str | Target = "cpu",
-        precision: str | Policy | None = None,
-    ) -> None:
-        if not isinstance(capacity, int) or not 1 <= capacity <= _POSITIONS:
-            raise ArgumentError(f"capacity={capacity!r} is not an integer from 1 to {_POSITIONS}")
-        self._params, self._capacity = freeze(params), capacity
-        self._step = compile(_decode_one, target=target, precision=precision, donate_argnums=1)
+    def apply(self, params: Any, input_ids: Any) -> Any:
+        """Logits [N, T, vocabulary] for ids [N, T]. Pad a batch on the right."""
+        shape, longest = snp.shape(input_ids), self.n_positions
+        if len(shape) != 2 or shape[1] > longest:
+            raise ShapeError(f"input_ids is {shape}", f"It must be [batch, at most {longest}].")
 
-    def generate(self, input_ids: Sequence[int], max_new_tokens: int) -> list[int]:
-        """The `max_new_tokens` ids that follow one prompt."""
-        prompt = np.asarray(input_ids)
-        if prompt.ndim != 1 or prompt.dtype.kind not in "iu" or not prompt.size:
-            raise ArgumentError("the prompt must be a sequence of one or more token ids")
-        if not 0 <= prompt.min() <= prompt.max() < _VOCABULARY:
-            raise ArgumentError(f"the prompt has an id outside 0 to {_VOCABULARY - 1}")
-        if not 0 <= max_new_tokens <= self._capacity - prompt.size:
-            raise ArgumentError(
-                f"{prompt.size} tokens and {max_new_tokens} more "
-                f"do not fit the capacity {self._capacity}"
-            )
-        while True:
-            try:
-                return self._generate(prompt, max_new_tokens)
-            except RangeError as error:  # The step has been widened, but the cache is spoilt.
-                warnings.warn(
-                    f"{error.args[0]}. It is now float32.", PrecisionWarning, stacklevel=2
-                )
+        def attend(number: int, q: Any, k: Any, v: Any, scale: float) -> Any:
+            return nn.dot_product_attention(q, k, v, scale=scale, is_causal=True)
 
-    def _generate(self, prompt: Any, max_new_tokens: int) -> list[int]:
-        empty = np.zeros((1, self._capacity, _HEADS, _WIDTH // _HEADS), np.float32)
-        cache, tokens = [[empty, empty]] * _LAYERS, prompt.tolist()
-        for position in range(prompt.size + max_new_tokens - 1):
-            following, cache = self._step(self._params, cache, tokens[position], position)
-            if position + 1 == len(tokens):
-                tokens.append(int(following))
-        return list(tokens[prompt.size :])
+        return self.logits(params, self.hidden(params, input_ids, snp.arange(shape[1]), attend))
 
+    def shapes(self) -> tuple[str, ...]:
+        return (f"batch, length<={self.n_positions}",)
 
-def example_inputs() -> tuple[Any, ...]:
-    return (np.random.default_rng(0).integers(0, _VOCABULARY, (1, 64), np.int32),)
+    def example_inputs(self) -> tuple[Any, ...]:
+        shape = 1, min(64, self.n_positions)
+        return (np.random.default_rng(0).integers(0, self.vocab_size, shape, np.int32),)
 
+    def read_params(self, tensor: Tensors) -> dict[str, Any]:
+        width, inner = self.n_embd, self.n_inner or 4 * self.n_embd
+        pair = functools.partial(read_pair, tensor, bias_axis=-1)
 
-def read_params(tensor: Tensors) -> dict[str, Any]:
-    def pair(name: str, *shape: int) -> dict[str, Any]:
-        return {
-            "weight": tensor(f"{name}.weight", shape),
-            "bias": tensor(f"{name}.bias", shape[-1:]),
+        def layer(at: str) -> dict[str, Any]:
+            return {
+                "attention_norm": pair(f"{at}.ln_1", width),
+                "qkv": pair(f"{at}.attn.c_attn", width, 3 * width),
+                "attended": pair(f"{at}.attn.c_proj", width, width),
+                "norm": pair(f"{at}.ln_2", width),
+                "up": pair(f"{at}.mlp.c_fc", width, inner),
+                "down": pair(f"{at}.mlp.c_proj", inner, width),
+            }
+
+        params = {
+            "words": tensor("wte.weight", (self.vocab_size, width)),
+            "positions": tensor("wpe.weight", (self.n_positions, width)),
+            "layers": [layer(f"h.{number}") for number in range(self.n_layer)],
+            "norm": pair("ln_f", width),
         }
-
-    def layer(at: str) -> dict[str, Any]:
-        return {
-            "attention_norm": pair(f"{at}.ln_1", _WIDTH),
-            "qkv": pair(f"{at}.attn.c_attn", _WIDTH, 3 * _WIDTH),
-            "attended": pair(f"{at}.attn.c_proj", _WIDTH, _WIDTH),
-            "norm": pair(f"{at}.ln_2", _WIDTH),
-            "up": pair(f"{at}.mlp.c_fc", _WIDTH, 4 * _WIDTH),
-            "down": pair(f"{at}.mlp.c_proj", 4 * _WIDTH, _WIDTH),
-        }
-
-    return {
-        "words": tensor("wte.weight", (_VOCABULARY, _WIDTH)),
-        "positions": tensor("wpe.weight", (_POSITIONS, _WIDTH)),
-        "layers": [layer(f"h.{number}") for number in range(_LAYERS)],
-        "norm": pair("ln_f", _WIDTH),
-    }
+        if not self.tie_word_embeddings:
+            params["head"] = tensor("lm_head.weight", (self.vocab_size, width))
+        # `GreedyDecoder` is given only these. As a key, the settings are part of the tree's
+        # structure and add no leaf, so they survive `freeze`, gradients and updates.
+        usual = vars(Gpt2.of(params))
+        if unusual := {k: getattr(self, k) for k in _UNSHAPED if getattr(self, k) != usual[k]}:
+            params["settings"] = {json.dumps(unusual): None}
+        return params

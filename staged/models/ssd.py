@@ -15,7 +15,7 @@ from staged.precision.scopes import named_scope
 from staged.transforms.batching import vmap
 from staged.transforms.control_flow import scan
 
-CLASSES = 90
+num_labels = 90  # Named as in the networks that read it from `config.json`.
 _DETECTIONS, _LEAST_SCORE, _MOST_OVERLAP = 100, 0.3, 0.6
 #: The channels and the stride of each inverted residual block.
 _BLOCKS = [
@@ -25,7 +25,7 @@ _BLOCKS = [
     ]
     for at in range(count)
 ]  # fmt: skip
-_TAPPED_BLOCK = 13  # Its expanded channels are the finest feature map.
+_TAPPED_BLOCK = 13  # The block whose expanded channels are the finest feature map.
 _STEM, _TOP, _EXTRAS = 32, 1280, (512, 256, 256, 128)
 _SCALES = (0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 1.0)
 
@@ -61,10 +61,11 @@ def _anchor_sizes(level: int) -> list[tuple[float, float]]:
 
 
 def _anchors(level: int, height: int, width: int) -> Any:
-    """Rows of (y, x, height, width), in shares of the image."""
-    centres = (np.indices((height, width)).reshape(2, -1).T + 0.5) / (height, width)
-    parts = np.broadcast_arrays(centres[:, None], np.array(_anchor_sizes(level)))
-    return np.concatenate(parts, -1).reshape(-1, 4).astype(np.float32)
+    """Each anchor of one feature map as (y, x, height, width), in fractions of the image."""
+    rows, columns = ((snp.arange(size) + 0.5) / size for size in (height, width))
+    sizes = np.array(_anchor_sizes(level), np.float32)
+    parts = snp.broadcast_arrays(rows[:, None, None], columns[:, None], *sizes.T)
+    return snp.stack(parts, -1).reshape(-1, 4)
 
 
 def candidates(params: Any, pixel_values: Any) -> tuple[Any, Any]:
@@ -75,14 +76,15 @@ def candidates(params: Any, pixel_values: Any) -> tuple[Any, Any]:
         pairs = zip(maps, params[name], strict=True)
         with named_scope(name):
             parts = [nn.conv(x, head["weight"], head["bias"], padding="SAME") for x, head in pairs]
-        return snp.concatenate([snp.moveaxis(x, 1, -1).reshape(len(x), -1, size) for x in parts], 1)
+        rows = [snp.moveaxis(x, 1, -1).reshape(x.shape[0], -1, size) for x in parts]
+        return snp.concatenate(rows, 1)
 
-    anchors = np.concatenate([_anchors(level, *x.shape[2:]) for level, x in enumerate(maps)])
+    anchors = snp.concatenate([_anchors(level, *x.shape[2:]) for level, x in enumerate(maps)])
     offsets = predicted("boxes", 4)
     centres = offsets[..., :2] * 0.1 * anchors[:, 2:] + anchors[:, :2]
     halves = snp.exp(offsets[..., 2:] * 0.2) * (anchors[:, 2:] / 2)
     boxes = snp.clip(snp.concatenate([centres - halves, centres + halves], -1), 0, 1)
-    return boxes, nn.sigmoid(predicted("classes", CLASSES))
+    return boxes, nn.sigmoid(predicted("classes", num_labels))
 
 
 def _overlaps(box: Any, boxes: Any) -> Any:
@@ -91,9 +93,8 @@ def _overlaps(box: Any, boxes: Any) -> Any:
         return sides[..., 0] * sides[..., 1]
 
     shared = area(snp.maximum(box[:2], boxes[:, :2]), snp.minimum(box[2:], boxes[:, 2:]))
-    return shared > _MOST_OVERLAP * (
-        area(box[:2], box[2:]) + area(boxes[:, :2], boxes[:, 2:]) - shared
-    )
+    union = area(box[:2], box[2:]) + area(boxes[:, :2], boxes[:, 2:]) - shared
+    return shared > _MOST_OVERLAP * union
 
 
 def _suppress_one(boxes: Any, scores: Any) -> tuple[Any, ...]:
@@ -103,7 +104,7 @@ def _suppress_one(boxes: Any, scores: Any) -> tuple[Any, ...]:
         label = snp.argmax(bests)
         row, score = left[label], bests[label]
         anchor = snp.argmax(row)
-        row = snp.where(_overlaps(boxes[anchor], boxes) | (snp.arange(len(row)) == anchor), 0, row)
+        row = snp.where(_overlaps(boxes[anchor], boxes) | (snp.arange(row.size) == anchor), 0, row)
         state = left.at[label].set(row), bests.at[label].set(row.max())
         return state, (anchor, label, score)
 
@@ -119,9 +120,16 @@ def suppress(boxes: Any, scores: Any) -> tuple[Any, ...]:
 
 
 def apply(params: Any, pixel_values: Any) -> tuple[Any, ...]:
-    """For images [N, 3, height, width], best first: boxes [N, 100, 4] as (top, left, bottom, right)
-    in shares of the image, classes [N, 100], scores [N, 100] and count [N]. The rest are zeros."""
+    """The best detections in images [N, 3, height, width], the best first, and then zeros.
+
+    The results are boxes [N, 100, 4] as (top, left, bottom, right) in fractions of the image,
+    classes [N, 100], scores [N, 100] and the count [N].
+    """
     return suppress(*candidates(params, pixel_values))
+
+
+def shapes() -> tuple[str, ...]:
+    return ("batch, _, height, width",)
 
 
 def example_inputs() -> tuple[Any, ...]:
@@ -158,5 +166,5 @@ def read_params(tensor: Tensors) -> dict[str, Any]:
         ],
         "boxes": heads(4),
         # As in a trained detector, most anchors hold nothing.
-        "classes": heads(CLASSES, shift=-4),
+        "classes": heads(num_labels, shift=-4),
     }

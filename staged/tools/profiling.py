@@ -9,31 +9,33 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from staged.api import CompiledFunction, compile
-from staged.arguments import Arguments
-from staged.program import Launch
-from staged.resident import DeviceArray
-from staged.tables import aligned
+from staged.ir.sizes import most, substituted
+from staged.jit.function import arguments_for, as_compiled, specialize
+from staged.jit.platforms import platform_of
+from staged.runtime.device_array import on_host
+from staged.support.tables import aligned
+from staged.targets.program import Launch
+from staged.targets.target import Target
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.5, 3, 50
 _MOST_SOURCES = 4
 
 
 class KernelProfile(NamedTuple):
-    """One kernel, over all of its launches in a call. Equal layers share a kernel."""
+    """One kernel, over all of its launches in a call. Equal layers share a kernel.
 
-    #: As in `f.lower(*args).as_text()`.
+    name: as in `f.lower(*args).as_text()`.
+    description: what kind of kernel it is, and its sizes.
+    sources: the user's files and lines that it computes.
+    nbytes: what it must read and write at least once.
+    """
+
     name: str
-    #: What kind of kernel it is, and its sizes.
     description: str
-    #: Each is a file and a line.
     sources: tuple[str, ...]
     launches: int
     seconds: float
     flops: int
-    #: What it must read and write at least once.
     nbytes: int
 
     @property
@@ -49,12 +51,14 @@ class KernelProfile(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile:
+    """What `profile` returns. It prints as a table, and `kernels` has the slowest first."""
+
     target: str
-    #: The slowest first.
     kernels: tuple[KernelProfile, ...]
 
     @property
     def seconds(self) -> float:
+        """The time of all the kernels of one call."""
         return sum(kernel.seconds for kernel in self.kernels)
 
     def __repr__(self) -> str:
@@ -76,18 +80,27 @@ class Profile:
         return f"{self.seconds * 1e3:.3f} ms on {self.target}\n{aligned([heading, *rows])}"
 
 
+def what_runs(target: Target) -> str:
+    """In words, the code that a call for `target` runs on this machine, and any emulator."""
+    platform = platform_of(target)
+    called = platform.as_called(platform.resolve(target))
+    emulators = [device.name for device in platform.devices() if device.kind == "emulator"]
+    return f"{called}, under the emulator {emulators[0]}" if emulators else str(called)
+
+
 def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """Times each kernel of a compiled function on these arguments. A plain one runs on the CPU.
 
     Launches run one at a time, in their real order, and each time is the median of several calls.
     On Vulkan the device's own clock is read. Donated arguments stay as they are.
     """
-    function = fn if isinstance(fn, CompiledFunction) else compile(fn)
-    arguments = Arguments(function._parameters, args, kwargs)
-    leaves = [np.asarray(x) if isinstance(x, DeviceArray) else x for x in arguments.leaves]
-    compiled = function._compiled(arguments)
-    compiled._run(leaves)  # Packs the weights, and lets the guard settle.
-    recipe, loaded = compiled._current
+    function = as_compiled(fn)
+    arguments = arguments_for(function, args, kwargs)
+    leaves = on_host(arguments.leaves)
+    specialization = specialize(function, arguments)
+    specialization.run(leaves)  # Packs the weights, and lets the guard settle.
+    compilation = specialization.compilation
+    loaded = compilation.load()
 
     runs: list[dict[int, float]] = []
     counts: Counter[int] = Counter()
@@ -101,18 +114,24 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         runs.append(defaultdict(float))
         loaded.timed(leaves, record)
 
-    lowering = recipe.as_called().build().lowering
+    lowering = compilation.lower(loaded.target).lowering
+    values = compilation.capture.sizes(leaves)
+
+    def now(size: int) -> int:
+        return most(substituted(size, values))
+
     kernels: dict[int, KernelProfile] = {}
     steps = [(at, s.kernel) for at, s in enumerate(lowering.program.steps) if isinstance(s, Launch)]
     for (at, number), fused in zip(steps, lowering.launches, strict=True):
         if counts[at]:
-            blank = lowering.functions[number].name, fused.kernel.summary, (), 0, 0.0, 0, 0
+            blank = lowering.functions[number].name, fused.kernel.summary(now), (), 0, 0.0, 0, 0
             so_far = kernels.setdefault(number, KernelProfile(*blank))
             kernels[number] = so_far._replace(
                 sources=tuple(dict.fromkeys([*so_far.sources, *map(str, fused.sources)])),
                 launches=so_far.launches + counts[at],
                 seconds=so_far.seconds + statistics.median(run[at] for run in runs),
-                flops=so_far.flops + counts[at] * fused.kernel.flops,
-                nbytes=so_far.nbytes + counts[at] * fused.kernel.nbytes,
+                flops=so_far.flops + counts[at] * now(fused.kernel.flops),
+                nbytes=so_far.nbytes + counts[at] * now(fused.kernel.nbytes),
             )
-    return Profile(str(loaded.target), tuple(sorted(kernels.values(), key=lambda k: -k.seconds)))
+    slowest_first = sorted(kernels.values(), key=lambda kernel: -kernel.seconds)
+    return Profile(what_runs(compilation.target), tuple(slowest_first))

@@ -1,31 +1,34 @@
 """DETR and T5 against transformers, and SSD against itself under JAX. This downloads 0.5 GB."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
 
 import staged
-from benchmarks.under_jax import models_under_jax
-from staged.errors import ArgumentError
+from benchmarks.models.under_jax import models_under_jax
+from staged.errors import ArgumentError, PrecisionWarning
 from staged.models import ssd
 from tests.harness import ROOT, assert_same, on_each_target, relative_error
-from tests.resnet_inputs import INPUTS
-from tests.text_inputs import t5_batch
+from tests.models.bounds import BOUNDS
+from tests.models.resnet_inputs import INPUTS
+from tests.models.text_inputs import t5_batch
 
 REFERENCES = np.load(ROOT / "tests/data/t5_detr.npz")
-BOUNDS = {"float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2}
 each_setting = pytest.mark.parametrize(
     ("target", "precision"),
     [
-        *(("cpu", precision) for precision in BOUNDS),
+        ("cpu", "float16"),
+        *(pytest.param("cpu", p, marks=pytest.mark.long) for p in ("float32", "bfloat16")),
         *(pytest.param("vulkan", precision, marks=pytest.mark.long) for precision in BOUNDS),
     ],
 )
 
 
-def run(name, target, precision, *inputs):
+def run(name, target, precision, *inputs, **options):
     model = staged.models.load(name)
-    f = staged.compile(model.apply, target=target, precision=precision)
+    f = staged.compile(model.apply, target=target, precision=precision, **options)
     return model, f(staged.freeze(model.params), *inputs)
 
 
@@ -39,15 +42,14 @@ def test_t5(target, precision):
 @each_setting
 @pytest.mark.parametrize("name", ["photo", pytest.param("odd_batch", marks=pytest.mark.long)])
 def test_detr(name, target, precision):
-    model, (logits, boxes) = run("detr", target, precision, INPUTS[name]())
+    # In bfloat16 the box of a query that finds nothing can jump, unless more is widened.
+    tolerance = BOUNDS[precision] if precision == "bfloat16" else None
+    with warnings.catch_warnings(
+        action="ignore" if tolerance else "error", category=PrecisionWarning
+    ):
+        model, (logits, boxes) = run("detr", target, precision, INPUTS[name](), tolerance=tolerance)
     assert relative_error(logits[..., ::4], REFERENCES[f"{name} logits"]) <= BOUNDS[precision]
-    boxes, expected = boxes.reshape(-1, 4), REFERENCES[f"{name} boxes"].reshape(-1, 4)
-    if precision == "bfloat16":
-        # A known miss: the box of a query that finds nothing can jump. Detections must not.
-        distances = np.linalg.norm(boxes - expected, axis=1)
-        steady = (distances <= np.quantile(distances, 0.98)) | (logits.argmax(-1).ravel() != 91)
-        boxes, expected = boxes[steady], expected[steady]
-    assert relative_error(boxes, expected) <= BOUNDS[precision]
+    assert relative_error(boxes, REFERENCES[f"{name} boxes"]) <= BOUNDS[precision]
     if name == "photo":
         assert model.labels[staged.nn.softmax(logits[0])[:, :-1].max(0).argmax()] == "cat"
 

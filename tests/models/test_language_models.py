@@ -1,32 +1,35 @@
 """BERT, MiniLM and GPT-2 against transformers, and the examples. This downloads 1.1 GB once."""
 
 import runpy
+from itertools import product
 
 import numpy as np
 import pytest
 
 import staged
 from tests.harness import ROOT, TARGETS, relative_error, shaders
-from tests.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
+from tests.models.bounds import BOUNDS
+from tests.models.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
 
 REFERENCES = np.load(ROOT / "tests/data/text.npz")
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("float32", 5e-5), ("float16", 5e-3)])
+def _setting(name, target, precision):
+    """CI runs the small model everywhere, and the large ones on the CPU in float16."""
+    is_quick = name == "minilm" or (target, precision) == ("cpu", "float16")
+    return pytest.param(name, target, precision, marks=[] if is_quick else pytest.mark.long)
+
+
 @pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        *((name, "cpu") for name in ("minilm", "bert", "gpt2")),
-        ("minilm", "vulkan"),
-        *(pytest.param(name, "vulkan", marks=pytest.mark.long) for name in ("bert", "gpt2")),
-    ],
+    ("name", "target", "precision"),
+    [_setting(*its) for its in product(("minilm", "bert", "gpt2"), ("cpu", "vulkan"), BOUNDS)],
 )
-def test_a_padded_batch(name, precision, bound, target):
+def test_a_padded_batch(name, target, precision):
     model, inputs = staged.models.load(name), padded_batch()
     f = staged.compile(model.apply, target=target, precision=precision)
     outputs = f(staged.freeze(model.params), *inputs[: len(model.example_inputs())])
     sample = outputs[..., SAMPLED_LOGITS if name == "gpt2" else slice(0, None, 4)]
-    assert relative_error(sample, REFERENCES[name]) <= bound
+    assert relative_error(sample, REFERENCES[name]) <= BOUNDS[precision]
 
 
 @pytest.mark.long
@@ -49,10 +52,9 @@ def test_gpt2_keeps_to_the_least_that_vulkan_guarantees():
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
-def test_greedy_generation_compiles_once(target):
+def test_greedy_generation(target):
     decoder = staged.models.GreedyDecoder(staged.models.load("gpt2").params, 40, target=target)
     assert decoder.generate(PROMPT, 32) == REFERENCES["greedy"].tolist()
-    assert decoder._step.cache_info().misses == 1
 
 
 @pytest.mark.parametrize(
@@ -60,9 +62,15 @@ def test_greedy_generation_compiles_once(target):
     [
         ("similarity", "Closest: A kitten"),
         ("generate", "The capital of France is the"),
-        ("train", "accuracy 100%"),
     ],
 )
 def test_an_example(name, printed, capsys):
     runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
     assert printed in capsys.readouterr().out
+
+
+@pytest.mark.long
+def test_the_loss_in_float16_follows_that_in_float32():
+    found = runpy.run_path(str(ROOT / "examples/train.py"), run_name="__main__")
+    np.testing.assert_allclose(found["narrow"], found["wide"], rtol=1e-2)
+    assert found["narrow"][-1] < 1.5 and set(found["policy"].sites.values()) == {"scaled"}

@@ -11,12 +11,13 @@ from safetensors.numpy import save_file
 import staged
 from staged.errors import ModelError, PrecisionWarning
 from staged.lower.winograd import winograd
-from tests.harness import TARGETS, on, relative_error
-from tests.resnet_inputs import INPUTS
+from tests.harness import ROOT, TARGETS, lowering_of, on, relative_error
+from tests.models.bounds import BOUNDS
+from tests.models.resnet_inputs import INPUTS
 
-REFERENCES = np.load(Path(__file__).parent / "data/resnet50.npz")
+REFERENCES = np.load(ROOT / "tests/data/resnet50.npz")
 each_precision = pytest.mark.parametrize(
-    ("precision", "bound"), [("float32", 5e-5), ("float16", 5e-3)]
+    ("precision", "bound"), [(name, BOUNDS[name]) for name in ("float32", "float16")]
 )
 
 
@@ -30,7 +31,7 @@ def params(model):
     return staged.freeze(model.params)
 
 
-@on("cpu", "vulkan", long=["baseline", "avx512-tiles", "avx2", "desktop", "minimum"])
+@on("cpu", long=["vulkan", "baseline", "avx512-tiles", "avx2", "desktop", "minimum"])
 @each_precision
 def test_a_photo(model, params, target, precision, bound):
     x = INPUTS["photo"]()
@@ -40,10 +41,16 @@ def test_a_photo(model, params, target, precision, bound):
     assert model.labels[logits.argmax()] == "Egyptian cat"
     assert len(lowered.kernels) <= 65 or target is TARGETS["minimum"]  # Which has 4 bindings.
     # Winograd's filters are in float32, with 36 points for each 9 taps.
-    main, size = lowered._lowering.main, np.dtype(precision).itemsize
+    main, size = lowering_of(lowered).main, np.dtype(precision).itemsize
     points = sum(node.inputs[1].type.size for node in main.nodes if node.primitive is winograd)
-    weight_bytes = sum(type.nbytes for type in lowered._lowering.program.weights)
+    weight_bytes = sum(type.nbytes for type in lowering_of(lowered).program.weights)
     assert weight_bytes - 4 * points < (26e6 - points / 4) * size
+
+
+@on(long=["cpu", "vulkan"])
+def test_a_photo_in_bfloat16(model, params, target):
+    f = staged.compile(model.apply, target=target, precision="bfloat16")
+    assert relative_error(f(params, INPUTS["photo"]()), REFERENCES["photo"]) <= BOUNDS["bfloat16"]
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
@@ -58,11 +65,9 @@ def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
     assert relative_error(logits, REFERENCES["odd_batch"]) <= bound
 
 
-@pytest.mark.parametrize(
-    ("precision", "bound"),
-    [pytest.param("float32", 5e-5, marks=pytest.mark.long), ("float16", 5e-3)],
-)
-@pytest.mark.parametrize("side", [32, pytest.param(224, marks=pytest.mark.long)])
+@pytest.mark.long
+@each_precision
+@pytest.mark.parametrize("side", [32, 224])
 def test_on_hexagon(model, params, precision, bound, side):
     x = INPUTS["photo"]().reshape(1, 3, side, 224 // side, side, -1).mean((3, 5))
     f = staged.compile(model.apply, target="hexagon", precision=precision)

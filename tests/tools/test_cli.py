@@ -3,8 +3,9 @@
 import json
 import re
 import subprocess
+import sys
 import sysconfig
-import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,10 @@ import pytest
 import staged
 from staged.cli import progress
 from staged.cli.main import main
+from staged.runtime.hexagon.emulator import as_emulated
+from staged.support import host
 from tests.harness import assert_same, normal
-from tests.onnx_models import classifier, saved, with_onnxruntime
+from tests.onnx.onnx_models import classifier, saved, with_onnxruntime
 
 PAIR = """m (float[n] x, int32[n] y) => (float[n] file, float[n] quotient) {
     real = Cast <to = 1> (y)  file = Sub(x, real)  quotient = Div(x, real) }"""
@@ -26,15 +29,6 @@ def in_a_folder(tmp_path, monkeypatch):
     classifier(tmp_path).rename("classifier.onnx")
     saved(tmp_path, PAIR).rename("pair.onnx")
     np.save("x.npy", normal(3, 16, dtype=np.float64))
-
-
-@pytest.fixture
-def as_json(capsys):
-    def run(command):
-        assert main([*command.split(), "--json"]) == 0
-        return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
-
-    return run
 
 
 @pytest.mark.parametrize("target", ["cpu", "vulkan"])
@@ -86,6 +80,34 @@ def test_export(as_json):
     assert "hexagon" in json.loads(Path(files["manifest"]).read_text())["target"]["triple"]
 
 
+def test_an_export_with_sizes_that_vary(as_json, capsys):
+    found = as_json("export classifier.onnx --varying x=rows<=8,_ -i x.npy --precision float16")
+    assert found["sizes"] == [{"name": "rows", "min": 1, "max": 8}]
+    assert "int64_t size0_rows" in Path(found["files"]["header"]).read_text()
+    assert main(["export", "pair.onnx", "--varying", "y=m<=9"]) == 0
+    assert "It serves m from 1 to 9." in capsys.readouterr().out
+    found = as_json("export pair.onnx --varying m<=9 --varying k<=5 --shape 2")
+    assert found["varying"] == {"x": "m<=9", "y": "k<=5"} and len(found["conditions"]) == 1
+
+
+@pytest.mark.long
+def test_a_mask_varies_with_its_ids(as_json):
+    found = as_json("export minilm --precision float16 --varying input_ids=batch<=8,length<=64")
+    assert found["varying"]["attention_mask"] == "batch,length" and not found["conditions"]
+    assert [(x["min"], x["max"]) for x in found["sizes"]] == [(1, 8), (1, 64)]
+
+
+def test_run_and_bench_with_sizes_that_vary(as_json):
+    found = as_json("run classifier.onnx -i x.npy --varying rows,... -o y.npy")
+    assert found["varying"] == {"x": "rows,..."}
+    assert_same(np.load("y.npy"), with_onnxruntime("classifier.onnx", normal(3, 16)), 1e-5)
+    fixed, varying = (
+        as_json(f"bench classifier.onnx --shape 8x16 --runs 1 --profile {flag}")["kernels"]
+        for flag in ("", "--varying rows<=64,_")
+    )
+    assert sum(x["flops"] for x in varying) == sum(x["flops"] for x in fixed)
+
+
 def test_the_installed_command_passes_on_a_warning():
     np.save("x.npy", normal(3, 16) * 1e6)
     command = [Path(sysconfig.get_path("scripts"), "staged"), "run", "classifier.onnx"]
@@ -104,6 +126,10 @@ def test_the_installed_command_passes_on_a_warning():
         ("run classifier.onnx --target cuda", "invalid choice"),
         ("run classifier.onnx --precision half", "float16"),
         ("run classifier.onnx --device 0", "--target vulkan"),
+        ("run classifier.onnx --arch v73", "--target hexagon"),
+        ("run classifier.onnx --target hexagon --features avx2", "--target cpu"),
+        ("run classifier.onnx --features sse9", "avx2"),
+        ("run classifier.onnx --target hexagon --arch v1", "v68"),
         ("run classifier.onnx -i none.npy", "No such file"),
         ("run classifier.onnx -i pair.onnx", "not a whole .npy"),
         ("run classifier.onnx -i y=x.npy", "no input 'y'"),
@@ -116,28 +142,74 @@ def test_the_installed_command_passes_on_a_warning():
         ("run pair.onnx -i x.npy", "no file gives the input 'y'"),
         ("run pair.onnx -i x.npy -i x.npy", "do not fit 'y'"),
         ("run pair.onnx --shape 2 --shape 3", "at pair.onnx:Sub"),
+        ("run classifier.onnx --varying y=n,_", "no input 'y'"),
+        ("run classifier.onnx --varying n<8,_", "'n<8' in 'n<8,_' is invalid"),
+        ("run classifier.onnx --varying n", "one term for each axis"),
+        ("run classifier.onnx --varying n<=2,_ -i x.npy", "past the bound n<=2"),
+        ("export classifier.onnx --varying n,_", "n has no bound"),
         ("bench classifier.onnx --runs 0", "positive"),
         ("export classifier.onnx --target vulkan", "cannot be exported"),
         ("export classifier.onnx -o x.npy/model.o", "x.npy"),
     ],
 )
-def test_bad_input_gets_one_line(capsys, command, words):
-    try:
-        status = main(command.split())
-    except SystemExit as exit:
-        status = exit.code
-    printed, errors = capsys.readouterr()
-    (line,) = (line for line in errors.splitlines() if not line.endswith("..."))
-    assert status and not printed and line.startswith("error: ") and words in line
+def test_bad_input_gets_one_line(refusal, command, words):
+    assert words in refusal(command)[1]
 
 
-def test_only_a_long_step_shows(capsys, monkeypatch):
+@pytest.mark.parametrize("name", ["x.npy", "x.npz"])
+def test_a_damaged_input_gets_one_line(refusal, name):
+    np.savez("x.npz", x=normal(3, 16))
+    whole = bytearray(Path(name).read_bytes())
+    # A bracket left open in the header, or a method of compression that does not exist.
+    whole[whole.index(b"}") if name == "x.npy" else whole.index(b"PK\1\2") + 10] = ord("(")
+    Path(name).write_bytes(whole)
+    assert f"cannot read {name}" in refusal(f"run classifier.onnx -i {name}")[1]
+
+
+def test_an_input_too_large_to_seed(tmp_path, refusal):
+    saved(tmp_path, f"m (float[{2**40}, {2**40}] x) => (float[a, b] y) {{ y = Neg(x) }}")
+    assert "the input 'x' needs" in refusal("run model.onnx")[1]
+
+
+@pytest.mark.skipif(host.processor()[0] != "x86_64", reason="It runs x86-64 code.")
+def test_the_cpu_s_features(as_json):
+    found = as_json("run classifier.onnx --features baseline --threads 1")
+    assert found["target"] == "cpu (x86-64, 128-bit vectors, 1 threads)"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cpu", "features", "words"),
+    [
+        ("--features neon", "generic", ["neon"], "aarch64"),
+        ("--target hexagon --arch v73 --hvx off", "hexagonv73", [], "v73, no HVX"),
+    ],
+)
+def test_export_says_what_it_wrote(as_json, flags, cpu, features, words):
+    found = as_json(f"export pair.onnx {flags}")
+    target = json.loads(Path(found["files"]["manifest"]).read_text())["target"]
+    assert (target["cpu"], target["features"]) == (cpu, features) and words in found["target"]
+
+
+def test_it_says_which_code_ran(as_json, capsys):
+    ran = f"{as_emulated(staged.Target.hexagon('v69'))}, under the emulator QEMU"
+    flags = "pair.onnx --target hexagon --arch v69 --shape 4"
+    assert as_json(f"run {flags}")["target"] == ran
+    assert main(f"bench {flags} --runs 1 --profile".split()) == 0
+    assert capsys.readouterr().out.count(ran) == 2
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_long_step_shows_a_count_and_the_time(capsys, monkeypatch, is_terminal):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 600)
-    with progress.step("Quick"):
+    steps = progress.Progress(3)
+    with steps.step("Quick"):
         pass
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    before = set(threading.enumerate())
-    with progress.step("Slow"):
-        for clock in set(threading.enumerate()) - before:
-            clock.join()
-    assert capsys.readouterr() == ("", "Slow...\n")
+    with steps.step("Slow", calls=range(1200)):
+        while not sys.stderr.getvalue():
+            time.sleep(0.01)
+    line, erase = r"Step 2 of 3, \d+ s: Slow, 1,200 calls timed\.\.\.", r"\r\x1b\[K"
+    printed, shown = capsys.readouterr()
+    assert not printed
+    assert re.fullmatch(f"({erase}{line})+{erase}" if is_terminal else f"({line}\n)+", shown)

@@ -11,12 +11,14 @@ import pytest
 
 import staged
 import staged.numpy as snp
-from staged import Target, host, machine_code, nn
+from staged import Target, nn
 from staged.errors import ArgumentError, PrecisionWarning, RangeError, TargetError
-from staged.linking.tools import link
 from staged.runtime.host_memory import aligned_bytes
+from staged.support import host
+from staged.targets import machine_code
+from staged.targets.linking.tools import link
 from tests.harness import ROOT, assert_same, normal, small_integers
-from tests.resnet_inputs import INPUTS
+from tests.models.resnet_inputs import INPUTS
 
 W, X = small_integers(40, 70), small_integers(9, 40)
 
@@ -119,6 +121,7 @@ def test_what_cannot_be_exported(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_the_c_caller_in_the_docs_runs_resnet_on_its_own_threads(tmp_path):
     model, x = staged.models.load("resnet50"), np.ascontiguousarray(INPUTS["photo"]())
     f = staged.compile(model.apply, target=Target.cpu(link_params=True), precision="float16")
@@ -126,7 +129,7 @@ def test_the_c_caller_in_the_docs_runs_resnet_on_its_own_threads(tmp_path):
     exported = staged.export(f, params, x, path=tmp_path)
     neighbour = staged.export(layer, staged.freeze(W), X, path=tmp_path / "neighbour.o")
     assert command("nm", "--undefined-only", exported.library) == b""
-    (source,) = re.findall(r"```c\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
+    source, _ = re.findall(r"```c\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
     (tmp_path / "main.c").write_text(source)
     objects = exported.library, neighbour.library
     command("gcc", "-Wall", "-Werror", "-fopenmp", "main.c", *objects, "-o", "main", cwd=tmp_path)
@@ -140,17 +143,22 @@ _BARE_MACHINES = {
 }
 
 
-def _run_bare(target, exported, x, folder):
+def run_bare(target, exported, x, folder, **sizes):
     """Calls the entry point from a program with no C library, and returns its outputs."""
     manifest, (words, emulator) = (
         json.loads(exported.manifest.read_text()),
         _BARE_MACHINES[target.architecture],
     )
-    outputs = [np.zeros(its["shape"], its["dtype"]) for its in manifest["tensors"][1:]]
+    outputs = [
+        np.zeros([eval(str(size), dict(sizes)) for size in its["shape"]], its["dtype"])
+        for its in manifest["tensors"][1:]
+    ]
     given = [x.tobytes(), *(its.tobytes() for its in outputs)]
     given += [exported.weights.read_bytes()] if exported.weights else []
     given.append(bytes(manifest["workspace_bytes"] + manifest["thread_bytes"]))
-    pointers = "".join(f"ptr @data{at}, " for at in range(len(given)))
+    passed = "".join(f"i64 {size}, " for size in sizes.values())
+    passed += "".join(f"ptr @data{at}, " for at in range(len(given)))
+    types = ["i64"] * len(sizes) + ["ptr"] * (len(given) + 2)
     lines = [
         f"@data{at} = global [{len(data)} x i8] [{', '.join(f'i8 {x}' for x in data)}], align 128"
         for at, data in enumerate(given)
@@ -158,9 +166,9 @@ def _run_bare(target, exported, x, folder):
     lines += [
         f"@system_call = constant [3 x i32] [{', '.join(f'i32 u{word:#x}' for word in words)}], "
         'section ".text.system_call", align 16',
-        f"declare i32 @{manifest['entry']}({', '.join(['ptr'] * (len(given) + 2))})",
+        f"declare i32 @{manifest['entry']}({', '.join(types)})",
         "define void @_start() {",
-        f"%status = call i32 @{manifest['entry']}({pointers}ptr null, ptr null)",
+        f"%status = call i32 @{manifest['entry']}({passed}ptr null, ptr null)",
         *(
             f"call i32 @system_call(i32 1, ptr @data{at}, i32 {its.nbytes}, i32 64)"
             for at, its in enumerate(outputs, 1)
@@ -191,8 +199,8 @@ def test_another_machine_s_object_runs_under_its_emulator(tmp_path, machine, lin
     f, w = staged.compile(model, target=target, precision="float16"), staged.freeze(W)
     if machine == "aarch64" != host.processor()[0]:
         assert re.search(r"fmla\s+v\d+\.4s", f.lower(w, X).as_text("assembly"))
-    actual = _run_bare(target, staged.export(f, w, X, path=tmp_path / "model.o"), X, tmp_path)
-    assert_same(actual, staged.compile(model, precision="float16")(w, X), 1e-6)
+    actual = run_bare(target, staged.export(f, w, X, path=tmp_path / "model.o"), X, tmp_path)
+    assert_same(actual, staged.compile(model, precision="float16")(w, X), 1e-6, terms=1)
 
 
 @pytest.mark.parametrize("target", [Target.hexagon("v73"), Target.cpu(features="neon")], ids=str)

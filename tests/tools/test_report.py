@@ -10,6 +10,8 @@ import staged
 import staged.numpy as snp
 from staged.errors import PrecisionWarning
 from tests.harness import normal, relative_error
+from tests.precision.rounding_cases import folded_scaler
+from tests.precision.test_tolerance import SYSTEM, refine
 
 X, W = normal(6, 32), normal(32, 32)
 
@@ -79,3 +81,42 @@ def test_the_table_and_the_page(tmp_path):
     assert 'hidden = x @ w  # <script>alert("&")</script>' in texts and "<b>/matmul:0" in texts
     assert sum(its.get("class") == "bar" for _, its in tags) == 4
     assert report._repr_html_() in page
+
+
+@pytest.mark.parametrize(
+    ("function", "a", "word"),
+    [(snp.exp, np.full((2, 4), 30, "f"), "infinity"), (snp.log, -np.ones((2, 4), "f"), "NaN")],
+)
+def test_an_output_that_is_not_finite_is_the_headline(function, a, word):
+    report = staged.precision_report(lambda a, w: function(a @ w), a, np.ones((4, 2), "f"))
+    assert not np.isfinite(report.outputs[0].error)
+    assert f"result holds {word}: 4 of 4" in str(report).splitlines()[0]
+    assert "as in float32" in report.verdict and "No narrowed site" in report.advice
+
+
+def test_it_opens_with_a_verdict_the_worst_site_and_a_policy_that_works():
+    scaler, (x, w) = folded_scaler()
+
+    def f(x, w):
+        return normal(64, 64) @ (x - 2000), scaler(x, w)
+
+    report = staged.precision_report(f, x, w)
+    verdict, advice, pasted, *rest = str(report).splitlines()
+    assert "Too rough. result[1] has the error 0.53" in verdict and "matmul:1" in advice
+    assert [line[:8] for line in rest if line.startswith("matmul")] == ["matmul:1", "matmul:0"]
+    assert [site.name for site in report.sites] == ["matmul:0", "matmul:1"]
+    mended = eval(f"staged.compile(f, {pasted})")
+    assert mended.policy == report.policy and report.policy.sites == {"matmul:1": "never"}
+    assert staged.precision_report(mended, x, w).verdict.startswith("Good.")
+    strict = staged.compile(f, precision=report.policy, tolerance=1e-5)
+    assert "above 1e-05" in staged.precision_report(strict, x, w).verdict
+    assert strict.policy == report.policy
+
+
+def test_other_verdicts():
+    assert "not when it is narrowed" in (report := staged.precision_report(refine, *SYSTEM)).verdict
+    assert report.policy.sites and report.outputs[0].error == np.inf
+    assert "float32 is too narrow" in staged.precision_report(snp.diff, 1e9 + np.arange(3)).verdict
+    a = np.full((64, 64), 40, np.float16)
+    report = staged.precision_report(lambda a: a @ a / 64, a)
+    assert "once the guard has widened matmul:0" in report.verdict

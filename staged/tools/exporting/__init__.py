@@ -6,42 +6,42 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-from staged import machine_code
-from staged.api import CompiledFunction, compile
-from staged.arguments import Arguments
-from staged.errors import ArgumentError, TargetError
-from staged.exporting import entry
-from staged.exporting.interface import Interface, Tensor, identifier
-from staged.files import write_together
+from staged.errors import TargetError
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Var
-from staged.linking import packing, tools
-from staged.linking.steps import steps_function
-from staged.loading import weights_for
-from staged.lower.backends.simd import SimdBackend
-from staged.precision.widening import range_error
-from staged.program import NativeKernel
+from staged.ir.sizes import maximum, most
+from staged.jit.arguments import Arguments
+from staged.jit.compilation import Compilation, Intermediates
+from staged.jit.function import CompiledFunction, arguments_for, as_compiled, trace_at_fixed_sizes
+from staged.jit.platforms import EXPORTABLE, platform_of
+from staged.jit.retrying import Retrying
+from staged.jit.specialization import Specialization
+from staged.jit.weights import prepare_weights
+from staged.precision.widening import Offence, warn
+from staged.runtime.device_array import on_host
 from staged.runtime.host_memory import HostMemory
-from staged.stages import Lowered
-from staged.target import CpuTarget, HexagonTarget, SimdTarget, as_target
-from staged.weights import OutOfRange
+from staged.support.files import write_together
+from staged.targets import machine_code
+from staged.targets.linking import packing, tools
+from staged.targets.linking.steps import steps_function
+from staged.targets.program import NativeKernel, Program
+from staged.targets.target import SimdTarget, Target
+from staged.tools.exporting import entry
+from staged.tools.exporting.header import c_header, identifier
+from staged.tools.exporting.interface import Interface, Tensor
+from staged.tools.exporting.paths import Exported, check_replaceable, paths_at
+from staged.tools.exporting.sizes import SizeParameters
+from staged.tools.exporting.tracing import trace_for_export
+from staged.tools.names import input_names, output_names
 
-_FORMAT = 1
+#: The manifest's version. One without sizes is still readable by all that read the first.
+_FIXED_FORMAT, _SIZED_FORMAT = 1, 2
 _SHARED = ("-shared", "-Bsymbolic", "-z", "defs", "-z", "text")
-
-
-class Exported(NamedTuple):
-    """The files that were written."""
-
-    library: Path
-    header: Path
-    #: None where they are linked in, or there are none.
-    weights: Path | None
-    manifest: Path
 
 
 def export(
@@ -51,39 +51,51 @@ def export(
 
     `path` ends in ".o" for an object, or in ".so" for a shared library, which needs `ld.lld`, or
     is a folder for "model.o". The header, the manifest and any weights are written beside it.
+    They replace an earlier export's files, and no others.
     Frozen and closed-over arrays are the weights, and every other array is a parameter.
-    """
-    function = fn if isinstance(fn, CompiledFunction) else compile(fn)
-    target, library = as_target(function._target), _library_at(path)
-    if not isinstance(target, CpuTarget | HexagonTarget):
-        raise TargetError(f"{target} cannot be exported", "Export for 'cpu' or 'hexagon'.")
-    lowered, arrays = _with_weights(function, Arguments(function._parameters, args, kwargs))
-    backend, lowering, program = lowered._backend, lowered._lowering, lowered._lowering.program
-    assert isinstance(backend, SimdBackend)
 
-    text, kernels = backend.module(lowering.functions, is_private=True)
+    So is each name in an explicit `shapes`, which then needs a bound. Under "auto", the export is
+    for the shapes of these arguments. With a `tolerance`, it is checked on their values first.
+    """
+    function, exported = as_compiled(fn), paths_at(path, has_weights=False)
+    check_replaceable(exported)  # Before the work, and again once it is known if there are weights.
+    arguments = arguments_for(function, args, kwargs)
+    traced, sizes = trace_for_export(function, arguments)
+    if (rules := platform_of(traced.target).export) is None:
+        hint = f"Export for {' or '.join(map(repr, EXPORTABLE))}."
+        raise TargetError(f"{traced.target} cannot be exported", hint)
+    target = cast(SimdTarget, traced.target)
+    if traced.widening.tolerance is not None:
+        _check_on_this_processor(function, arguments)
+    widened: list[Offence] = []
+    lowered, arrays = Retrying(traced).attempt(_lower_with_weights, arguments.leaves, widened)
+    warn(widened)
+    lowering, program = lowered.lowering, lowered.lowering.program
+
+    text, kernels = rules.backend(target).module(lowering.functions, is_private=True)
     text += steps_function(program, kernels)
-    alarm_bytes = lowering.guarding.status.type.nbytes if lowering.guarding.status else 0
-    interface = _interface(_c_name(library), lowered, target, kernels, alarm_bytes)
-    # It ties weights to their code, and still lets retrained ones replace them.
+    alarm_bytes = lowering.guard.status.type.nbytes if lowering.guard.status else 0
+    names = input_names(function, arguments, traced.capture), output_names(function)
+    library, tensors = exported.library, _tensors(lowered, *names, rules.alignment, sizes)
+    interface = _interface(
+        _c_name(library), sizes, tensors, program, target, rules.alignment, kernels, alarm_bytes
+    )
+    check_replaceable(exported := paths_at(path, has_weights=bool(interface.weights_bytes)))
+    # A digest of the code alone, so that retrained weights fit and another function's do not.
     header = packing.MAGIC + hashlib.sha256(text.encode()).digest()[:16]
     text += entry.entry_point(interface, program, alarm_bytes, header)
     weights = packing.weights_block(program.weights).filled(arrays, header)
-    if isinstance(target, HexagonTarget):
-        packing.check_fits_hexagon(weights.nbytes + interface.workspace_bytes)
-        text = tools.with_hexagon_helpers(text)
+    text = rules.standalone(text, weights.nbytes + most(interface.workspace_bytes))
     if target.link_params and arrays:
         code = machine_code.object_file(text + packing.reserved_weights(weights.nbytes), target)
         code = packing.with_weights(code, weights)
     else:
         code = machine_code.object_file(text, target)
 
-    beside = library.with_suffix(".weights") if interface.weights_bytes else None
-    exported = Exported(library, library.with_suffix(".h"), beside, library.with_suffix(".json"))
     files: dict[Path, bytes | memoryview] = {
         library: _shared_library(code, library.name) if library.suffix == ".so" else code,
-        exported.header: interface.header(_described(target)).encode(),
-        **({beside: weights.data} if beside else {}),
+        exported.header: c_header(interface, _described(target)).encode(),
+        **({exported.weights: weights.data} if exported.weights else {}),
     }
     files[exported.manifest] = _manifest(interface, target, function, exported, files)
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -91,16 +103,10 @@ def export(
     return exported
 
 
-def _library_at(path: Any) -> Path:
-    if isinstance(path, str | os.PathLike):
-        if Path(path).is_dir() or not Path(path).suffix:
-            return Path(path, "model.o")
-        if Path(path).suffix in (".o", ".so"):
-            return Path(path)
-    raise ArgumentError(
-        f"path={path!r} names neither an object, a shared library nor a folder",
-        "End it in '.o' or '.so', as in path='build/model.o'.",
-    )
+def _check_on_this_processor(function: CompiledFunction[...], arguments: Arguments) -> None:
+    """Lets the function learn from these arguments, which its own target may be unable to run."""
+    traced = replace(trace_at_fixed_sizes(function, arguments), target=Target.cpu())
+    Specialization(traced).run(on_host(arguments.leaves))
 
 
 def _c_name(library: Path) -> str:
@@ -113,56 +119,55 @@ def _described(target: SimdTarget) -> str:
     return f"{machine_code.triple(target)} ({target.model})"
 
 
-def _with_weights(
-    function: CompiledFunction[...], arguments: Arguments
-) -> tuple[Lowered, list[NDArray]]:
-    """A weight that does not fit its narrow dtype is treated as it would be in a call."""
-    traced = function._trace(arguments)
-    capture, widening = traced._capture, traced._widening
-    while True:
-        lowered = traced.lower()
-        prepare, guarded = lowered._lowering.prepare, lowered._built.guarded
-        try:
-            arrays = weights_for(capture, prepare, prepare.inputs, arguments.leaves, HostMemory())
-        except OutOfRange as alarm:
-            found = guarded.offences(alarm.alarms)
-        else:
-            return lowered, arrays
-        if widening.on_overflow == "raise":
-            raise range_error(found)
-        if news := widening.learn(found, guarded.decided.site_count):
-            widening.warn(news)
+def _lower_with_weights(
+    compilation: Compilation, leaves: Sequence[Any]
+) -> tuple[Intermediates, list[NDArray]]:
+    """Raises `OutOfRange` for a weight that does not fit, as the first call would."""
+    lowered = compilation.lower(for_export=True)
+    prepare, capture = lowered.lowering.prepare, compilation.capture
+    return lowered, prepare_weights(capture, prepare, prepare.inputs, leaves, HostMemory())
+
+
+def _tensors(
+    lowered: Intermediates,
+    inputs: Mapping[Var, str],
+    outputs: Sequence[str],
+    alignment: int,
+    sizes: SizeParameters,
+) -> tuple[Tensor, ...]:
+    """The entry point's arrays, in order. `inputs` and `outputs` are a model's own names."""
+    lowering, donations = lowered.lowering, lowered.donations
+    results = {v: at for at, v in enumerate(lowering.main.outputs) if at not in donations}
+    roles = {"input": lowering.arguments, "donated": donations.values(), "output": results}
+    places = {var: (role, at) for role, its in roles.items() for at, var in enumerate(its)}
+    names = {var: inputs.get(var, var.name) for var in lowered.graph.inputs if var in places}
+    names |= {var: outputs[at] if outputs else f"result[{at}]" for var, at in results.items()}
+    return tuple(
+        Tensor(name, *places[var], sizes.restated(var.type), alignment or var.type.dtype.itemsize)
+        for var, name in names.items()
+    )
 
 
 def _interface(
     name: str,
-    lowered: Lowered,
+    sizes: SizeParameters,
+    tensors: tuple[Tensor, ...],
+    program: Program,
     target: SimdTarget,
+    alignment: int,
     kernels: Sequence[NativeKernel],
     alarm_bytes: int,
 ) -> Interface:
-    lowering, donations = lowered._lowering, lowered._built.donations
-    program, vector = lowering.program, isinstance(target, HexagonTarget) * target.vector_bytes
-    results = {v: at for at, v in enumerate(lowering.main.outputs) if at not in donations}
-    bases = [*lowering.arguments, *donations.values(), *results]
-
-    def tensor(var: Var, label: str, role: str) -> Tensor:
-        return Tensor(label, role, var.type, vector or var.type.dtype.itemsize, bases.index(var))
-
-    tensors = [
-        tensor(var, var.name or "", "input" if var in lowering.arguments else "donated")
-        for var in lowered.graph.inputs
-        if var in bases
-    ]
-    tensors += [tensor(var, f"result[{at}]", "output") for var, at in results.items()]
     is_passed = program.weights and not target.link_params
+    scratch_bytes = maximum(0, *dict.fromkeys(kernel.scratch_bytes for kernel in kernels))
     return Interface(
         name,
-        tuple(tensors),
+        sizes,
+        tensors,
         packing.weights_block(program.weights).nbytes if is_passed else 0,
-        vector or 8,
-        entry.workspace_bytes(program, alarm_bytes),
-        packing.aligned(max((kernel.scratch_bytes for kernel in kernels), default=0)),
+        alignment or 8,
+        sizes.restated(entry.workspace_bytes(program, alarm_bytes)),
+        sizes.restated(packing.aligned(scratch_bytes)),
     )
 
 
@@ -181,7 +186,7 @@ def _manifest(
 ) -> bytes:
     contents = {
         "format": "staged export",
-        "version": _FORMAT,
+        "version": _SIZED_FORMAT if interface.sizes.symbols else _FIXED_FORMAT,
         "target": {
             "triple": machine_code.triple(target),
             "cpu": target.model,

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import struct
 
-from staged.exporting.interface import Interface, Status
-from staged.linking import packing
-from staged.linking.steps import bases_table
-from staged.program import ALIGNMENT, Program
+from staged.ir.sizes import least, varies
+from staged.targets.bases import in_base_order
+from staged.targets.linking import packing
+from staged.targets.linking.sizes import SizeWriter
+from staged.targets.linking.steps import bases_table
+from staged.targets.program import ALIGNMENT, Program
+from staged.tools.exporting.interface import Interface, Status
+from staged.tools.exporting.sized_entry import CHECKED_RUN, sized_functions
 
 _LAUNCHING = """
 %Call = type { ptr, ptr, ptr }         ; parallel_for, pool, scratch
@@ -19,7 +23,7 @@ define internal void @task(ptr %launch, i32 %task, i32 %thread) nounwind {
   %bases = extractvalue %Launch %fields, 1
   %places = extractvalue %Launch %fields, 2
   %scratch = extractvalue %Launch %fields, 3
-  %own = getelementptr [THREAD_BYTES x i8], ptr %scratch, i32 %thread
+FIND_OWN_SCRATCH
   %wide = zext i32 %task to i64
   call void %kernel(ptr %bases, ptr %places, ptr %own, i64 %wide)
   ret void
@@ -82,6 +86,14 @@ end:
   ret i1 %is.end
 }
 """
+#: Where a thread's share varies, a call's scratch is a pair: the address, and that share's bytes.
+_OWN_VARYING_SCRATCH = """\
+  %pair = load { ptr, i64 }, ptr %scratch
+  %start = extractvalue { ptr, i64 } %pair, 0
+  %share = extractvalue { ptr, i64 } %pair, 1
+  %before = zext i32 %thread to i64
+  %offset = mul i64 %before, %share
+  %own = getelementptr i8, ptr %start, i64 %offset"""
 
 
 def workspace_bytes(program: Program, alarm_bytes: int) -> int:
@@ -90,14 +102,16 @@ def workspace_bytes(program: Program, alarm_bytes: int) -> int:
 
 
 def entry_point(interface: Interface, program: Program, alarm_bytes: int, header: bytes) -> str:
-    """It needs `@steps`, and the weights' symbol if they are linked. `header` is their start."""
+    """It needs `@steps`, and the weights' symbol if they are linked in.
+
+    Weights that are passed must start with `header`.
+    """
     tensors = [f"%tensor{at}" for at in range(len(interface.tensors))]
     passed = ["%weights"] * bool(interface.weights_bytes)
     parameters = [*tensors, *passed, "%workspace", "%parallel.for", "%pool"]
-    lines = [
-        f"define i32 @{interface.entry}({', '.join(f'ptr {p}' for p in parameters)}) nounwind {{"
-    ]
-    lines += ["  %call = alloca %Call"]
+    given = interface.sizes
+    sizes, lines = SizeWriter(given.symbols, "%given"), ["  %call = alloca %Call"]
+    arena_bytes, alarm_bytes = given.restated((program.arena_bytes, alarm_bytes))
 
     def require(name: str, condition: str, failure: Status) -> None:
         lines.append(f"  {name} = {condition}")
@@ -105,38 +119,67 @@ def entry_point(interface: Interface, program: Program, alarm_bytes: int, header
             f"  br i1 {name}, label {name}.holds, label %{failure.name}\n{name[1:]}.holds:"
         )
 
+    scratch_start = sizes.wide(interface.workspace_bytes - ALIGNMENT)
     lines.append(f"""\
   %address = ptrtoint ptr %workspace to i32
   %negated = sub i32 0, %address
   %padding = and i32 %negated, {ALIGNMENT - 1}
   %arena = getelementptr i8, ptr %workspace, i32 %padding
-  %alarms = getelementptr i8, ptr %arena, i64 {program.arena_bytes}
-  %scratch = getelementptr i8, ptr %arena, i64 {interface.workspace_bytes - ALIGNMENT}""")
-    by_base = sorted(zip((tensor.base for tensor in interface.tensors), tensors, strict=True))
+  %alarms = getelementptr i8, ptr %arena, i64 {sizes.wide(arena_bytes)}
+  %scratch = getelementptr i8, ptr %arena, i64 {scratch_start}""")
+    scratch = "%scratch"
+    own = f"  %own = getelementptr [{interface.thread_bytes} x i8], ptr %scratch, i32 %thread"
+    if varies(interface.thread_bytes):
+        scratch, own = "%pair", _OWN_VARYING_SCRATCH
+        lines.append(f"""\
+  %pair = alloca {{ ptr, i64 }}
+  %start = insertvalue {{ ptr, i64 }} poison, ptr %scratch, 0
+  %both = insertvalue {{ ptr, i64 }} %start, i64 {sizes.wide(interface.thread_bytes)}, 1
+  store {{ ptr, i64 }} %both, ptr %pair""")
+    lines += [f"  %symbols = alloca [{len(program.symbols)} x i64]"] * bool(program.symbols)
+    for at, symbol in enumerate(program.symbols):
+        place = f"%symbol{at}"
+        lines.append(f"  {place} = getelementptr i64, ptr %symbols, i32 {at}")
+        lines.append(f"  store i64 {sizes.wide(given.traced[symbol])}, ptr {place}")
+    named = sorted(zip(interface.tensors, tensors, strict=True), key=lambda its: its[0].position)
+    inputs, donated, outputs = (
+        [name for tensor, name in named if tensor.role == role]
+        for role in ("input", "donated", "output")
+    )
+    outputs += ["%alarms"] * bool(alarm_bytes)
     weights = passed or [f"@{packing.WEIGHTS}" if program.weights else "null"]
-    bases = [*(name for _, name in by_base), *["%alarms"] * bool(alarm_bytes), *weights, "%arena"]
-    lines.append(bases_table(bases))
+    lines.append(bases_table(in_base_order(inputs, donated, outputs, weights, ["%arena"])))
 
     wanted = [
-        (name, tensor.alignment)
+        (name, tensor.alignment, tensor.type.size)
         for name, tensor in zip(tensors, interface.tensors, strict=True)
         if tensor.type.size
     ]
-    wanted += [("%workspace", 1), *((name, interface.weights_alignment) for name in passed)]
-    for name, alignment in wanted:
-        require(
-            f"{name}.fits", f"call i1 @is_usable(ptr {name}, i32 {alignment})", Status.MISALIGNED
-        )
+    wanted += [("%workspace", 1, 1), *((name, interface.weights_alignment, 1) for name in passed)]
+    for name, alignment, size in wanted:
+        fits = f"call i1 @is_usable(ptr {name}, i32 {alignment})"
+        if least(size) < 1:  # malloc(0) may give a null pointer.
+            lines.append(f"  {name}.usable = {fits}")
+            lines.append(f"  {name}.empty = icmp eq i64 {sizes.wide(size)}, 0")
+            fits = f"or i1 {name}.usable, {name}.empty"
+        require(f"{name}.fits", fits, Status.MISALIGNED)
     for at, (word,) in enumerate(struct.iter_unpack("<q", header * len(passed))):
         lines.append(f"  %header{at} = getelementptr i64, ptr %weights, i32 {at}")
         lines.append(f"  %word{at} = load i64, ptr %header{at}")
         require(f"%matches{at}", f"icmp eq i64 %word{at}, {word}", Status.WRONG_WEIGHTS)
-    lines.append("""\
+    lines.append(f"""\
   %first = insertvalue %Call poison, ptr %parallel.for, 0
   %second = insertvalue %Call %first, ptr %pool, 1
-  %all = insertvalue %Call %second, ptr %scratch, 2
+  %all = insertvalue %Call %second, ptr {scratch}, 2
   store %Call %all, ptr %call
-  call void @steps(ptr %bases, ptr %call)""")
-    require("%calm", f"call i1 @all_zero(ptr %alarms, i32 {alarm_bytes // 4})", Status.OUT_OF_RANGE)
+  call void @steps(ptr %bases, ptr %call{", ptr %symbols" * bool(program.symbols)})""")
+    words = sizes.narrow(alarm_bytes // 4)
+    require("%calm", f"call i1 @all_zero(ptr %alarms, i32 {words})", Status.OUT_OF_RANGE)
     lines += ["  br label %OK", *(f"{s.name}:\n  ret i32 {s.value}" for s in Status), "}", ""]
-    return _LAUNCHING.replace("THREAD_BYTES", str(interface.thread_bytes)) + "\n".join(lines)
+    pointers = ", ".join(f"ptr {name}" for name in parameters)
+    if given.symbols:
+        lines.append(sized_functions(interface, parameters))
+        head = f"define internal i32 @{CHECKED_RUN}(ptr %given, {pointers}) nounwind {{"
+    else:
+        head = f"define i32 @{interface.entry}({pointers}) nounwind {{"
+    return _LAUNCHING.replace("FIND_OWN_SCRATCH", own) + "\n".join([head, *sizes.lines, *lines])

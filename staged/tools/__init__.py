@@ -1,0 +1,1 @@
+"""What is done with a compiled function besides calling it: report, calibrate, profile, export."""

@@ -1,0 +1,59 @@
+"""Where an export's files go, and which files it may replace."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from staged.errors import ArgumentError
+from staged.targets.linking import packing
+
+#: How each of the files beside the library starts, if an export wrote it.
+_OPENINGS = {
+    ".h": rb"/\* Exported by staged ",
+    ".json": rb'\{\s*"format":\s*"staged export"',
+    ".weights": re.escape(packing.MAGIC),
+}
+_OPENING_BYTES = 256
+
+
+class Exported(NamedTuple):
+    """The paths that `export` wrote. `weights` is None if they are linked in, or there are none."""
+
+    library: Path
+    header: Path
+    weights: Path | None
+    manifest: Path
+
+
+def paths_at(path: Any, has_weights: bool) -> Exported:
+    library = _library_at(path)
+    weights = library.with_suffix(".weights") if has_weights else None
+    return Exported(library, library.with_suffix(".h"), weights, library.with_suffix(".json"))
+
+
+def _library_at(path: Any) -> Path:
+    if isinstance(path, str | os.PathLike):
+        if Path(path).is_dir() or not Path(path).suffix:
+            return Path(path, "model.o")
+        if Path(path).suffix in (".o", ".so"):
+            return Path(path)
+    raise ArgumentError(
+        f"path={path!r} names neither an object, a shared library nor a folder",
+        "End it in '.o' or '.so', as in path='build/model.o'.",
+    )
+
+
+def check_replaceable(paths: Exported) -> None:
+    """The user named only the library, so may not know that a file beside it is in the way."""
+    for path in paths.header, paths.weights, paths.manifest:
+        if path and path.is_file():
+            with path.open("rb") as file:
+                opening = file.read(_OPENING_BYTES)
+            if opening and not re.match(_OPENINGS[path.suffix], opening):
+                raise ArgumentError(
+                    f"exporting {paths.library} would replace {path}, which no export wrote",
+                    "Export under another name or to another folder, or move that file.",
+                )

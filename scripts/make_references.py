@@ -20,7 +20,7 @@ REPOSITORY = "microsoft/resnet-50"
 def resnet():
     sys.path.insert(0, str(ROOT))
     from staged.cli.images import BUNDLED_PHOTO
-    from tests.resnet_inputs import INPUTS
+    from tests.models.resnet_inputs import INPUTS
 
     processor = transformers.ConvNextImageProcessorPil.from_pretrained(REPOSITORY)
     photo = processor(Image.open(BUNDLED_PHOTO), return_tensors="np")["pixel_values"]
@@ -35,7 +35,7 @@ def resnet():
 
 
 def language_models():
-    from tests.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
+    from tests.models.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
 
     ids, mask = map(torch.from_numpy, padded_batch())
     outputs = {}
@@ -52,8 +52,8 @@ def language_models():
 
 
 def t5_and_detr():
-    from tests.resnet_inputs import INPUTS
-    from tests.text_inputs import t5_batch
+    from tests.models.resnet_inputs import INPUTS
+    from tests.models.text_inputs import t5_batch
 
     model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-small").eval()
     outputs = {"t5": model(*map(torch.from_numpy, t5_batch())).last_hidden_state[..., ::4]}
@@ -66,8 +66,23 @@ def t5_and_detr():
     np.savez_compressed(ROOT / "tests/data/t5_detr.npz", **outputs)
 
 
+def smollm2():
+    from tests.models.text_inputs import SAMPLED_LOGITS, SMOLLM2, SMOLLM2_PROMPT, smollm2_ids
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).eval()
+    logits = model(torch.from_numpy(smollm2_ids())).logits.numpy()
+    prompt = torch.tensor([SMOLLM2_PROMPT])
+    greedy = model.generate(prompt, max_new_tokens=300, do_sample=False, eos_token_id=[])
+    np.savez_compressed(
+        ROOT / "tests/data/smollm2.npz",
+        logits=logits[:, ::8, SAMPLED_LOGITS],
+        greedy=greedy[0].numpy(),
+    )
+
+
 if __name__ == "__main__":
     resnet()
     with torch.no_grad():
         language_models()
         t5_and_detr()
+        smollm2()

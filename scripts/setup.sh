@@ -1,4 +1,4 @@
-# Shared by scripts/demo and scripts/test. Set PYTHON to choose the interpreter.
+# Shared by scripts/demo, scripts/gpu and scripts/test. Set PYTHON to choose the interpreter.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv="$root/.venv"
@@ -23,20 +23,40 @@ install_packages() {
         apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
 }
 
-# install_staged EXTRA: puts this checkout, with that extra, into .venv.
-install_staged() {
+check_python() {
     if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
         echo "staged needs Python 3.11 or later. Set PYTHON to one." >&2
         return 1
     fi
+}
+
+# install_wheels FOLDER TARGET: puts FOLDER's wheels in TARGET, offline, and TARGET on PYTHONPATH.
+install_wheels() {
+    check_python
+    local wheels=("$1"/*.whl) pip=("$1"/pip-*.whl)
+    if [ ! -f "${wheels[0]}" ]; then
+        echo "There are no wheels in $1." >&2
+        return 2
+    fi
+    rm -rf "$2"
+    # pip runs from its own wheel, if there is one, so the machine needs neither pip nor venv.
+    PYTHONPATH="${pip[0]}" "$python" -m pip install --quiet --no-index --no-deps --no-compile \
+        --disable-pip-version-check --target "$2" "${wheels[@]}" >&2
+    export PYTHONPATH="$2${PYTHONPATH:+:$PYTHONPATH}"
+}
+
+# install_staged [EXTRA]: puts this checkout, with that extra, into .venv.
+install_staged() {
+    check_python
+    local extra=${1:+[$1]} stamp="$venv/installed-${1:-core}"
     if [ ! -x "$venv/bin/pip" ]; then
         "$python" -c 'import ensurepip' 2>/dev/null ||
             install_packages "$("$python" -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])')"
         "$python" -m venv --clear "$venv"
     fi
-    if ! cmp -s "$root/pyproject.toml" "$venv/installed-$1"; then
-        echo "Installing staged[$1] into $venv" >&2
-        "$venv/bin/pip" install --quiet --editable "$root[$1]" >&2
-        cp "$root/pyproject.toml" "$venv/installed-$1"
+    if ! cmp -s "$root/pyproject.toml" "$stamp"; then
+        echo "Installing staged$extra into $venv" >&2
+        "$venv/bin/pip" install --quiet --no-compile --editable "$root$extra" >&2
+        cp "$root/pyproject.toml" "$stamp"
     fi
 }

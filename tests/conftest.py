@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from staged.lower.spirv.module import Module
 from staged.runtime.vulkan import structs, system
-from tests.harness import tool
+from tests.harness import EXAMPLES, PROFILE, tool
 
 # Tests change the compiler's rules and watch its work. Those of the cache give it a folder.
 os.environ["STAGED_CACHE_DIR"] = "off"
@@ -17,18 +17,15 @@ os.environ["STAGED_CACHE_DIR"] = "off"
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 settings.register_profile(
-    "quick",
-    max_examples=10,
-    derandomize=True,
+    PROFILE,
+    max_examples=EXAMPLES,
+    derandomize=PROFILE == "quick",
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
     print_blob=True,
 )
-settings.register_profile(
-    "long", settings.get_profile("quick"), max_examples=200, derandomize=False
-)
-settings.load_profile(PROFILE := os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile(PROFILE)
 if PROFILE == "quick":  # Lavapipe then compiles a third faster. Mesa's own optimiser still runs.
     os.environ.setdefault("GALLIVM_PERF", "nopt")
 

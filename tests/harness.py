@@ -1,5 +1,7 @@
 """Targets to test on, and comparison with the interpreter."""
 
+import inspect
+import math
 import os
 import shutil
 import subprocess
@@ -12,18 +14,25 @@ from pathlib import Path
 import numpy as np
 import optree
 import pytest
+from hypothesis import given, seed, settings
 
 import staged
-from staged import Target, host
+from staged import Target
 from staged.ir import dtypes
 from staged.ir.interpreter import interpret
-from staged.loading import input_array
+from staged.jit.function import arguments_for, specialize, trace_for
 from staged.precision.narrowing import Narrowing
-from staged.target import HvxFloats
+from staged.support import host
+from staged.targets.target import HvxFloats
 
 ROOT = Path(__file__).parent.parent
+PROFILE = os.environ.get("HYPOTHESIS_PROFILE", "quick")
+#: For each property: on the CPU, and on each other target, as those are slower or much alike.
+EXAMPLES, FEWER_EXAMPLES = {"quick": (40, 12), "long": (400, 200)}[PROFILE]
 BFLOAT16 = dtypes.bfloat16()
 NARROW_FLOATS = dtypes.FLOAT16, BFLOAT16
+#: As `terms` of `assert_same`: a device may flush a subnormal, so that it may differ from 0.
+SUBNORMALS = 1e-30
 ALL_DTYPES = *dtypes.NUMPY_OWN[:-2], BFLOAT16, *dtypes.NUMPY_OWN[-2:]
 _HOST = Target.cpu(threads=2)
 
@@ -52,6 +61,11 @@ if host.processor()[0] == "x86_64":
         TARGETS["avx2"] = Target.cpu(features="avx2", threads=2)
 
 
+def mostly_long(values, *quick):
+    """Parameters of which CI has time only for those in `quick`."""
+    return [pytest.param(x, marks=[] if x in quick else pytest.mark.long) for x in values]
+
+
 def on(*names, long=()):
     """CI has no time for those in `long`."""
     marks = {name: [pytest.mark.long] * (name in long) for name in (*names, *long)}
@@ -63,13 +77,32 @@ PROFILES = "desktop", "mobile", "minimum"
 on_each_target = on("cpu", "vulkan", "hexagon")
 on_the_quicker_targets = on("cpu", "vulkan", long=["hexagon"])
 on_each_instruction_set = on(
-    "cpu", "avx2", "baseline", "vulkan", "minimum-with-float64", "hexagon", "hvx-scalarised"
+    "cpu", "baseline", "vulkan", "minimum-with-float64", "hvx-scalarised", long=["hexagon", "avx2"]
 )
 on_all = on(
     *(name for name in TARGETS if name != "minimum-with-float64"),
-    long=["desktop", "mobile", "neon-tiles", "avx2", "hexagon"],
+    long=["desktop", "mobile", "minimum", "neon-tiles", "avx2", "hexagon"],
 )
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
+
+
+def given_on_target(*strategies, share=1):
+    """`hypothesis.given` for a test that takes a `target`, with this `share` of the examples.
+
+    The CPU is quick, and gets as many as any property. Each other target gets fewer, of its own.
+    """
+
+    def decorate(test):
+        def run(request, **fixed):
+            count = EXAMPLES if fixed["target"] is _HOST else FEWER_EXAMPLES
+            sampled = settings(max_examples=math.ceil(share * count))(given(*strategies)(test))
+            (seed(request.node.name)(sampled) if PROFILE == "quick" else sampled)(**fixed)
+
+        first, *others = list(inspect.signature(test).parameters.values())[: -len(strategies)]
+        run.__signature__ = inspect.Signature([first.replace(name="request"), first, *others])
+        return pytest.mark.hypothesis(run)
+
+    return decorate
 
 
 def tool(name):
@@ -95,15 +128,22 @@ def run_python(program, *arguments, cwd=ROOT, **environment):
 
 def interpreted(function, *args, precision=None):
     """The interpreter's results for the graph as traced, with only the precision rule applied."""
-    traced = staged.compile(function, precision=precision).trace(*args)
-    graph = Narrowing().graph(traced._widening.decide(traced.graph).graph)
-    leaves = [*optree.tree_leaves(args), traced._capture.closed_over]
-    inputs = [input_array(traced._capture, leaves, var) for var in graph.inputs]
-    return traced._capture.results.unflatten(interpret(graph, inputs))
+    f = staged.compile(function, precision=precision)
+    traced = trace_for(f, arguments := arguments_for(f, args, {}))
+    graph = Narrowing().graph(
+        traced.widening.precision.decide(traced.capture.graph, traced.capture.frozen).graph
+    )
+    inputs = traced.capture.arrays(graph.inputs, arguments.leaves)
+    return traced.capture.results.unflatten(interpret(graph, inputs))
 
 
-def assert_same(actual, expected, tolerance=0.0):
-    """Equal types, and values within `tolerance` of the largest finite one. NaN equals NaN."""
+def assert_same(actual, expected, tolerance=0.0, terms=0.0):
+    """Equal types, and each value within `tolerance` of its own size. NaN equals NaN.
+
+    A sum that cancels is only as exact as what was added. For such results, `terms` is the size of
+    what was added. A smaller value is then held to the tolerance of `terms`, or of the largest
+    value if that is less.
+    """
     actual, structure = optree.tree_flatten(actual)
     expected, expected_structure = optree.tree_flatten(expected)
     assert structure == expected_structure
@@ -115,19 +155,34 @@ def assert_same(actual, expected, tolerance=0.0):
             continue
         with np.errstate(invalid="ignore"):
             got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+        sizes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
+        allowed = tolerance * np.maximum(sizes, min(terms, sizes.max(initial=0)))
+        is_wrong = ~np.isclose(got, wanted, rtol=0, atol=allowed, equal_nan=True)
+        assert not is_wrong.any(), (
+            f"{is_wrong.sum()} of {is_wrong.size} differ, from {np.argwhere(is_wrong)[0]} on: "
+            f"{got[is_wrong][:5]} are not {wanted[is_wrong][:5]} within {allowed[is_wrong][:5]}"
+        )
 
 
-def check(function, *args, target, precision=None, tolerance=0.0):
+def check(function, *args, target, precision=None, tolerance=0.0, terms=0.0):
     actual = staged.compile(function, target=target, precision=precision)(*args)
-    assert_same(actual, interpreted(function, *args, precision=precision), tolerance)
+    assert_same(actual, interpreted(function, *args, precision=precision), tolerance, terms)
     return actual
+
+
+def lowering_of(lowered):
+    return lowered._forms.lowering
+
+
+def loaded_program(compiled_function, *args):
+    """What a call with these arguments runs."""
+    arguments = arguments_for(compiled_function, args, {})
+    return specialize(compiled_function, arguments).compilation.load()
 
 
 def shaders(compiled_function, *args):
     lowered = compiled_function.lower(*args)
-    return lowered._backend.code(lowered._lowering.functions)
+    return lowered._forms.backend.code(lowering_of(lowered).functions)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

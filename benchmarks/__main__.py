@@ -8,12 +8,12 @@ from importlib import metadata
 from pathlib import Path
 
 import staged
-from benchmarks import output
-from benchmarks.contenders import SHAPES
+from benchmarks.models.contenders import SHAPES
 from benchmarks.sections import SECTIONS
-from benchmarks.vulkan import driver
+from benchmarks.support import output
+from benchmarks.targets.vulkan import driver
 
-_PACKAGES = ("llvmlite", "numpy", "onnxruntime", "openvino", "jax", "ncnn")
+_PACKAGES = ("llvmlite", "numpy", "onnxruntime", "openvino", "jax", "ncnn", "llama-cpp-python")
 
 
 def _machine(threads):

@@ -16,9 +16,9 @@ from unittest import mock
 import numpy as np
 
 import staged
-from benchmarks import engines
-from benchmarks.contenders import SHAPES, onnx_file, openvino, ours
-from benchmarks.contest import contest
+from benchmarks.models import engines
+from benchmarks.models.contenders import SHAPES, onnx_file, openvino, ours
+from benchmarks.support.contest import contest
 
 _SPAWN = multiprocessing.get_context("spawn")
 _CROWD_SECONDS = 5
@@ -28,7 +28,8 @@ _CALLS, _CYCLES = 100_000, 1_000
 def _from_disk_alone(*arguments):
     """It fails if any code is generated."""
     start = engines.with_staged(*arguments)
-    staged.recipe.Recipe.build = staged.machine_code.compiler.compile_module = None
+    staged.jit.compilation.Compilation.lower = None
+    staged.targets.machine_code.compiler.compile_module = None
     return start
 
 

@@ -6,8 +6,9 @@ import threading
 import numpy as np
 
 import staged
-from staged import machine_code
+from benchmarks.support.arrays import normal
 from staged.runtime.cpu.jit import Library
+from staged.targets import machine_code
 
 FMA_STEPS, FMA_CHAINS = 20_000_000, 12
 STREAMED_BYTES = 512 << 20
@@ -23,17 +24,13 @@ MEMORY_BOUND = {
 }
 
 
-def _normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
 def _with_engine(engine, function, *arrays, frozen=None):
     if engine == "numpy":
         return lambda: lambda: function(np, staged.nn, *arrays)
     if engine == "jax":
         import jax
 
-        from benchmarks.under_jax import nn
+        from benchmarks.models.under_jax import nn
 
         f = jax.jit(lambda *a: function(jax.numpy, nn, *a))
         return lambda: lambda: np.asarray(f(*arrays))
@@ -43,15 +40,15 @@ def _with_engine(engine, function, *arrays, frozen=None):
 
 
 def memory_bound(engine, name, shape):
-    return _with_engine(engine, MEMORY_BOUND[name], _normal(*shape))
+    return _with_engine(engine, MEMORY_BOUND[name], normal(*shape))
 
 
 def small_call(engine):
-    return _with_engine(engine, lambda xp, nn, x, y: x + y, _normal(8), _normal(8))
+    return _with_engine(engine, lambda xp, nn, x, y: x + y, normal(8), normal(8))
 
 
 def matmul(engine, rows, depth, columns, frozen=None):
-    operands = _normal(rows, depth), _normal(depth, columns)
+    operands = normal(rows, depth), normal(depth, columns)
     return _with_engine(engine, lambda xp, nn, x, w: x @ w, *operands, frozen=frozen)
 
 
@@ -60,8 +57,8 @@ def conv(engine, side, channels, features, window, stride, groups):
         return nn.conv(x, w, stride=stride, padding=window // 2, groups=groups, layout="NHWC")
 
     operands = (
-        _normal(1, side, side, channels),
-        _normal(window, window, channels // groups, features),
+        normal(1, side, side, channels),
+        normal(window, window, channels // groups, features),
     )
     return _with_engine(engine, layer, *operands, frozen=1)
 

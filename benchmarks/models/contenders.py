@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import engines
-from benchmarks.contest import TOLERANCES, Contender
+from benchmarks.models import engines
+from benchmarks.support.contest import TOLERANCES, Contender
 
 #: The usual shape, an odd one, and a batch of 8.
 SHAPES = {

@@ -21,14 +21,14 @@ def model_inputs(name, shape):
 
 def with_staged(name, shape, precision, target="cpu", on_overflow="raise"):
     options = {"target": target, "precision": precision, "on_overflow": on_overflow}
-    return _compiling(staged.models.load(name), model_inputs(name, shape), **options)
+    return compiling(staged.models.load(name), model_inputs(name, shape), **options)
 
 
 def with_staged_from_onnx(name, shape, path, precision):
-    return _compiling(staged.onnx.load(path), model_inputs(name, shape), precision=precision)
+    return compiling(staged.onnx.load(path), model_inputs(name, shape), precision=precision)
 
 
-def _compiling(model, inputs, **options):
+def compiling(model, inputs, **options):
     def start():
         params, f = staged.freeze(model.params), staged.compile(model.apply, **options)
         return lambda: f(params, *inputs)
@@ -39,7 +39,7 @@ def _compiling(model, inputs, **options):
 def with_jax(name, shape):
     import jax
 
-    from benchmarks.under_jax import models_under_jax
+    from benchmarks.models.under_jax import models_under_jax
 
     model, inputs = staged.models.load(name), model_inputs(name, shape)
 

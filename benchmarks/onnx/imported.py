@@ -7,9 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 import staged
-from benchmarks import engines
-from benchmarks.contenders import SHAPES, onnx_file, ours
-from benchmarks.contest import TOLERANCES, Contender, contest
+from benchmarks.models import engines
+from benchmarks.models.contenders import SHAPES, onnx_file, ours
+from benchmarks.support.contest import TOLERANCES, Contender, contest
 
 _TIMED = "resnet50", "resnet50-dynamo", "bert", "bert-dynamo"
 _CHECKED = (

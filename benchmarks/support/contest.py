@@ -2,16 +2,19 @@
 
 import multiprocessing
 import os
-import resource
+import re
 import statistics
 import time
 import traceback
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import optree
 
-TOLERANCES = {"float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2}
+from benchmarks.support.arrays import relative_error
+
+TOLERANCES = {"float32": 5e-5, "float16": 5e-3, "bfloat16": 3e-2, "int8": 3e-2}
 #: The peers' narrow modes store every activation narrow, so they are held to less.
 PEER_TOLERANCE = 0.2
 _SECONDS_PER_ROUND = 0.15
@@ -31,6 +34,8 @@ class Contender:
     threads: int
     #: The relative L2 error allowed against the first contender. None for a measure of the machine.
     tolerance: float | None = 5e-5
+    #: Whether each round is exactly one call, as where each call is the next part of a stream.
+    in_step: bool = False
 
 
 @dataclass
@@ -49,18 +54,27 @@ class Result:
         return statistics.median(a / b for a, b in zip(self.rounds, other.rounds, strict=True))
 
 
-def _round(run):
-    """The median of as many calls as fit. Quick ones are timed in batches."""
+def _seconds(run):
     start = time.perf_counter()
     run()
-    once = time.perf_counter() - start
+    return time.perf_counter() - start
+
+
+def median_seconds(run, fewest=1):
+    """The median of as many calls as fit in a round. Quick ones are timed in batches."""
+    start, once = time.perf_counter(), _seconds(run)
     batch, times = max(int(2e-4 / once), 1), [once] * (once > _SECONDS_PER_ROUND)
-    while not times or time.perf_counter() - start < _SECONDS_PER_ROUND:
+    while len(times) < fewest or time.perf_counter() - start < _SECONDS_PER_ROUND:
         before = time.perf_counter()
         for _ in range(batch):
             run()
         times.append((time.perf_counter() - before) / batch)
     return statistics.median(times)
+
+
+def _peak_megabytes():
+    """`getrusage` would give the parent's peak, if that was higher when this process began."""
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def _serve(pipe, contender):
@@ -72,8 +86,8 @@ def _serve(pipe, contender):
         cold_start = time.perf_counter() - before
         pipe.send((cold_start, [np.float64(x[:: x.size // _SAMPLED | 1]) for x in outputs]))
         while pipe.recv():
-            pipe.send(_round(run))
-        pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+            pipe.send(_seconds(run) if contender.in_step else median_seconds(run))
+        pipe.send(_peak_megabytes())
     except Exception:
         pipe.send(RuntimeError(traceback.format_exc()))
     os._exit(0)  # ncnn can crash while the interpreter shuts down.
@@ -102,7 +116,7 @@ def _answer(pipe):
 
 def _error(outputs, expected):
     pairs = zip(outputs, expected, strict=True)
-    return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in pairs)
+    return max(relative_error(a, b) for a, b in pairs)
 
 
 def contest(contenders, rounds, untimed=()):

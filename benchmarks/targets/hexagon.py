@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 import staged
-from benchmarks.contest import TOLERANCES
+from benchmarks.support.arrays import normal, relative_error
+from benchmarks.support.contest import TOLERANCES
 from staged import Target
-from staged.target import HvxFloats
+from staged.targets.target import HvxFloats
 
 #: (rows, depth, columns), from the transformers.
 _MATMULS = [(128, 384, 384), (128, 384, 1536), (128, 768, 768), (45, 384, 1536)]
@@ -17,13 +18,9 @@ _CONVS = [(56, 64, 64, 3, 1), (28, 128, 128, 3, 1), (28, 512, 128, 1, 1), (28, 2
 _PRECISIONS = ("float32", "float16")
 
 
-def _normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
 def _layers():
     for rows, depth, columns in _MATMULS:
-        operands = _normal(rows, depth), _normal(depth, columns)
+        operands = normal(rows, depth), normal(depth, columns)
         yield f"matmul {rows} x {depth} x {columns}", staged.numpy.matmul, *operands
     for side, channels, features, window, stride in _CONVS:
 
@@ -34,8 +31,8 @@ def _layers():
         yield (
             name,
             conv,
-            _normal(1, side, side, channels),
-            _normal(window, window, channels, features),
+            normal(1, side, side, channels),
+            normal(window, window, channels, features),
         )
 
 
@@ -43,11 +40,20 @@ def _executed(function, x, w, precision):
     """By the emulator's counter, over every launch: narrowing and the guard are included."""
     target, frozen = replace(Target.hexagon(), floats=HvxFloats.SCALAR), staged.freeze(w)
     lowered = staged.compile(function, target=target, precision=precision).lower(x, frozen)
-    (result, *_), packets = lowered._recipe.load()._runner([x, frozen]).call([x], [])
+    (result, *_), packets = lowered._compilation.load()._runner([x, frozen]).call([x], [])
     expected = function(x, w)
-    if not np.linalg.norm(result - expected) <= TOLERANCES[precision] * np.linalg.norm(expected):
+    if not relative_error(result, expected) <= TOLERANCES.get(precision, 0):
         raise RuntimeError(f"the result is wrong in {precision}")
     return expected.size * (w.size // w.shape[-1]) / sum(map(sum, packets.values()))
+
+
+def _on_codes(function, x, w):
+    """The layer as a quantised file has it: uint8 less a zero point, by int8, into exact sums."""
+    random = np.random.default_rng(0)
+    x, w = random.integers(0, 256, x.shape, np.uint8), random.integers(-127, 128, w.shape, np.int8)
+    return _executed(
+        lambda x, w: function(x.astype(np.int32) - 130, w.astype(np.int32)), x, w, None
+    )
 
 
 def _counted(function, x, w, precision, hvx):
@@ -81,4 +87,12 @@ def hexagon(options):
         }
         for name, *layer in layers
     ]
-    return [executed, counted]
+    quantised = [
+        {
+            "Multiply-adds a packet, integer HVX, executed under QEMU": name,
+            "From codes to sums": _on_codes(*layer),
+            "int8, with its float arithmetic scalar": _executed(*layer, "int8"),
+        }
+        for name, *layer in layers
+    ]
+    return [executed, counted, quantised]

@@ -5,8 +5,8 @@ import gc
 import numpy as np
 
 import staged
-from benchmarks import engines, under_ncnn
-from benchmarks.contest import PEER_TOLERANCE, TOLERANCES, Contender, contest
+from benchmarks.models import engines, under_ncnn
+from benchmarks.support.contest import PEER_TOLERANCE, TOLERANCES, Contender, contest
 from staged.runtime.vulkan import system
 from staged.runtime.vulkan.commands import Commands
 
@@ -107,7 +107,7 @@ def _memory(options):
         f = staged.compile(model.apply, target=_device(options).target, precision=precision)
         args = staged.freeze(model.params), *engines.model_inputs("resnet50", _IMAGE)
         f(*args)
-        weights = sum(type.nbytes for type in f.lower(*args)._lowering.program.weights)
+        weights = sum(type.nbytes for type in f.lower(*args)._forms.lowering.program.weights)
         rows.append(
             {
                 "ResNet-50 on the device": precision,

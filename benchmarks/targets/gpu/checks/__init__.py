@@ -1,0 +1,1 @@
+"""Cases that check results and time nothing. Each takes a `Trial`."""

@@ -15,6 +15,7 @@ from tests.harness import (
     assert_same,
     given_on_target,
     interpreted,
+    mostly_long,
     loaded_program,
     normal,
     on,
@@ -123,6 +124,19 @@ def test_lengths_and_a_causal_mask_where_sizes_vary(target):
     assert (
         compilations(check_varying(f, shapes, calls, target=target, tolerance=2e-5, terms=1)) == 1
     )
+
+
+@on("cpu", "baseline", long=["avx2", "tiny-caches", "desktop"])
+@pytest.mark.parametrize("precision", mostly_long(["float16", "bfloat16"], "float16"))
+def test_many_queries_on_more_narrow_keys_than_a_block_of_depth(target, precision):
+    def f(q, k, v, lengths):
+        return nn.dot_product_attention(q, k, v, key_value_seq_lengths=lengths)
+
+    arrays = operands(96, 2048, 9, 3, 64, 1)
+    compiled = staged.compile(f, target=target, precision=precision)
+    for lengths in np.int32([[1500], [1025], [2048]]):
+        expected = interpreted(f, *arrays, lengths, precision=precision)
+        assert_same(compiled(*arrays, lengths), expected, 2e-3, 1)
 
 
 def packets(function, *args):

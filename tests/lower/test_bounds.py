@@ -25,10 +25,10 @@ from tests.lower.test_random_programs import SIZES, STEPS, Program
 
 
 def _cpu(features, *more, **changes):
-    """With fixed caches, so that every machine checks the same loops."""
+    """With fixed caches and no maker's model, so that every machine checks the same loops."""
     target = Target.cpu(features=features, threads=3)
-    caches = {"l1_bytes": 32 << 10, "l2_bytes": 1 << 20}
-    return replace(target, features=(*target.features, *more), **caches | changes)
+    fixed = {"l1_bytes": 32 << 10, "l2_bytes": 1 << 20, "model": "generic"}
+    return replace(target, features=(*target.features, *more), **fixed | changes)
 
 
 def _gpu(name, **changes):
@@ -41,6 +41,7 @@ TARGETS = {
     "avx512-vnni": _cpu("avx512-vnni"),
     "neon-i8mm": _cpu("neon-i8mm"),
     "tiny-caches": _cpu("avx2", l1_bytes=2048, l2_bytes=8192),
+    "small-level-1": _cpu("avx2", l1_bytes=2048),
     "baseline": _cpu("baseline"),
     "hvx": Target.hexagon(),
     "no-hvx": Target.hexagon(hvx=False),
@@ -125,6 +126,7 @@ CASES = {
     ),
     "depthwise": (_depthwise, (weights(3, 3, 1, 7), zeros(1, 3, 7, 7)), None),
     "attention": (_attention, (zeros(1, 45, 2, 6), zeros(1, 13, 2, 6)), "float16"),
+    "deep attention": (_attention, (zeros(1, 96, 4, 24), zeros(1, 96, 4, 24)), "float16"),
     "one token": (_attention, (zeros(1, 1, 6, 19), zeros(1, 531, 2, 19)), None),
 }
 
@@ -157,6 +159,7 @@ QUICK = {
     "int8 convolutions": {"avx512-vnni": "Blocked"},
     "depthwise": {"tiny-caches": "sliding", **dict.fromkeys(GPUS, "windows")},
     "attention": {"tiny-caches": "Blocked", "hvx": "Blocked", "desktop": "Blocked"},
+    "deep attention": {"small-level-1": "Blocked"},
     "one token": dict.fromkeys(CPUS, "streaming"),
 }
 

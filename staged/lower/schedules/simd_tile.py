@@ -222,7 +222,7 @@ class _Task:
         return product.right(offset, self._lanes)
 
     def _widened_places(self, panel: Index, k: Index) -> list[Index]:
-        start = self._product.panel.offset(self._blocking.depth, panel, k)
+        start = (panel * self._blocking.depth + k) * self._product.width
         return [start + at for at in range(0, self._product.width, self._lanes)]
 
     def _widening_weights(self, block: _DepthBlock, panel: Index, k: Index) -> list[Value]:

@@ -15,8 +15,8 @@ from tests.harness import (
     assert_same,
     given_on_target,
     interpreted,
-    mostly_long,
     loaded_program,
+    mostly_long,
     normal,
     on,
 )

@@ -22,7 +22,7 @@ from staged.support.settings import integer_setting
 WEIGHTS = "weights"
 #: The subfolders that hold entries. The table of platforms adds its names here.
 PLATFORMS = [WEIGHTS]
-_DEFAULT_MEGABYTES = 1000
+_DEFAULT_MEGABYTES = 4000  # Room for the quantised weights of a few billion parameters.
 #: Every write lists the folder, so the number of entries is bounded too.
 _MOST_ENTRIES = 5000
 _ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{40}\.entry")

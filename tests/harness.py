@@ -81,7 +81,7 @@ on_each_instruction_set = on(
 )
 on_all = on(
     *(name for name in TARGETS if name != "minimum-with-float64"),
-    long=["desktop", "mobile", "minimum", "neon-tiles", "avx2", "hexagon"],
+    long=["desktop", "mobile", "minimum", "neon-tiles", "avx2", "hexagon", "hvx-scalarised"],
 )
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 

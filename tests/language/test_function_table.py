@@ -20,6 +20,7 @@ from tests.harness import (
     PROFILE,
     TARGETS,
     assert_same,
+    mostly_long,
     on,
 )
 from tests.language.function_table import JAX, OURS, TABLE, TRACED_ONLY, differs_by_design, evaluate
@@ -173,7 +174,7 @@ def test_derivatives(group, shape, seed):
     compare(group, _derivatives, arrays, ["cpu"])
 
 
-@each_group
+@pytest.mark.parametrize("group", mostly_long(TABLE, "shapes", "products", "reading", "writing"))
 @fewer
 @given(shapes(2), SEEDS, st.sets(st.sampled_from(["x", "y", "z", "i", "w", "image"]), max_size=5))
 def test_batching(group, shape, seed, shared):

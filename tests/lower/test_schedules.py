@@ -247,7 +247,7 @@ def test_the_plain_schedule_takes_any_kernel(target, rows, depth, columns, preci
         check(f, x, w, target=target, precision=precision, tolerance=1e-6)
 
 
-@on("cpu", "baseline", long=["avx2"])
+@on("cpu", long=["avx2", "baseline"])
 @given_on_target(
     st.tuples(st.integers(1, 3), around(2, 16, 64), st.integers(3, 30), around(4, 12)),
     around(5, 16, 64, 128),
@@ -290,7 +290,7 @@ ATTENTION = {
 }
 
 
-@on("cpu", "tiny-caches", "desktop", "hexagon", long=["hvx-scalarised"])
+@on("cpu", "tiny-caches", "desktop", long=["hexagon", "hvx-scalarised"])
 @pytest.mark.parametrize("form", ATTENTION)
 @given_on_target(
     st.sampled_from([4, 13, 45, 101]),

@@ -15,8 +15,8 @@ REFERENCES = np.load(ROOT / "tests/data/text.npz")
 
 
 def _setting(name, target, precision):
-    """CI runs the small model everywhere, and the large ones on the CPU in float16."""
-    is_quick = name == "minilm" or (target, precision) == ("cpu", "float16")
+    """CI runs the small encoder everywhere, and GPT-2 on the CPU in float16."""
+    is_quick = name == "minilm" or (name, target, precision) == ("gpt2", "cpu", "float16")
     return pytest.param(name, target, precision, marks=[] if is_quick else pytest.mark.long)
 
 
@@ -61,7 +61,7 @@ def test_greedy_generation(target):
     ("name", "printed"),
     [
         ("similarity", "Closest: A kitten"),
-        ("generate", "The capital of France is the"),
+        pytest.param("generate", "The capital of France is the", marks=pytest.mark.long),
     ],
 )
 def test_an_example(name, printed, capsys):

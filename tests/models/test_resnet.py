@@ -53,7 +53,8 @@ def test_a_photo_in_bfloat16(model, params, target):
     assert relative_error(f(params, INPUTS["photo"]()), REFERENCES["photo"]) <= BOUNDS["bfloat16"]
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("target", ["cpu", "vulkan"])
 @each_precision
 def test_an_odd_batch_with_plain_weights(model, target, precision, bound):
     f = staged.compile(model.apply, target=target, precision=precision)

@@ -43,6 +43,8 @@ class Panel(NamedTuple):
     winograd: tuple[int, int] | None = None
     #: The depth of a panel, where a product reads only a part of it.
     depth: int | None = None
+    #: Whether its pairs are multiplied in matrix registers.
+    matrices: bool = False
 
     def arrangement(self, batch: int, depth: int, columns: int) -> tuple[Shape, list[int]]:
         """The reshape, and then the transpose, that pack [batch, depth, columns] once padded."""

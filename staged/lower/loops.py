@@ -71,8 +71,12 @@ class Opcode(enum.Enum):
     SUBGROUPS = "how many subgroups the workgroup has"
     LEADS = "whether this invocation is the first of its subgroup"
     ACROSS_SUBGROUP = "the a of a whole subgroup, combined by `detail`: 'add', 'mul' or 'max'"
-    ZERO_MATRIX = "a cooperative matrix filled with a, which is 0"
-    MATRIX_MUL_ADD = "a @ b + c, of cooperative matrices"
+
+    # Only in shaders, and for processors with matrix registers.
+    ZERO_MATRIX = "a matrix filled with a, which is 0"
+    MATRIX_MUL_ADD = (
+        "a @ b + c, of matrices. A word of a or of b is two steps of depth, in bfloat16"
+    )
 
     # Only for Hexagon, whose vectors hold each float32 as its bits.
     HVX_ADD = "ADD on the bits of floats"
@@ -106,7 +110,7 @@ class Atomic(enum.Enum):
 
 
 class Matrix(NamedTuple):
-    """The shape of a cooperative matrix, which a subgroup holds together. It may be float16."""
+    """The shape of a matrix, which one register or a whole subgroup holds. It may be float16."""
 
     #: "left", "right" or "total".
     use: str

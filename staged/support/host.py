@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
@@ -19,6 +20,7 @@ from staged.support.settings import integer_setting
 MOST_THREADS = 256
 ALWAYS_FITS = 32 << 20
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_REQUEST_AMX = 158, 0x1023, 18  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA.
 
 
 @functools.cache
@@ -42,7 +44,15 @@ def processor() -> tuple[str, str, tuple[str, ...]]:
         features = llvm.get_host_cpu_features()
     except RuntimeError:
         return architecture, "generic", ()
-    return architecture, llvm.get_host_cpu_name(), tuple(sorted(f for f in features if features[f]))
+    found = sorted(name for name in features if features[name])
+    if "amx-tile" in found and not _may_use_amx():
+        found = [name for name in found if not name.startswith("amx")]
+    return architecture, llvm.get_host_cpu_name(), tuple(found)
+
+
+def _may_use_amx() -> bool:
+    """Asks Linux, which kills a process that uses AMX without leave. A forked child inherits it."""
+    return platform.system() == "Linux" and ctypes.CDLL(None).syscall(*_REQUEST_AMX) == 0
 
 
 @functools.cache

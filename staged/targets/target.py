@@ -178,6 +178,14 @@ class CpuTarget(Target):
         return "avx512bf16" in self.features and self.vector_bytes == 64
 
     @property
+    def has_matrices(self) -> bool:
+        """Whether it multiplies bfloat16 in matrix registers, which Intel calls AMX."""
+        return "amx-bf16" in self.features and self.multiplies_bfloat16
+
+    def without_matrices(self) -> CpuTarget:
+        return replace(self, features=tuple(f for f in self.features if not f.startswith("amx")))
+
+    @property
     def converts_float16(self) -> bool:
         return self.architecture == "aarch64" or "f16c" in self.features
 
@@ -224,7 +232,7 @@ class HexagonTarget(Target):
     vector_bytes, registers, l1_bytes, l2_bytes, threads = 128, 32, 32 << 10, 1 << 20, 1
     #: A task this large takes some seconds under the emulator, which must report between tasks.
     largest_task = 2**25
-    prefetches = multiplies_bfloat16 = widening_delays_products = False
+    prefetches = multiplies_bfloat16 = has_matrices = widening_delays_products = False
     has_fma = True
 
     def lanes(self, dtype: DType) -> int:

@@ -17,6 +17,7 @@ from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.legalising import hvx
+from staged.lower.llvm.amx import AmxWriter
 from staged.lower.llvm.emit import FunctionWriter, emit_module
 from staged.lower.llvm.hexagon import HexagonWriter, vector_routines
 from staged.lower.loops import Loops
@@ -24,6 +25,7 @@ from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules import blocking, general, simd_tile, winograd_tile, word_tile
 from staged.lower.schedules.evaluation import Machine, Schedule
 from staged.lower.schedules.launch import write_loops
+from staged.lower.schedules.matrix_tile import matrix_contraction
 from staged.lower.schedules.streaming import Streamed, streaming
 from staged.lower.values import NeedsScalars, VectorFloats
 from staged.targets import machine_code
@@ -64,6 +66,8 @@ class SimdBackend:
             return general.choose(kernel, machine)
         if size := kernel.panel.winograd:
             return functools.partial(winograd_tile.convolution, target=self._target, image=size)
+        if kernel.panel.matrices:
+            return functools.partial(matrix_contraction, target=self._target)
         tile = word_tile if kernel.codes else simd_tile
         return functools.partial(tile.contraction, target=self._target)
 
@@ -78,7 +82,8 @@ class SimdBackend:
     def module(
         self, functions: Sequence[Loops], is_private: bool = False
     ) -> tuple[str, list[NativeKernel]]:
-        return emit_module([FunctionWriter(function, is_private) for function in functions])
+        writer = AmxWriter if self._target.has_matrices else FunctionWriter
+        return emit_module([writer(function, is_private) for function in functions])
 
     def text(self, functions: Sequence[Loops], form: str) -> str:
         text, _ = self.module(functions)
@@ -107,7 +112,7 @@ class CpuBackend(SimdBackend):
             has_fma=target.has_fma,
             row_cache=target.l2_bytes // 32,
         )
-        with_pairs = 1.8 if target.multiplies_bfloat16 else 1
+        with_pairs = 6 if target.has_matrices else 1.8 if target.multiplies_bfloat16 else 1
         self.direct_speeds = {"float32": 1, "float16": 1, "bfloat16": with_pairs}
 
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:

@@ -52,7 +52,7 @@ def _type(dtype: DType, lanes: int = 1) -> str:
 
 
 def type_of(value: Register) -> str:
-    return _type(value.dtype, value.lanes)
+    return "x86_amx" if value.matrix else _type(value.dtype, value.lanes)
 
 
 def name_of(value: Register) -> str:
@@ -181,32 +181,35 @@ class FunctionWriter:
 
     def _body(self, body: Sequence[loops.Statement]) -> None:
         for statement in body:
-            match statement:
-                case loops.Op(result):
-                    self._define(result, self._instruction(statement))
-                case loops.Load(result, address) if not address.pitch:
-                    self._define(result, self._load(result, address))
-                case loops.Store(address, value, None) if not address.pitch:
-                    self._store(address, value)
-                case loops.Store(address, value, Atomic.STORE):
-                    pointer = self._pointer(address)
-                    self._add(f"store atomic {typed(value)}, ptr {pointer} monotonic, align 4")
-                case loops.Store(address, value, Atomic.MAX):
-                    pointer = self._pointer(address)
-                    self._new(f"atomicrmw max ptr {pointer}, {typed(value)} monotonic")
-                case loops.Prefetch(address):
-                    self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-                    pointer = self._pointer(address)
-                    self._add(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
-                case loops.For():
-                    self._for(statement)
-                case loops.If(condition, nested):
-                    label = f"if{next(self._numbers)}"
-                    self._branch(name_of(condition), label, f"{label}.end")
-                    self._body(nested)
-                    self._jump(f"{label}.end")
-                case _:
-                    raise loops.not_implemented(statement, "for LLVM")
+            self._statement(statement)
+
+    def _statement(self, statement: loops.Statement) -> None:
+        match statement:
+            case loops.Op(result):
+                self._define(result, self._instruction(statement))
+            case loops.Load(result, address) if not address.pitch:
+                self._define(result, self._load(result, address))
+            case loops.Store(address, value, None) if not address.pitch:
+                self._store(address, value)
+            case loops.Store(address, value, Atomic.STORE):
+                pointer = self._pointer(address)
+                self._add(f"store atomic {typed(value)}, ptr {pointer} monotonic, align 4")
+            case loops.Store(address, value, Atomic.MAX):
+                pointer = self._pointer(address)
+                self._new(f"atomicrmw max ptr {pointer}, {typed(value)} monotonic")
+            case loops.Prefetch(address):
+                self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+                pointer = self._pointer(address)
+                self._add(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+            case loops.For():
+                self._for(statement)
+            case loops.If(condition, nested):
+                label = f"if{next(self._numbers)}"
+                self._branch(name_of(condition), label, f"{label}.end")
+                self._body(nested)
+                self._jump(f"{label}.end")
+            case _:
+                raise loops.not_implemented(statement, "for LLVM")
 
     def _for(self, loop: loops.For) -> None:
         label, before, counter = f"for{next(self._numbers)}", self._block, loop.counter

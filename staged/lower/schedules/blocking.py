@@ -29,6 +29,9 @@ TASKS_PER_THREAD = 4
 _SMALLEST_TASK = 200_000  # Multiply-adds: below this, handing work over costs more than doing it.
 _WORK_OF_A_BYTE = 8  # The multiply-adds that take as long as reading one from memory.
 CACHE_LINE = 64
+#: A matrix register is this many rows of this many words. Each word of an operand is a pair.
+MATRIX = 16
+MATRIX_DEPTH = 2 * MATRIX
 _WINOGRAD_BLOCK = 42  # In tiles: multiplying this many hides the time to fetch their weights.
 _FMA_IN_FLIGHT = 8  # Two units with a latency of four cycles.
 _TALLEST_TILE, _COMMON_TILE = 8, 6
@@ -45,7 +48,7 @@ def choose_panel(target: SimdTarget, node: Node, frozen: bool) -> Panel:
 
     For frozen weights it ignores the rows, so that every batch size shares one packed copy.
     """
-    _, rows, columns, _ = map(most, contractions.extents(node))
+    _, rows, columns, depth = map(most, contractions.extents(node))
     if codes := node.params.get("codes"):
         lanes, run = target.lanes(INT32), node.inputs[1].type.shape[-2]
         pairs = codes.dot is ByteDot.SMMLA and node.output.type.dtype == INT32 and not run % 2
@@ -56,7 +59,10 @@ def choose_panel(target: SimdTarget, node: Node, frozen: bool) -> Panel:
     width = min(target.tile(node.output.type.dtype).vectors, ceil_div(columns, lanes)) * lanes
     if node.primitive is winograd:
         return Panel(width, winograd=(node.output.type.shape[1], node.output.type.shape[2]))
-    return Panel(width, pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE))
+    pairs = pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE)
+    if pairs and target.has_matrices and depth >= MATRIX_DEPTH:
+        return Panel(min(width, 2 * MATRIX), pairs, matrices=True)
+    return Panel(width, pairs)
 
 
 def attention_rows(target: SimdTarget, batch: int, rows: int, row_scratch: Sequence[Buffer]) -> int:
@@ -98,10 +104,11 @@ def choose_blocking(product: Contraction, target: SimdTarget, parallel: bool) ->
     all_tiles = ceil_div(product.rows.size, rows)
 
     # The tallest tile's rows take two thirds of the level 1 cache.
-    deepest = 2 * target.l1_bytes // 3 // (_TALLEST_TILE * (2 if product.pairs else itemsize))
+    tallest = 2 * MATRIX if product.panel.matrices else _TALLEST_TILE
+    deepest = 2 * target.l1_bytes // 3 // (tallest * (2 if product.pairs else itemsize))
     run = product.run.size
     if most(run) > deepest:
-        step = max(lanes, target.tile(product.dtype).unroll)
+        step = max(lanes, target.tile(product.dtype).unroll, MATRIX_DEPTH * product.panel.matrices)
         run = round_up(deepest if varies(run) else _balanced(run, deepest), step)
     segments = _balanced(most(product.segments), deepest // most(product.run.size))
 
@@ -207,6 +214,9 @@ def _balanced(total: int, limit: int) -> int:
 def _with_last_tile(product: Contraction, target: SimdTarget) -> tuple[int, int]:
     """The height of the register tiles, and of a shorter last one if that repays its code."""
     total, vectors = product.rows.size, product.width // target.lanes(product.dtype)
+    if product.panel.matrices:
+        has_short_end = varies(total) or 0 < total % (2 * MATRIX) <= MATRIX
+        return (MATRIX, 0) if most(total) <= MATRIX else (2 * MATRIX, MATRIX * has_short_end)
     rows, tallest = _tile_rows(total, product, target), _tile_rows(_MANY_ROWS, product, target)
     if (
         not product.writer.machine.is_simd

@@ -20,7 +20,7 @@ from staged.ir.sizes import ceil_div, least, maximum, most, round_up, varies
 from staged.lower.builder import SCALAR, Builder, Lanes
 from staged.lower.loops import Memory, Opcode
 from staged.lower.numerics import formats
-from staged.lower.schedules.blocking import CACHE_LINE, choose_blocking
+from staged.lower.schedules.blocking import CACHE_LINE, MATRIX_DEPTH, choose_blocking
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.values import Value
@@ -34,7 +34,7 @@ AHEAD = 48  # How many cache lines ahead weights are prefetched.
 
 
 def contraction(writer: Writer, target: SimdTarget) -> None:
-    _Task(writer, target).write()
+    Task(writer, target).write()
 
 
 def register_tile(
@@ -133,7 +133,7 @@ def _first_of(
 
 
 @dataclass(frozen=True)
-class _DepthBlock:
+class DepthBlock:
     """The part of the depth that is summed in one pass: whole segments, or part of one run."""
 
     number: Index
@@ -146,10 +146,10 @@ class _DepthBlock:
 
 
 #: (block, panel, step of depth) -> that row of the panel, as vectors.
-_Weights = Callable[[_DepthBlock, Index, Index], list[Value]]
+Weights = Callable[[DepthBlock, Index, Index], list[Value]]
 
 
-class _Task:
+class Task:
     """Writes one task of a product: some tiles of rows by some panels, over the whole depth."""
 
     def __init__(self, writer: Writer, target: SimdTarget) -> None:
@@ -165,6 +165,8 @@ class _Task:
         self._cached = target.l2_bytes // 4
         #: How much of the depth one instruction takes.
         self._stride = 2 if product.pairs else 1
+        #: And how much one trip of the innermost loop does.
+        self._trip = MATRIX_DEPTH if product.panel.matrices else UNROLL * self._stride
         is_cut = blocking.run != product.run.size
         self._parts_of_run = maximum(ceil_div(product.run.size, blocking.run), 1) if is_cut else 1
         self._depth_blocks = ceil_div(product.segments, blocking.segments) * self._parts_of_run
@@ -191,7 +193,7 @@ class _Task:
         self._rows_pitch = (ceil_div(most(blocking.depth), line) | 1) * line
         self._rows = self._widened = None
         self._reads_runs = writer.machine.is_simd and product.has_contiguous_runs and not is_cut
-        if not (product.has_contiguous_rows or self._reads_runs):
+        if product.panel.matrices or not (product.has_contiguous_rows or self._reads_runs):
             self._rows = builder.scratch(gathered, blocking.rows * self._rows_pitch)
         if blocking.widens:
             self._widened = builder.scratch(product.dtype, blocking.depth * self._sums_pitch)
@@ -205,18 +207,18 @@ class _Task:
 
         self._builder.loop(self._depth_blocks, one_block)
 
-    def _depth_block(self, number: Index) -> _DepthBlock:
+    def _depth_block(self, number: Index) -> DepthBlock:
         product, run, segments = self._product, self._blocking.run, self._blocking.segments
         if self._parts_of_run != 1:
             segment, within = number // self._parts_of_run, number % self._parts_of_run * run
             start = segment * product.run.size + within
             length = (product.run.size - within).clamp(min(least(product.run.size), 1), run)
-            return _DepthBlock(number, segment, ZERO + 1, within, start, length)
+            return DepthBlock(number, segment, ZERO + 1, within, start, length)
         segment = number * segments
         count = (product.segments - segment).clamp(1, segments)
-        return _DepthBlock(number, segment, count, ZERO, segment * run, count * run)
+        return DepthBlock(number, segment, count, ZERO, segment * run, count * run)
 
-    def _packed_weights(self, block: _DepthBlock, panel: Index, k: Index) -> list[Value]:
+    def _packed_weights(self, block: DepthBlock, panel: Index, k: Index) -> list[Value]:
         product = self._product
         offset = product.packed_offset(self._batch, self._first_panel + panel, block.start + k)
         return product.right(offset, self._lanes)
@@ -225,7 +227,7 @@ class _Task:
         start = (panel * self._blocking.depth + k) * self._product.width
         return [start + at for at in range(0, self._product.width, self._lanes)]
 
-    def _widening_weights(self, block: _DepthBlock, panel: Index, k: Index) -> list[Value]:
+    def _widening_weights(self, block: DepthBlock, panel: Index, k: Index) -> list[Value]:
         """As `_packed_weights`, and keeps them for the other tiles of rows."""
         assert self._widened is not None
         vectors = self._packed_weights(block, panel, k)
@@ -233,12 +235,12 @@ class _Task:
             self._builder.store(self._widened, place, vector)
         return vectors
 
-    def _widened_weights(self, block: _DepthBlock, panel: Index, k: Index) -> list[Value]:
+    def _widened_weights(self, block: DepthBlock, panel: Index, k: Index) -> list[Value]:
         assert self._widened is not None
         places = self._widened_places(panel, k)
         return [self._builder.load(self._widened, at, self._lanes) for at in places]
 
-    def _widen_weights(self, block: _DepthBlock) -> None:
+    def _widen_weights(self, block: DepthBlock) -> None:
         """A pass of its own, as converting in software needs the tile's registers."""
 
         def copy(panel: Index, k: Index) -> None:
@@ -247,16 +249,14 @@ class _Task:
         loop = self._builder.loop
         loop(self._panels, lambda at: loop(block.length, lambda k: copy(at, k)))
 
-    def _row_tile(self, block: _DepthBlock, tile: Index) -> None:
+    def _row_tile(self, block: DepthBlock, tile: Index) -> None:
         builder, blocking = self._builder, self._blocking
         first_row = (self._first_tile + tile) * blocking.rows
-        sums_at = tile * (blocking.rows * self._sums_pitch) if self._depth_blocks != 1 else ZERO
         self._gather_rows(block, first_row)
 
         def one_panel(panel: Index) -> None:
-            def multiply(source: _Weights, height: int = blocking.rows) -> None:
-                sums = self._register_tile(block, tile, first_row, height, panel, source)
-                self._add_to_sums(block, sums_at + panel * self._product.width, sums)
+            def multiply(source: Weights, height: int = blocking.rows) -> None:
+                self._multiply(block, tile, panel, height, source)
 
             usual = self._packed_weights if self._widened is None else self._widened_weights
             is_first = builder.within(tile, 1)
@@ -264,8 +264,8 @@ class _Task:
             if self._widened is not None and not self._product.widens_in_software:
                 cases.append((is_first, lambda: multiply(self._widening_weights)))
             if blocking.last_rows:
-                is_whole = builder.within(first_row + blocking.rows - 1, self._product.rows.size)
-                cases.append((~is_whole, lambda: multiply(usual, blocking.last_rows)))
+                is_tall = builder.within(first_row + blocking.last_rows, self._product.rows.size)
+                cases.append((~is_tall, lambda: multiply(usual, blocking.last_rows)))
             _first_of(builder, cases, lambda: multiply(usual))
 
         builder.loop(self._panels, one_panel)
@@ -274,10 +274,20 @@ class _Task:
             columns = self._first_panel * product.width, blocking.panels * product.width
             finish_rows(
                 product, self._batch, (first_row, blocking.rows), columns, self._edge_lanes,
-                self._sums, lambda row: sums_at + row * self._sums_pitch,
+                self._sums, lambda row: self._sums_of(tile) + row * self._sums_pitch,
             )  # fmt: skip
 
-    def _gather_rows(self, block: _DepthBlock, first_row: Index) -> None:
+    def _sums_of(self, tile: Index) -> Index:
+        return tile * (self._blocking.rows * self._sums_pitch) if self._depth_blocks != 1 else ZERO
+
+    def _multiply(
+        self, block: DepthBlock, tile: Index, panel: Index, height: int, right: Weights
+    ) -> None:
+        """Adds one register tile's products over a block of depth to the sums in scratch."""
+        sums = self._register_tile(block, tile, height, panel, right)
+        self._add_to_sums(block, self._sums_of(tile) + panel * self._product.width, sums)
+
+    def _gather_rows(self, block: DepthBlock, first_row: Index) -> None:
         builder, product, rows = self._builder, self._product, self._rows
         height, run = self._blocking.rows, self._blocking.run
         if rows is None:
@@ -295,18 +305,15 @@ class _Task:
             span = round_up(run, self._lanes)
             self._writer.sweep(product.run.size, block.start_in_run, span, self._edge_lanes, copy)
 
+        if product.panel.matrices:  # A row's stale contents reach only its own, unread, sums.
+            height = (product.rows.size - first_row).clamp(1, height)
         builder.loop(height, lambda r: builder.loop(block.segments, lambda s: one_segment(r, s)))
 
     def _register_tile(
-        self,
-        block: _DepthBlock,
-        tile: Index,
-        first_row: Index,
-        height: int,
-        panel: Index,
-        right: _Weights,
+        self, block: DepthBlock, tile: Index, height: int, panel: Index, right: Weights
     ) -> list[Value]:
         builder, product, blocking = self._builder, self._product, self._blocking
+        first_row = (self._first_tile + tile) * blocking.rows
 
         def left(row: int, k: Index) -> Value:
             if self._rows is not None:
@@ -347,7 +354,7 @@ class _Task:
             unroll=self._unroll,
         )
 
-    def _prefetch(self, block: _DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
+    def _prefetch(self, block: DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
         product, packed = self._product, self._product.packed
         # A stage of attention finds its operands in cache.
         if not (self._prefetches and self._builder.is_parallel):
@@ -362,7 +369,7 @@ class _Task:
             self._prefetch_results(first_row, panel, trip)
         if most(packed.size) * packed.dtype.itemsize < self._cached:
             return
-        line, count = CACHE_LINE // packed.dtype.itemsize, UNROLL * self._stride * product.width
+        line, count = CACHE_LINE // packed.dtype.itemsize, self._trip * product.width
         builder, tiles, share = (
             self._builder,
             self._blocking.tiles,
@@ -373,7 +380,7 @@ class _Task:
         start += AHEAD * line
         if tiles != 1:  # Otherwise fetch the next block, a share during each tile.
             later = self._next_block(block) + product.panel.offset(product.depth, panel, ZERO)
-            later += tile * (self._blocking.depth // (UNROLL * self._stride) * share)
+            later += tile * (self._blocking.depth // self._trip * share)
             is_one = builder.within(ZERO + tiles - 1, 1)
             start = self._either(is_one, start, later) if varies(tiles) else later
         prefetch_lines(builder, packed, start + trip * share, share)
@@ -381,7 +388,7 @@ class _Task:
     def _prefetch_results(self, first_row: Index, panel: Index, trip: Index) -> None:
         """A share of what the epilogue will read and write for this register tile."""
         product, column = self._product, (self._first_panel + panel) * self._product.width
-        rounds = max(most(product.depth) // (UNROLL * self._stride * _TALLEST), 1)
+        rounds = max(most(product.depth) // (self._trip * _TALLEST), 1)
         for memory, start in product.rows_of_results(
             self._batch, first_row + trip % _TALLEST, column
         ):
@@ -395,7 +402,7 @@ class _Task:
         value = condition.select(*map(self._builder.value_of, (chosen, otherwise)))
         return self._builder.as_index(value, 4 * self._product.packed.size)
 
-    def _next_block(self, block: _DepthBlock) -> Index:
+    def _next_block(self, block: DepthBlock) -> Index:
         """Where the weights that this thread is likely to need next start."""
         builder, product, following = self._builder, self._product, block.number + 1
         depth = self._depth_block(following).start
@@ -403,7 +410,7 @@ class _Task:
         other = product.packed_offset(*self._next_task, ZERO)
         return self._either(builder.within(following, self._depth_blocks), own, other)
 
-    def _add_to_sums(self, block: _DepthBlock, start: Index, sums: list[Value]) -> None:
+    def _add_to_sums(self, block: DepthBlock, start: Index, sums: list[Value]) -> None:
         builder, vectors = self._builder, self._product.width // self._lanes
         places = [
             start + at // vectors * self._sums_pitch + at % vectors * self._lanes

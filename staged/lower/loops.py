@@ -74,9 +74,7 @@ class Opcode(enum.Enum):
 
     # Only in shaders, and for processors with matrix registers.
     ZERO_MATRIX = "a matrix filled with a, which is 0"
-    MATRIX_MUL_ADD = (
-        "a @ b + c, of matrices. A word of a or of b is two steps of depth, in bfloat16"
-    )
+    MATRIX_MUL_ADD = "a @ b + c, of matrices. If a and b hold words, each is two bfloat16"
 
     # Only for Hexagon, whose vectors hold each float32 as its bits.
     HVX_ADD = "ADD on the bits of floats"

@@ -38,6 +38,7 @@ def _gpu(name, **changes):
 
 TARGETS = {
     "avx512-bf16": _cpu("avx512", "avx512bf16"),
+    "amx": _cpu("avx512", "avx512bf16", "amx-tile", "amx-bf16"),
     "avx512-vnni": _cpu("avx512-vnni"),
     "neon-i8mm": _cpu("neon-i8mm"),
     "tiny-caches": _cpu("avx2", l1_bytes=2048, l2_bytes=8192),
@@ -105,6 +106,7 @@ CASES = {
     "product": (_dense, (weights(133, 35), zeros(37, 133)), None),
     "product halves": (_dense, (weights(37, 67), zeros(131, 37)), "float16"),
     "product pairs": (_dense, (weights(70, 19), zeros(7, 70)), "bfloat16"),
+    "product matrices": (_dense, (weights(1030, 67), zeros(45, 1030)), "bfloat16"),
     "one row": (_dense, (weights(515, 13), zeros(1, 515)), None),
     "convolution": (
         lambda w, x: nn.conv(x, w, stride=2, padding=1, groups=2),
@@ -150,9 +152,10 @@ QUICK = {
         "mobile": "RegisterTile",
         "minimum": "SharedTile",
     },
-    "product pairs": {"avx512-bf16": "contraction"},
+    "product pairs": {"avx512-bf16": "contraction", "amx": "matrix_contraction"},
+    "product matrices": {"amx": "matrix_contraction"},
     "one row": dict.fromkeys(GPUS, "SplitTile"),
-    "convolution": dict.fromkeys([*CPUS, "hvx"], "contraction"),
+    "convolution": {**dict.fromkeys([*CPUS, "hvx"], "contraction"), "amx": "matrix_contraction"},
     "3 x 3": dict.fromkeys(CPUS, "convolution"),
     "int8 by rows": {"avx512-vnni": "mixing", "neon-i8mm": "Blocked", "desktop": "SplitTile"},
     "int4": {"tiny-caches": "contraction", "hvx": "contraction", "minimum": "GroupTile"},

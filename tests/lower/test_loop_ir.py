@@ -11,6 +11,7 @@ from staged.ir.index import ZERO, Axis
 from staged.ir.sizes import Symbol
 from staged.lower.builder import Builder
 from staged.lower.kernel import Panel
+from staged.lower.llvm.amx import AmxWriter
 from staged.lower.llvm.emit import FunctionWriter
 from staged.lower.llvm.hexagon import HexagonWriter, vector_routines
 from staged.lower.loops import Atomic, Matrix, Memory, Opcode, verify_loops
@@ -22,20 +23,22 @@ FLOATS, WORDS = Memory("b0", FLOAT32, 256, True), Memory("b1", INT32, 4, True)
 HALVES = Memory("b2", UINT16, 8, False)
 EMITTERS = {
     "llvm": lambda function: FunctionWriter(function, False),
+    "amx": lambda function: AmxWriter(function, False),
     "hexagon": lambda function: HexagonWriter(function, False),
     "spirv": lambda function: ShaderWriter(function, VulkanProfile()),
 }
 FOR_HVX = {op for op in Opcode if op.name.startswith("HVX_")}
 WITHOUT_ARGUMENTS = {Opcode.MEMBER, Opcode.SUBGROUP, Opcode.SUBGROUPS, Opcode.LEADS}
+FOR_MATRICES = {Opcode.ZERO_MATRIX, Opcode.MATRIX_MUL_ADD}
 FOR_SHADERS = WITHOUT_ARGUMENTS | {
     Opcode.PACK_HALVES,
     Opcode.UNPACK_HALVES,
     Opcode.ACROSS_SUBGROUP,
-    Opcode.ZERO_MATRIX,
-    Opcode.MATRIX_MUL_ADD,
+    *FOR_MATRICES,
 }
 LACKS = {
     "llvm": FOR_SHADERS | FOR_HVX,
+    "amx": (FOR_SHADERS - FOR_MATRICES) | FOR_HVX,
     "hexagon": FOR_SHADERS | {Opcode.DOT_PAIRS},
     "spirv": FOR_HVX | {Opcode.ROUND_HALF, Opcode.DOT_PAIRS, Opcode.SPREAD_BYTES},
 }
@@ -47,6 +50,11 @@ def written(write):
     return builder.finish("kernel", [FLOATS, WORDS, HALVES])
 
 
+def _matrix(builder):
+    address = builder.matrix_at(FLOATS, ZERO, 16)
+    return builder.load_here(address, FLOAT32, 1, Matrix("total", 16, 16))
+
+
 def using(op):
     """An emitter does not check types, so three integer vectors do for any op."""
     detail = {Opcode.LANE: 0, Opcode.SHUFFLE: (1, 0, 3, 2), Opcode.ACROSS_SUBGROUP: "add"}.get(op)
@@ -54,7 +62,10 @@ def using(op):
 
     def write(builder):
         args = [] if op in WITHOUT_ARGUMENTS else [builder.load(WORDS, ZERO, 4)] * 3
-        builder.emit(op, INT32, 4, *args, detail=detail)
+        if op in FOR_MATRICES:
+            builder.emit_here(op, *[_matrix(builder)] * 4)
+        else:
+            builder.emit(op, INT32, 4, *args, detail=detail)
 
     return written(write)
 
@@ -63,14 +74,11 @@ def using(op):
 def test_an_emitter_writes_each_op_or_refuses_it(emitter):
     for op in Opcode:
         if op in LACKS[emitter]:
-            with pytest.raises(InternalError, match=rf"= {op}\(.* is not implemented"):
+            refused = r"b0\[" if op in FOR_MATRICES else rf"{op}\("  # Its load comes first.
+            with pytest.raises(InternalError, match=rf"= {refused}.* is not implemented"):
                 EMITTERS[emitter](using(op))
         else:
             EMITTERS[emitter](using(op))
-
-
-def _matrix(builder):
-    builder.load_here(builder.matrix_at(FLOATS, ZERO, 16), FLOAT32, 1, Matrix("total", 16, 16))
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,9 @@ MATRIX_DEPTH = 2 * MATRIX
 _WINOGRAD_BLOCK = 42  # In tiles: multiplying this many hides the time to fetch their weights.
 _FMA_IN_FLIGHT = 8  # Two units with a latency of four cycles.
 _TALLEST_TILE, _COMMON_TILE = 8, 6
-_FEWEST_ROWS_TO_INTERLEAVE = 256  # To repay packing pairs at each call, which is scalar.
+#: To repay packing pairs at each call, which is scalar.
+_FEWEST_ROWS_TO_INTERLEAVE, _FEWEST_ROWS_FOR_MATRICES = 256, 96
+_GATHERING_FOR_MATRICES = 16  # How much dearer it is, beside the products, than for vectors.
 _FEWEST_ROWS_TO_SPLIT = 24
 _TILES_TO_WIDEN = 4
 _MANY_ROWS = 840  # Every height of a tile divides it.
@@ -59,10 +61,10 @@ def choose_panel(target: SimdTarget, node: Node, frozen: bool) -> Panel:
     width = min(target.tile(node.output.type.dtype).vectors, ceil_div(columns, lanes)) * lanes
     if node.primitive is winograd:
         return Panel(width, winograd=(node.output.type.shape[1], node.output.type.shape[2]))
-    pairs = pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE)
-    if pairs and target.has_matrices and depth >= MATRIX_DEPTH:
+    has_matrices = pairs and target.has_matrices and depth >= MATRIX_DEPTH
+    if has_matrices and (frozen or rows >= _FEWEST_ROWS_FOR_MATRICES):
         return Panel(min(width, 2 * MATRIX), pairs, matrices=True)
-    return Panel(width, pairs)
+    return Panel(width, pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE))
 
 
 def attention_rows(target: SimdTarget, batch: int, rows: int, row_scratch: Sequence[Buffer]) -> int:
@@ -173,17 +175,19 @@ def _shared_out(
     # However few the rows, the weights take time to read.
     height = maximum(all_tiles * rows, _WORK_OF_A_BYTE * product.packed.dtype.itemsize)
     work = product.batch.size * height * product.columns.size * product.depth
-    # Columns are divided first: each division of the rows fetches the weights once more.
     wanted = minimum(TASKS_PER_THREAD * target.threads, work // _SMALLEST_TASK)
     wanted = maximum(wanted, work // target.largest_task)
+    # Columns are divided first: each division of the rows fetches the weights once more.
+    # Each division of the columns gathers the rows once more, which matrices cannot hide.
+    tile_cost = rows * (_GATHERING_FOR_MATRICES if product.panel.matrices else 1)
     if varies(wanted, tasks(), tiles, panels):  # The loop below, as a formula.
         each = maximum(ceil_div(wanted, product.batch.size), 1)
-        tall = ceil_div(tiles * rows, 4 * panels * product.width) * ceil_div(all_tiles, tiles)
+        tall = ceil_div(tiles * tile_cost, 4 * panels * product.width) * ceil_div(all_tiles, tiles)
         panels = minimum(panels, maximum(product.panels // ceil_div(each, minimum(tall, each)), 1))
         down = ceil_div(each, ceil_div(product.panels, panels))
         return maximum(minimum(tiles, ceil_div(all_tiles, down)), 1), panels
     while tasks() < wanted:
-        if tiles > 1 and (tiles * rows > 4 * panels * product.width or panels == 1):
+        if tiles > 1 and (tiles * tile_cost > 4 * panels * product.width or panels == 1):
             tiles = ceil_div(tiles, 2)
         elif panels > 1:
             panels = ceil_div(panels, 2)

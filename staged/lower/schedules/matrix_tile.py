@@ -67,6 +67,11 @@ class _MatrixTask(Task):
                     lambda n: self._rest_of_depth(block, panel, start, n * _VECTOR_ROWS),
                 )
 
+    def _prefetch(self, block: DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
+        """Only the weights. The processor itself foresees the gathering and the epilogue."""
+        if self._builder.is_parallel and self._is_uncached(self._product.packed):
+            self._prefetch_weights(block, tile, panel, trip)
+
     def _rest_of_depth(self, block: DepthBlock, panel: Index, start: Index, top: Index) -> None:
         """Adds, in vectors, the steps that are too few for a matrix."""
         builder, rows, done = self._builder, self._rows, block.length // MATRIX_DEPTH * MATRIX_DEPTH

@@ -289,7 +289,7 @@ class Task:
 
     def _gather_rows(self, block: DepthBlock, first_row: Index) -> None:
         builder, product, rows = self._builder, self._product, self._rows
-        height, run = self._blocking.rows, self._blocking.run
+        height, run = ZERO + self._blocking.rows, self._blocking.run
         if rows is None:
             return
 
@@ -306,7 +306,7 @@ class Task:
             self._writer.sweep(product.run.size, block.start_in_run, span, self._edge_lanes, copy)
 
         if product.panel.matrices:  # A row's stale contents reach only its own, unread, sums.
-            height = (product.rows.size - first_row).clamp(1, height)
+            height = (product.rows.size - first_row).clamp(1, self._blocking.rows)
         builder.loop(height, lambda r: builder.loop(block.segments, lambda s: one_segment(r, s)))
 
     def _register_tile(
@@ -355,20 +355,27 @@ class Task:
         )
 
     def _prefetch(self, block: DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
-        product, packed = self._product, self._product.packed
         # A stage of attention finds its operands in cache.
         if not (self._prefetches and self._builder.is_parallel):
             return
-        height = self._blocking.rows
-        first_row = (self._first_tile + tile) * height
-        if self._rows is not None or most(product.rows.size) > height:
-            # The next tile's rows, a line in each trip. Each panel takes half of the lines.
-            at = block.start + trip // _TALLEST * 2 * _LINE + panel % 2 * _LINE
-            product.prefetch_left(self._batch, first_row + height + trip % _TALLEST, at)
-        if most(product.depth) <= _SHALLOW:
+        first_row = (self._first_tile + tile) * self._blocking.rows
+        if self._rows is not None or most(self._product.rows.size) > self._blocking.rows:
+            self._prefetch_rows(block, first_row + self._blocking.rows, panel, trip)
+        if most(self._product.depth) <= _SHALLOW:
             self._prefetch_results(first_row, panel, trip)
-        if most(packed.size) * packed.dtype.itemsize < self._cached:
-            return
+        if self._is_uncached(self._product.packed):
+            self._prefetch_weights(block, tile, panel, trip)
+
+    def _is_uncached(self, memory: Memory) -> bool:
+        return most(memory.size) * memory.dtype.itemsize >= self._cached
+
+    def _prefetch_rows(self, block: DepthBlock, first: Index, panel: Index, trip: Index) -> None:
+        """The next tile's rows, a line in each trip. Each panel takes half of the lines."""
+        at = block.start + trip // _TALLEST * 2 * _LINE + panel % 2 * _LINE
+        self._product.prefetch_left(self._batch, first + trip % _TALLEST, at)
+
+    def _prefetch_weights(self, block: DepthBlock, tile: Index, panel: Index, trip: Index) -> None:
+        product, packed = self._product, self._product.packed
         line, count = CACHE_LINE // packed.dtype.itemsize, self._trip * product.width
         builder, tiles, share = (
             self._builder,
@@ -388,11 +395,11 @@ class Task:
     def _prefetch_results(self, first_row: Index, panel: Index, trip: Index) -> None:
         """A share of what the epilogue will read and write for this register tile."""
         product, column = self._product, (self._first_panel + panel) * self._product.width
-        rounds = max(most(product.depth) // (self._trip * _TALLEST), 1)
+        rounds = max(most(product.depth) // (UNROLL * self._stride * _TALLEST), 1)
         for memory, start in product.rows_of_results(
             self._batch, first_row + trip % _TALLEST, column
         ):
-            if most(memory.size) * memory.dtype.itemsize >= self._cached:
+            if self._is_uncached(memory):
                 share = max(ceil_div(product.width, rounds), CACHE_LINE // memory.dtype.itemsize)
                 part = trip // _TALLEST % ceil_div(product.width, share)
                 prefetch_lines(self._builder, memory, start + part * share, share)

@@ -59,6 +59,8 @@ if host.processor()[0] == "x86_64":
     ):  # Those tiles are this machine's own, so mask its features instead.
         del TARGETS["avx512-tiles"]
         TARGETS["avx2"] = Target.cpu(features="avx2", threads=2)
+if {"avxvnni", "avx512vnni"} <= set(_HOST.features):
+    TARGETS["avx2-vnni"] = Target.cpu(features="avx2-vnni", threads=2)
 if _HOST.has_matrices:
     TARGETS["no-amx"] = _HOST.without_matrices()
 
@@ -82,7 +84,7 @@ on_each_instruction_set = on(
     "cpu", "baseline", "vulkan", "minimum-with-float64", "hvx-scalarised", long=["hexagon", "avx2"]
 )
 on_all = on(
-    *(name for name in TARGETS if name not in ("minimum-with-float64", "no-amx")),
+    *(name for name in TARGETS if name not in ("minimum-with-float64", "avx2-vnni", "no-amx")),
     long=["desktop", "mobile", "minimum", "neon-tiles", "avx2", "hexagon", "hvx-scalarised"],
 )
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")

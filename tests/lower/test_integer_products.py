@@ -26,7 +26,8 @@ from tests.varying import check_varying, compilations
 
 EACH_INSTRUCTION = on(
     "cpu", "avx2", "baseline", "vulkan", "minimum", "hexagon",
-    long=["neon-tiles", "avx512-tiles", "tiny-caches", "desktop", "mobile", "hvx-scalarised"],
+    long=["avx2-vnni", "neon-tiles", "avx512-tiles", "tiny-caches", "desktop", "mobile",
+          "hvx-scalarised"],
 )  # fmt: skip
 
 

@@ -13,7 +13,9 @@ from staged.jit.compilation import Compilation
 from staged.jit.retrying import Retrying
 from staged.jit.traced import TracedFunction
 from staged.jit.weights import OutOfRange
+from staged.precision.policy import Policy
 from staged.precision.rounding import round_weights
+from staged.precision.rule import decide
 from staged.precision.weights import NOT_FROZEN
 from staged.precision.widening import Offence, warn
 
@@ -35,9 +37,10 @@ class Specialization(Retrying):
         sites = widening.precision.decide(capture.graph, capture.frozen).sites
         unfrozen = [site.node.source for site in sites if site.decision.reason in NOT_FROZEN]
         has_codes = any(var.type.dtype in (INT8, UINT8) for var in capture.frozen)
-        if (unfrozen or not capture.frozen) and not (
-            has_codes or any(x.decision.bits for x in sites)
-        ):
+        # The policy may have chosen to widen every product that has weights.
+        possible = decide(capture.graph, Policy("int8"), capture.frozen).sites
+        has_weights = has_codes or any(site.decision.bits for site in (*sites, *possible))
+        if (unfrozen or not capture.frozen) and not has_weights:
             cause = f"nothing in {capture.name} is quantised, as no product has frozen weights"
             hint = "Pass staged.freeze(weights) for them. Until then, products are in float16."
             warn((), [StagedError(cause, hint, next(iter(unfrozen), None))])

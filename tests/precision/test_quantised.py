@@ -242,6 +242,15 @@ def test_without_frozen_weights_one_warning_says_to_freeze(precision):
     f(w, x[:2])
 
 
+def test_weights_that_the_policy_widens_are_not_said_to_be_unfrozen():
+    def f(w, x):
+        return x @ w @ x.T
+
+    args = staged.freeze(normal(64, 64)), normal(4, 64)
+    widened = staged.compile(f, precision=Policy("int4", sites={"matmul:0": "float16"}))
+    assert_same(widened(*args), staged.compile(f, precision="float16")(*args))
+
+
 def test_arrays_that_are_closed_over_or_in_16_bits_are_quantised():
     w, x = normal(64, 64), normal(4, 64)
     assert rungs(lambda x: x @ w, x, precision="int8") == {"matmul:0": "int8"}

@@ -250,6 +250,9 @@ class HexagonTarget(Target):
     def byte_dot(self, bits: int) -> ByteDot:
         return ByteDot.VRMPY if self.hvx else ByteDot.PLAIN
 
+    def without_matrices(self) -> HexagonTarget:
+        return self
+
     @property
     def model(self) -> str:
         return f"hexagon{self.arch}"

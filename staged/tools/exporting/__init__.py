@@ -30,7 +30,7 @@ from staged.targets import machine_code
 from staged.targets.linking import packing, tools
 from staged.targets.linking.steps import steps_function
 from staged.targets.program import NativeKernel, Program
-from staged.targets.target import CpuTarget, SimdTarget, Target
+from staged.targets.target import SimdTarget, Target
 from staged.tools.exporting import entry
 from staged.tools.exporting.header import c_header, identifier
 from staged.tools.exporting.interface import Interface, Tensor
@@ -64,9 +64,9 @@ def export(
     if (rules := platform_of(traced.target).export) is None:
         hint = f"Export for {' or '.join(map(repr, EXPORTABLE))}."
         raise TargetError(f"{traced.target} cannot be exported", hint)
-    if isinstance(traced.target, CpuTarget):  # AMX would kill a program that has not asked for it.
-        traced = replace(traced, target=traced.target.without_matrices())
-    target = cast(SimdTarget, traced.target)
+    # AMX would kill a program that has not asked the system for it.
+    target = cast(SimdTarget, traced.target).without_matrices()
+    traced = replace(traced, target=target)
     if traced.widening.tolerance is not None:
         _check_on_this_processor(function, arguments)
     widened: list[Offence] = []

@@ -161,6 +161,19 @@ class ValueBuilder:
         self.add(loops.Op(result, op, args, detail))
         return result
 
+    def zero_matrix(self, rows: int, columns: int) -> Value:
+        like = self.here(dtypes.FLOAT32, 1, Matrix("total", rows, columns))
+        return self.emit_here(Opcode.ZERO_MATRIX, like, self.constant(0, dtypes.FLOAT32))
+
+    def multiply_matrices(
+        self, lefts: Sequence[Value], rights: Sequence[Value], sums: Sequence[Value]
+    ) -> list[Value]:
+        """Adds each left matrix times each right one to its sum. The sums are in row order."""
+        return [
+            self.emit_here(Opcode.MATRIX_MUL_ADD, total, *pair, total)
+            for pair, total in zip(itertools.product(lefts, rights), sums, strict=True)
+        ]
+
     def _define(
         self, key: Any, dtype: DType, lanes: int, depth: int, make: Callable[[Value], Statement]
     ) -> Value:

@@ -367,8 +367,12 @@ class FunctionWriter:
         """A call of LLVM's masked load or store, with these arguments around the usual ones."""
         assert address.mask is not None
         size, pointer = address.memory.dtype.itemsize, self._pointer(address)
-        callee = f"{result} @llvm.masked.{verb}.v{address.active}i{8 * size}.p0"
         arguments = [*before, f"ptr {pointer}", f"i32 {size}", typed(address.mask), *after]
+        return self._call(result, f"masked.{verb}.v{address.active}i{8 * size}.p0", *arguments)
+
+    def _call(self, result: str, intrinsic: str, *arguments: str) -> str:
+        """Declares an intrinsic, and gives a call of it. Each argument is a type and a name."""
+        callee = f"{result} @llvm.{intrinsic}"
         types = ", ".join(argument.rpartition(" ")[0] for argument in arguments)
         self.declarations.add(f"declare {callee}({types})")
         return f"call {callee}({', '.join(arguments)})"

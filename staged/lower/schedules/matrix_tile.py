@@ -8,7 +8,7 @@ from __future__ import annotations
 from staged.ir.dtypes import FLOAT32, UINT32
 from staged.ir.index import ZERO, Index
 from staged.lower import loops
-from staged.lower.loops import Matrix, Memory, Opcode
+from staged.lower.loops import Matrix, Memory
 from staged.lower.schedules.blocking import MATRIX, MATRIX_DEPTH
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.schedules.simd_tile import DepthBlock, Task, Weights, register_tile
@@ -47,15 +47,9 @@ class _MatrixTask(Task):
             at = product.packed_offset(self._batch, self._first_panel + panel, block.start + k)
             lefts = [load("left", rows, k + top * pitch, pitch) for top in tops]
             rights = [load("right", product.packed, at + 2 * n, 2 * product.width) for n in firsts]
-            pairs = [(a, b) for a in lefts for b in rights]
-            return [
-                builder.emit_here(Opcode.MATRIX_MUL_ADD, total, *pair, total)
-                for pair, total in zip(pairs, sums, strict=True)
-            ]
+            return builder.multiply_matrices(lefts, rights, sums)
 
-        like = builder.here(FLOAT32, 1, Matrix("total", MATRIX, MATRIX))
-        zero = builder.constant(0, FLOAT32)
-        sums = [builder.emit_here(Opcode.ZERO_MATRIX, like, zero) for _ in corners]
+        sums = [builder.zero_matrix(MATRIX, MATRIX) for _ in corners]
         sums = builder.fold(block.number.clamp(0, 1), sums, earlier)
         sums = builder.fold(block.length // MATRIX_DEPTH, sums, step)
         for corner, total in zip(corners, sums, strict=True):

@@ -199,14 +199,9 @@ class CooperativeTile:
             a, b = Matrix("left", rows, depth), Matrix("right", depth, columns)
             left = [load(group.left, top, at * depth, pitches[0], a) for top in tops]
             right = [load(group.right, at * depth, first, pitches[1], b) for first in firsts]
-            pairs = [(a, b) for a in left for b in right]
-            return [
-                builder.emit_here(Opcode.MATRIX_MUL_ADD, total, *pair, total)
-                for pair, total in zip(pairs, sums, strict=True)
-            ]
+            return builder.multiply_matrices(left, right, sums)
 
-        like = builder.here(FLOAT32, 1, Matrix("total", rows, columns))
-        zero = builder.emit_here(Opcode.ZERO_MATRIX, like, builder.constant(0, FLOAT32))
+        zero = builder.zero_matrix(rows, columns)
         sums = group.fold([zero] * self.repeats**2, slabs.depth // depth, step)
         # The driver hides which invocation holds which sum, so they go through shared memory.
         finished = builder.scratch(FLOAT32, slabs.height * slabs.width, True)

@@ -37,10 +37,11 @@ class Specialization(Retrying):
         sites = widening.precision.decide(capture.graph, capture.frozen).sites
         unfrozen = [site.node.source for site in sites if site.decision.reason in NOT_FROZEN]
         has_codes = any(var.type.dtype in (INT8, UINT8) for var in capture.frozen)
+        if has_codes or any(x.decision.bits for x in sites) or (capture.frozen and not unfrozen):
+            return
         # The policy may have chosen to widen every product that has weights.
         possible = decide(capture.graph, Policy("int8"), capture.frozen).sites
-        has_weights = has_codes or any(site.decision.bits for site in (*sites, *possible))
-        if (unfrozen or not capture.frozen) and not has_weights:
+        if not any(x.decision.bits for x in possible):
             cause = f"nothing in {capture.name} is quantised, as no product has frozen weights"
             hint = "Pass staged.freeze(weights) for them. Until then, products are in float16."
             warn((), [StagedError(cause, hint, next(iter(unfrozen), None))])

@@ -62,10 +62,7 @@ def using(op):
 
     def write(builder):
         args = [] if op in WITHOUT_ARGUMENTS else [builder.load(WORDS, ZERO, 4)] * 3
-        if op in FOR_MATRICES:
-            builder.emit_here(op, *[_matrix(builder)] * 4)
-        else:
-            builder.emit(op, INT32, 4, *args, detail=detail)
+        builder.emit(op, INT32, 4, *args, detail=detail)
 
     return written(write)
 
@@ -74,9 +71,10 @@ def using(op):
 def test_an_emitter_writes_each_op_or_refuses_it(emitter):
     for op in Opcode:
         if op in LACKS[emitter]:
-            refused = r"b0\[" if op in FOR_MATRICES else rf"{op}\("  # Its load comes first.
-            with pytest.raises(InternalError, match=rf"= {refused}.* is not implemented"):
+            with pytest.raises(InternalError, match=rf"= {op}\(.* is not implemented"):
                 EMITTERS[emitter](using(op))
+        elif op in FOR_MATRICES:
+            EMITTERS[emitter](written(lambda b, op=op: b.emit_here(op, *[_matrix(b)] * 4)))
         else:
             EMITTERS[emitter](using(op))
 

@@ -1,6 +1,7 @@
 """The Vulkan section: staged beside ncnn, on one device and driver."""
 
 import gc
+import os
 
 import numpy as np
 
@@ -121,6 +122,7 @@ def _memory(options):
 
 
 def vulkan(options):
+    os.environ["MESA_SHADER_CACHE_DISABLE"] = "true"  # So that a cold start is one.
     target, tuned = _device(options).target, staged.Target.vulkan(options.device, tune=True)
     resnets = {p: (engines.with_staged, "resnet50", _IMAGE, p, target) for p in _PRECISIONS}
     matmuls = {p: (_our_matmul, target, p) for p in _PRECISIONS}

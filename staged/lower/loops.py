@@ -69,6 +69,8 @@ class Opcode(enum.Enum):
     MEMBER = "this invocation's number in its workgroup"
     SUBGROUP = "the number of this invocation's subgroup in its workgroup"
     SUBGROUPS = "how many subgroups the workgroup has"
+    RANK = "this invocation's number in its subgroup, all of whose invocations must be active"
+    BROADCAST = "the a of that invocation of the subgroup whose `RANK` is `detail`"
     LEADS = "whether this invocation is the first of its subgroup"
     ACROSS_SUBGROUP = "the a of a whole subgroup, combined by `detail`: 'add', 'mul' or 'max'"
 

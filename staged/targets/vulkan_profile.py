@@ -17,6 +17,7 @@ FEATURES = {
     "int64": "shaderInt64",
     "float64": "shaderFloat64",
     "float_controls": "shaderSignedZeroInfNanPreserveFloat32",
+    "float16_controls": "shaderDenormPreserveFloat16",
     "subgroup_operations": "VK_SUBGROUP_FEATURE_ARITHMETIC_BIT",
     "cooperative_matrices": "cooperativeMatrix",
     "integer_dot_product": "shaderIntegerDotProduct",
@@ -31,6 +32,12 @@ LIMITS = {
     "workgroup_size": 1,
     "workgroup_count": 1,
 }
+#: The execution modes that are set where a device takes them, each with a width of floats.
+#: float32's subnormals are left alone, as keeping them is slow on some GPUs.
+FLOAT_MODES = (
+    *((mode, n) for mode in ("SignedZeroInfNanPreserve", "RoundingModeRTE") for n in (16, 32, 64)),
+    *(("DenormPreserve", bits) for bits in (16, 64)),
+)
 _POWERS_OF_TWO = {"subgroup_size": 128, "offset_alignment": 256}
 
 
@@ -59,6 +66,7 @@ class VulkanProfile:
     int64: bool = True
     float64: bool = True
     float_controls: bool = True
+    float16_controls: bool = True
     subgroup_operations: bool = True
     cooperative_matrices: bool = True
     integer_dot_product: bool = True
@@ -71,7 +79,10 @@ class VulkanProfile:
     workgroup_size: int = 1024
     workgroup_count: int = 65535
 
-    float64_controls: bool = True
+    #: The execution modes that it takes, each with a width of floats.
+    float_modes: tuple[tuple[str, int], ...] = FLOAT_MODES
+    #: Whether a shader can demand whole subgroups of `subgroup_size`, and shuffle within them.
+    subgroup_shuffles: bool = True
     #: The rows, columns and depth of a cooperative product of float16 into float32.
     matrix_shape: tuple[int, int, int] = (16, 16, 16)
     #: After how many iterations the driver silently ends an invocation's loops, if it does.
@@ -83,16 +94,24 @@ class VulkanProfile:
         for name in mask.keys() - {"style", "subgroup_size"}:
             stricter = max if name == "offset_alignment" else min
             changes[name] = stricter(getattr(self, name), mask[name])
-        result = replace(self, **changes)
-        # Only cooperative matrices rely on the size of a subgroup.
-        can_cooperate = result.float16_arithmetic and result.subgroup_size == self.subgroup_size
-        return result if can_cooperate else replace(result, cooperative_matrices=False)
+        new = replace(self, **changes)
+        knows_size = new.subgroup_size == self.subgroup_size <= new.workgroup_size
+        has_halves = new.float16_controls and new.float16_arithmetic and new.float_controls
+        # A GPU's matrices might flush float16's subnormals. A software driver widens them first.
+        is_exact = has_halves or (self.style is Style.SOFTWARE and new.float16_arithmetic)
+        return replace(
+            new,
+            float16_controls=has_halves,
+            cooperative_matrices=new.cooperative_matrices and is_exact and knows_size,
+            subgroup_shuffles=new.subgroup_shuffles and new.subgroup_operations and knows_size,
+        )
 
 
 PROFILES: dict[str, dict[str, Any]] = {
     "desktop": {"style": Style.DESKTOP},
     "mobile": {
         **dict.fromkeys(("storage_8bit", "int64", "float64", "cooperative_matrices"), False),
+        "float16_controls": False,
         "style": Style.MOBILE,
         "subgroup_size": 64,
         "bindings": 16,

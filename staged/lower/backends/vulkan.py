@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from staged.errors import TargetError
 from staged.ir import dtypes
 from staged.ir.graph import Node
-from staged.ir.sizes import most, symbols_in
+from staged.ir.sizes import Symbol, most, substituted, symbols_in
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.legalising.pairs import in_pairs
+from staged.lower.legalising.quotients import with_exact_quotients
 from staged.lower.legalising.words import in_words
 from staged.lower.loops import Loops, most_iterations
 from staged.lower.numerics.formats import HalfSupport
@@ -23,10 +24,11 @@ from staged.lower.schedules.evaluation import Machine, Schedule
 from staged.lower.schedules.gpu import choice, quads, team
 from staged.lower.schedules.launch import write_loops
 from staged.lower.spirv.emit import ShaderWriter
+from staged.lower.spirv.sharing import families
 from staged.ops import contractions
 from staged.targets.byte_dots import ByteDot
 from staged.targets.program import ALIGNMENT, Shader
-from staged.targets.vulkan_profile import FEATURES, VulkanProfile
+from staged.targets.vulkan_profile import FEATURES, Style, VulkanProfile
 
 #: Picks the name of the best tile, given a function that builds each. The default comes first.
 Tuner: TypeAlias = Callable[[Kernel, Mapping[str, Callable[[], Shader]]], str]
@@ -34,11 +36,15 @@ Tuner: TypeAlias = Callable[[Kernel, Mapping[str, Callable[[], Shader]]], str]
 _MACHINE = Machine(
     lanes=quads.LANES,
     index_dtype=dtypes.INT32,
-    half=HalfSupport.EXACT,
+    half=HalfSupport.WIDENING,
     grain=1,
     is_simd=False,
     row_cache=0,
 )
+
+
+def _is_product(kernel: Kernel | Blocked) -> bool:
+    return isinstance(kernel, Kernel) and kernel.panel is not None
 
 
 class VulkanBackend:
@@ -55,6 +61,7 @@ class VulkanBackend:
         self.block_rows: BlockRows = functools.partial(choice.attention_rows, profile)
         self.bindings = Bindings(profile.bindings, profile.binding_bytes // ALIGNMENT * ALIGNMENT)
         self._writers: dict[str, ShaderWriter] = {}
+        self._may_share: set[str] = set()
 
     def panel(self, node: Node, frozen: bool) -> Panel:
         return Panel(quads.panel_width(contractions.extents(node)[2]))
@@ -64,7 +71,10 @@ class VulkanBackend:
 
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
         function = self._loops(kernel, name)
-        self._writers[name] = self._checked(function)
+        writer = self._writers[name] = self._checked(function)
+        is_whole = len(writer.bindings) == len(function.buffers)
+        if self._profile.style is Style.SOFTWARE and is_whole and _is_product(kernel):
+            self._may_share.add(name)
         return function
 
     def _loops(self, kernel: Kernel | Blocked, name: str, tile: Schedule | None = None) -> Loops:
@@ -72,6 +82,8 @@ class VulkanBackend:
         loads = [expr for stage in stages for expr in stage.exprs if expr.op == "load"]
         # Only 16-bit loads use vectors at odd lengths. Others stay scalar, and so coalesce.
         machine = replace(_MACHINE, is_ragged=any(expr.dtype.itemsize == 2 for expr in loads))
+        if profile.float16_controls:
+            machine = replace(machine, half=HalfSupport.ROUNDING)
 
         def choose(stage: Kernel) -> Schedule:
             if stage is not kernel:
@@ -82,7 +94,7 @@ class VulkanBackend:
 
         function = write_loops(kernel, name, machine, choose, team.WORKGROUP)
         storable = [1] * profile.storage_8bit + [2] * profile.storage_16bit
-        function = in_words(function, storable)
+        function = in_words(with_exact_quotients(function), storable)
         return function if profile.int64 else in_pairs(function)
 
     def _best_tile(self, kernel: Kernel) -> Schedule:
@@ -129,7 +141,30 @@ class VulkanBackend:
             )
 
     def text(self, functions: Sequence[Loops], form: str) -> str:
-        return "\n\n".join(f"; {f.name}\n{self._writers[f.name].module.text()}" for f in functions)
+        texts = (
+            f"; {', '.join(members)}\n{writer.module.text()}"
+            for writer, members in self._modules(functions)
+        )
+        return "\n\n".join(texts)
 
     def code(self, functions: Sequence[Loops]) -> tuple[Shader, ...]:
-        return tuple(self._writers[function.name].shader() for function in functions)
+        found = {}
+        for writer, members in self._modules(functions):
+            shader = writer.shader()
+            for name, values in members.items():
+                groups, sizes = substituted((shader.groups, shader.sizes), values)
+                bindings = self._writers[name].bindings
+                found[name] = replace(shader, groups=groups, sizes=sizes, bindings=bindings)
+        return tuple(found[function.name] for function in functions)
+
+    def _modules(
+        self, functions: Sequence[Loops]
+    ) -> Iterator[tuple[ShaderWriter, Mapping[str, Mapping[Symbol, int]]]]:
+        """Each distinct shader, and the kernels that it serves, with the numbers that they pass."""
+        sharing = list(families([f for f in functions if f.name in self._may_share]))
+        family_of = {name: family for family in sharing for name in family.members}
+        for name in (function.name for function in functions):
+            if (family := family_of.get(name)) is None:
+                yield self._writers[name], {name: {}}
+            elif name == next(iter(family.members)):
+                yield ShaderWriter(family.template, self._profile), family.members

@@ -22,20 +22,20 @@ _HALF_REBIAS = (127 - 15) << 23
 
 
 class HalfSupport(enum.Enum):
-    """Which values a target's own instructions convert to float16 correctly."""
+    """Which values a target's own instructions convert to and from float16 correctly."""
 
     NONE = "nothing: float16 is stored as 16-bit integers"
-    EXACT = "values that need no rounding"
-    ROUNDING = "rounding to nearest even as well"
+    WIDENING = "as for NONE, but a shader's own instruction widens all except subnormals"
+    ROUNDING = "all, with rounding to nearest even"
 
 
 def memory_dtype(dtype: DType, half: HalfSupport) -> DType:
-    if is_bfloat16(dtype) or (dtype == FLOAT16 and half is HalfSupport.NONE):
+    if is_bfloat16(dtype) or (dtype == FLOAT16 and half is not HalfSupport.ROUNDING):
         return dtypes.UINT16
     return dtypes.UINT8 if dtype == BOOL else dtype
 
 
-def decoded(loaded: Value, dtype: DType) -> Value:
+def decoded(loaded: Value, dtype: DType, half: HalfSupport = HalfSupport.NONE) -> Value:
     """The value of `dtype` that a load from its memory form gave."""
     if loaded.dtype == register_dtype(dtype):
         return loaded
@@ -43,6 +43,13 @@ def decoded(loaded: Value, dtype: DType) -> Value:
         return loaded.ne(0)
     if is_bfloat16(dtype):
         return (loaded << 16).bitcast(FLOAT32)
+    if half is HalfSupport.WIDENING:
+        builder, words = loaded.builder, map(loaded.lane, range(loaded.lanes))
+        pairs = (builder.emit(Opcode.UNPACK_HALVES, FLOAT32, 2, word) for word in words)
+        rough = builder.vector([pair.lane(0) for pair in pairs], loaded.lanes)
+        small = (loaded & 0x3FF).bitcast(dtypes.INT32).convert(FLOAT32) * 2.0**-24
+        small = (bits(small) | (loaded & 0x8000) << 16).bitcast(FLOAT32)
+        return (loaded & 0x7C00).eq(0).select(small, rough)
     if loaded.lanes == 1 and loaded.builder.keeps_subnormals:
         moved = ((loaded << 16).bitcast(dtypes.INT32) >> 3).bitcast(UINT32) & 0x8FFFE000
         scaled = bits(moved.bitcast(FLOAT32) * 2.0**112)
@@ -54,7 +61,9 @@ def decoded(loaded: Value, dtype: DType) -> Value:
     return (positive | ((loaded & 0x8000) << 16)).bitcast(FLOAT32)
 
 
-def encoded(value: Value, dtype: DType, memory: DType) -> Value:
+def encoded(
+    value: Value, dtype: DType, memory: DType, half: HalfSupport = HalfSupport.NONE
+) -> Value:
     """What to store for a value of `dtype`."""
     if memory == dtype:
         return value
@@ -64,7 +73,10 @@ def encoded(value: Value, dtype: DType, memory: DType) -> Value:
         return bits(value) >> 16
     size = bits(magnitude(value))
     normal = (size - (size < _INFINITY).select(size.like(_HALF_REBIAS), 2 * _HALF_REBIAS)) >> 13
-    subnormal = size.eq(0).select(size, (size & 0x7FFFFF | 1 << 23) >> _spare_bits(size))
+    if half is HalfSupport.WIDENING:  # The last place of 0.5 is that of a subnormal float16.
+        subnormal = bits(magnitude(value) + 0.5) & 0x3FF
+    else:
+        subnormal = size.eq(0).select(size, (size & 0x7FFFFF | 1 << 23) >> _spare_bits(size))
     return (size < _SMALLEST_NORMAL_HALF).select(subnormal, normal) | (sign_bit(value) >> 16)
 
 
@@ -91,10 +103,13 @@ def rounded(value: Value, dtype: DType, half: HalfSupport) -> Value:
         return is_nan(value).select(math.nan, _drop_bits(bits(value), 16).bitcast(FLOAT32))
     if half is HalfSupport.ROUNDING:
         return value.builder.apply(Opcode.ROUND_HALF, value)
-    # In integers: Vulkan leaves the rounding mode open, and HVX's additions are not exact.
     size = bits(magnitude(value))
-    tiny = (size > _SMALLEST_HALF - (1 << 23)).select(size.like(_SMALLEST_HALF), 0)
-    nearest = (size < _SMALLEST_HALF).select(tiny, _drop_bits(size, _spare_bits(size)))
+    if half is HalfSupport.WIDENING:
+        small = bits(magnitude(value) + 0.5 - 0.5)
+        nearest = (size < _SMALLEST_NORMAL_HALF).select(small, _drop_bits(size, 13))
+    else:  # All in integers, as HVX's additions are not exact.
+        tiny = (size > _SMALLEST_HALF - (1 << 23)).select(size.like(_SMALLEST_HALF), 0)
+        nearest = (size < _SMALLEST_HALF).select(tiny, _drop_bits(size, _spare_bits(size)))
     nearest = (size < _ROUNDS_TO_INFINITY).select(nearest, _INFINITY) | sign_bit(value)
     return (size > _INFINITY).select(math.nan, nearest.bitcast(FLOAT32))
 

@@ -149,7 +149,8 @@ class Contraction:
         return [self.right_vector(offset + at, lanes) for at in range(0, self.width, lanes)]
 
     def right_vector(self, offset: Index, lanes: int) -> Value:
-        return formats.decoded(self.builder.load(self.packed, offset, lanes), self._packed_dtype)
+        loaded = self.builder.load(self.packed, offset, lanes)
+        return formats.decoded(loaded, self._packed_dtype, self.writer.machine.half)
 
     def prefetch_words(self, batch: Index, row: Index, ahead: Index) -> None:
         """Prefetches the left operand, some words past where a row starts."""

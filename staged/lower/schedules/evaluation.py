@@ -182,8 +182,8 @@ class Point:
             if reduction not in self.provided:
                 self.provide(reduction, self.value(reduction))
         for store in kernel.stores:
-            memory = self.writer.buffers[store.buffer]
-            value = formats.encoded(self.value(store.value), store.value.dtype, memory.dtype)
+            memory, half = self.writer.buffers[store.buffer], self.writer.machine.half
+            value = formats.encoded(self.value(store.value), store.value.dtype, memory.dtype, half)
             builder.write(memory, store.index.substitute(self.positions), self.lanes, value)
 
     def _varies(self, expr: Expr) -> bool:
@@ -219,7 +219,7 @@ class Point:
             index = expr.index.substitute(self.positions)
             if expr.op == "load":
                 loaded = builder.read(self.writer.buffers[expr.detail], index, lanes)
-                return formats.decoded(loaded, expr.dtype)
+                return formats.decoded(loaded, expr.dtype, half)
             if expr.op == "watch":
                 x, limits = self.value(expr.args[0]), range_of(expr.args[1].dtype)
                 check_range(builder, lanes, x, self.writer.buffers[expr.detail], index, limits)

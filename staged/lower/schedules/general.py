@@ -121,7 +121,7 @@ def ordered(writer: Writer) -> None:
             value = point.value(new)
             if (combiner := store.value.detail) is not None:
                 value = operations.apply(combiner, (point.value(old), value), new.dtype, half)
-            value = formats.encoded(value, new.dtype, memory.dtype)
+            value = formats.encoded(value, new.dtype, memory.dtype, half)
             builder.write(memory, store.index.substitute(point.positions), point.lanes, value)
 
     def in_order(point: Point) -> None:

@@ -8,14 +8,14 @@ from contextlib import nullcontext
 import numpy as np
 
 from staged.ir import dtypes
-from staged.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, DType
+from staged.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, UINT32, DType
 from staged.ir.sizes import ceil_div, maximum, minimum, varies
 from staged.lower import loops
 from staged.lower.loops import Loops, Opcode, Register
 from staged.lower.spirv.memory import ShaderMemory, conversion
 from staged.lower.spirv.module import Id, Module, named, string
 from staged.targets.program import Shader
-from staged.targets.vulkan_profile import VulkanProfile
+from staged.targets.vulkan_profile import Style, VulkanProfile
 
 #: The workgroup size for independent tasks: a multiple of every subgroup but Adreno's widest.
 _WORKGROUP = 64
@@ -52,6 +52,7 @@ _EXTENDED = {
     Opcode.PACK_HALVES: "PackHalf2x16",
     Opcode.UNPACK_HALVES: "UnpackHalf2x16",
 }
+_ON_HALVES = Opcode.PACK_HALVES, Opcode.UNPACK_HALVES, Opcode.ROUND_HALF
 _ACROSS_SUBGROUP = {
     "add": ("FAdd", "IAdd", "IAdd"),
     "mul": ("FMul", "IMul", "IMul"),
@@ -61,6 +62,7 @@ _BUILT_IN = {
     Opcode.MEMBER: "LocalInvocationIndex",
     Opcode.SUBGROUP: "SubgroupId",
     Opcode.SUBGROUPS: "NumSubgroups",
+    Opcode.RANK: "SubgroupLocalInvocationId",
 }
 
 
@@ -77,8 +79,13 @@ class ShaderWriter:
     def __init__(self, function: Loops, profile: VulkanProfile) -> None:
         ops = [s for s in loops.statements(function.body) if isinstance(s, loops.Op)]
         self._has_matrices = any(op.result.matrix for op in ops)
+        self._full_subgroups = self._has_matrices or any(op.code is Opcode.RANK for op in ops)
+        self._has_halves = any(op.code in _ON_HALVES for op in ops)
+        self._has_halves |= any(memory.dtype == FLOAT16 for memory in function.buffers)
         self.module = module = Module(has_vulkan_memory_model=self._has_matrices)
         self._op, self._type = module.op, module.type_of
+        # A software driver takes far longer to compile an unrolled loop than it then saves.
+        self._unrolling = "DontUnroll" if profile.style is Style.SOFTWARE else "None"
         self._ids: dict[Register, Id] = {}
         self._inputs: dict[str, Id] = {}
         self._size = function.workgroup or min(_WORKGROUP, profile.workgroup_size)
@@ -108,7 +115,7 @@ class ShaderWriter:
 
     def shader(self) -> Shader:
         return Shader(
-            self.module.binary(), self.groups, self.bindings, self._has_matrices, self._sizes
+            self.module.binary(), self.groups, self.bindings, self._full_subgroups, self._sizes
         )
 
     def _declare_sizes(self) -> Id:
@@ -148,11 +155,12 @@ class ShaderWriter:
         module.add("header", "EntryPoint", stage, main, string("main"), *self._inputs.values())
         size = named("ExecutionMode", "LocalSize"), self._size, 1, 1
         module.add("header", "ExecutionMode", main, *size)
-        doubles = profile.float64_controls and "Float64" in module.capabilities
-        for bits in ([32, 64] if doubles else [32]) if profile.float_controls else []:
-            module.require("SignedZeroInfNanPreserve")
-            mode = named("ExecutionMode", "SignedZeroInfNanPreserve")
-            module.add("header", "ExecutionMode", main, mode, bits)
+        halves = self._has_halves and profile.float16_controls
+        is_used = {16: halves, 32: True, 64: "Float64" in module.capabilities}
+        for mode, bits in profile.float_modes if profile.float_controls else ():
+            if is_used[bits] and (halves or mode == "SignedZeroInfNanPreserve"):
+                module.require(mode)
+                module.add("header", "ExecutionMode", main, named("ExecutionMode", mode), bits)
 
     def _find_task(self, function: Loops) -> Id | None:
         """Computes this invocation's task. Returns whether it has one, or None if all do."""
@@ -220,7 +228,7 @@ class ShaderWriter:
             self._ids[value] = self._op("Phi", self._type(value), first, before, later, latch)
         counter = self._id(loop.counter)
         more = self._op("SLessThan", module.type(BOOL), counter, self._id(loop.stop))
-        module.add("code", "LoopMerge", after, latch, named("LoopControl", "None"))
+        module.add("code", "LoopMerge", after, latch, named("LoopControl", self._unrolling))
         module.add("code", "BranchConditional", more, body, after)
         module.start_block(body)
         self._body(loop.body)
@@ -234,7 +242,7 @@ class ShaderWriter:
     def _instruction(self, op: loops.Op) -> Id:
         if op.code is Opcode.SIZE:
             return self._passed(op.detail)
-        if op.code in (*_BUILT_IN, Opcode.LEADS, Opcode.ACROSS_SUBGROUP):
+        if op.code in (*_BUILT_IN, Opcode.LEADS, Opcode.BROADCAST, Opcode.ACROSS_SUBGROUP):
             return self._among_invocations(op)
         type, dtype, args = self._type(op.result), op.args[0].dtype, list(map(self._id, op.args))
         if op.code in _BINARY:
@@ -259,6 +267,10 @@ class ShaderWriter:
         match op.code:
             case Opcode.CONVERT:
                 return self._convert(args[0], dtype, op.result.dtype, op.result.lanes)
+            case Opcode.ROUND_HALF:
+                self.module.require("Float16")
+                half = self._convert(args[0], FLOAT32, FLOAT16, op.result.lanes)
+                return self._convert(half, FLOAT16, FLOAT32, op.result.lanes)
             case Opcode.DOT_BYTES:
                 return self._op("IAdd", type, args[2], self._packed_dots(op))
             case Opcode.SPLAT:
@@ -288,6 +300,10 @@ class ShaderWriter:
         scope = module.enumerant("Scope", "Subgroup")
         if op.code is Opcode.LEADS:
             return self._op("GroupNonUniformElect", type, scope)
+        if op.code is Opcode.BROADCAST:  # Lavapipe's own broadcast is a loop over the lanes.
+            module.require("GroupNonUniformShuffle")
+            rank = module.constant(op.detail, UINT32)
+            return self._op("GroupNonUniformShuffle", type, scope, self._id(op.args[0]), rank)
         module.require("GroupNonUniformArithmetic")
         name = "GroupNonUniform" + _ACROSS_SUBGROUP[op.detail]["fiu".index(op.result.dtype.kind)]
         return self._op(name, type, scope, named("GroupOperation", "Reduce"), self._id(op.args[0]))

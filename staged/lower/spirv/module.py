@@ -22,6 +22,8 @@ _SECTIONS = ("capabilities", "extensions", "header", "decorations", "globals", "
 _EXTENSIONS = {
     "StorageBuffer8BitAccess": "SPV_KHR_8bit_storage",
     "SignedZeroInfNanPreserve": "SPV_KHR_float_controls",
+    "DenormPreserve": "SPV_KHR_float_controls",
+    "RoundingModeRTE": "SPV_KHR_float_controls",
     "VulkanMemoryModel": "SPV_KHR_vulkan_memory_model",
     "DotProduct": "SPV_KHR_integer_dot_product",
     "CooperativeMatrixKHR": "SPV_KHR_cooperative_matrix",
@@ -143,10 +145,11 @@ class Module:
 
     def require(self, capability: str) -> None:
         if capability not in self.capabilities:
+            extension = _EXTENSIONS.get(capability)
+            if extension and extension not in map(_EXTENSIONS.get, self.capabilities):
+                self.add("extensions", "Extension", string(extension))
             self.capabilities.add(capability)
             self.add("capabilities", "Capability", named("Capability", capability))
-            if capability in _EXTENSIONS:
-                self.add("extensions", "Extension", string(_EXTENSIONS[capability]))
 
     def decorate(self, target: Id, decoration: str, *operands: int | Words) -> None:
         self.add("decorations", "Decorate", target, named("Decoration", decoration), *operands)

@@ -10,7 +10,7 @@ from typing import Any
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import extension_names, list_from, loader
-from staged.targets.vulkan_profile import Style, VulkanProfile
+from staged.targets.vulkan_profile import FLOAT_MODES, Style, VulkanProfile
 
 #: The name of each type of device, the best first.
 KINDS = {
@@ -103,7 +103,9 @@ class PhysicalDevice:
         limits, name = properties.limits, properties.deviceName.decode(errors="replace")
         driver = b" ".join(filter(None, map(self._answer, ("driverName", "driverInfo"))))
         style = Style.MOBILE if properties.vendorID in _MOBILE_VENDORS else Style.DESKTOP
-        sums = vk.SUBGROUP_BASIC | vk.SUBGROUP_ARITHMETIC
+        sums, modes = vk.SUBGROUP_BASIC | vk.SUBGROUP_ARITHMETIC, self._float_modes()
+        is_for_compute = self._answer("supportedStages") & vk.SHADER_COMPUTE
+        among = self._answer("supportedOperations") if is_for_compute else 0
         shape = self._matrix_shape() if all(map(self._answer, _MATRICES_NEED)) else None
         return VulkanProfile(
             name,
@@ -114,10 +116,13 @@ class PhysicalDevice:
             float16_arithmetic=bool(self._answer("shaderFloat16")),
             int64=bool(self._answer("shaderInt64")),
             float64=bool(self._answer("shaderFloat64")),
-            float_controls=bool(self._answer("shaderSignedZeroInfNanPreserveFloat32")),
-            float64_controls=bool(self._answer("shaderSignedZeroInfNanPreserveFloat64")),
-            subgroup_operations=bool(self._answer("supportedStages") & vk.SHADER_COMPUTE)
-            and self._answer("supportedOperations") & sums == sums,
+            float_controls=("SignedZeroInfNanPreserve", 32) in modes,
+            float16_controls=all(pair in modes for pair in FLOAT_MODES if pair[1] == 16),
+            float_modes=modes,
+            subgroup_operations=among & sums == sums,
+            subgroup_shuffles=bool(
+                among & vk.SUBGROUP_SHUFFLE and self._answer("computeFullSubgroups")
+            ),
             integer_dot_product=bool(self._answer("shaderIntegerDotProduct")),
             cooperative_matrices=shape is not None,
             matrix_shape=shape or VulkanProfile.matrix_shape,
@@ -131,7 +136,18 @@ class PhysicalDevice:
             ),
             workgroup_count=min(limits.maxComputeWorkGroupCount),
             loop_iterations=_LAVAPIPE_LOOP_LIMIT if name.startswith("llvmpipe") else None,
-        )
+        ).masked({})
+
+    def _float_modes(self) -> tuple[tuple[str, int], ...]:
+        """Some devices take a mode for one width only together with the same for others."""
+        has = [(m, n) for m, n in FLOAT_MODES if (its := self._answer(m)) and its[n // 32]]
+        doubles = (64,) if self._answer("shaderFloat64") else ()
+        tied = {vk.INDEPENDENT_WIDTHS: (), vk.INDEPENDENT_32_BITS: doubles}
+        for mode, name in ("DenormPreserve", "denormBehavior"), ("RoundingModeRTE", "roundingMode"):
+            widths = tied.get(self._answer(f"{name}Independence"), (32, *doubles))
+            if not all((mode, bits) in has for bits in widths):
+                has = [pair for pair in has if pair[0] != mode]
+        return tuple(has)
 
     def _matrix_shape(self) -> tuple[int, int, int] | None:
         """The largest product of float16 that accumulates in float32."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from staged.ir.sizes import varies
 from staged.runtime.vulkan import structs as vk
@@ -21,9 +22,8 @@ from staged.targets.target import VulkanTarget
 class Pipeline(Owner):
     """One shader, compiled by the driver, with the layout of its bindings."""
 
-    def __init__(self, device: Device, shader: Shader, cache: int) -> None:
+    def __init__(self, device: Device, shader: Shader, cache: int | None, flags: int = 0) -> None:
         super().__init__(device)
-        self.shader = shader
         self.descriptor_types = [vk.DESCRIPTOR_STORAGE_BUFFER] * len(shader.bindings)
         self.descriptor_types += [vk.DESCRIPTOR_UNIFORM_BUFFER] * bool(shader.sizes)
         bindings = [
@@ -55,7 +55,7 @@ class Pipeline(Owner):
             module=module,
             pName=b"main",
         )
-        info = vk.ComputePipelineCreateInfo(stage=stage, layout=self.layout)
+        info = vk.ComputePipelineCreateInfo(flags=flags, stage=stage, layout=self.layout)
         handle = handle_from(device.api.CreateComputePipelines, device.handle, cache, 1, info, None)
         self.handle = self.own("DestroyPipeline", handle)
 
@@ -85,10 +85,19 @@ def create_pipelines(device: Device, shaders: Sequence[Shader]) -> list[Pipeline
     )
     stored = disk_cache.load(key, "The driver's pipeline cache")
     cache = _PipelineCache(device, stored)
-    pipelines = [Pipeline(device, shader, cache.handle) for shader in shaders]
+    distinct = {shader.binary: shader for shader in shaders}
+    pipelines = {code: Pipeline(device, shader, cache.handle) for code, shader in distinct.items()}
     if stored is None:
         disk_cache.store(key, cache.data())
-    return pipelines
+    return [pipelines[shader.binary] for shader in shaders]
+
+
+class Bound(NamedTuple):
+    """A launch, ready to be recorded. Several shaders may have one pipeline."""
+
+    pipeline: Pipeline
+    shader: Shader
+    spans: Sequence[Span]
 
 
 class Dispatches(Owner):
@@ -97,11 +106,11 @@ class Dispatches(Owner):
     A shader that takes sizes has one more span, which holds them.
     """
 
-    def __init__(self, device: Device, bound: dict[int, tuple[Pipeline, Sequence[Span]]]) -> None:
+    def __init__(self, device: Device, bound: dict[int, Bound]) -> None:
         super().__init__(device)
         self._bound = bound
         counts = Counter(
-            type for pipeline, _ in bound.values() for type in pipeline.descriptor_types
+            type for its in bound.values() for type in its.pipeline.descriptor_types
         )
         counts = counts or Counter([vk.DESCRIPTOR_STORAGE_BUFFER])
         sizes = [vk.DescriptorPoolSize(type=type, descriptorCount=n) for type, n in counts.items()]
@@ -111,7 +120,7 @@ class Dispatches(Owner):
                 maxSets=len(bound) or 1, poolSizeCount=len(sizes), pPoolSizes=vk.array(sizes)
             ),
         )
-        self._sets = {key: self._descriptor_set(*pair) for key, pair in bound.items()}
+        self._sets = {key: self._descriptor_set(x.pipeline, x.spans) for key, x in bound.items()}
 
     def _descriptor_set(self, pipeline: Pipeline, spans: Sequence[Span]) -> int:
         api, device = self.device.api, self.device.handle
@@ -135,8 +144,8 @@ class Dispatches(Owner):
         return descriptor_set
 
     def record(self, commands: Commands, key: int) -> None:
-        api, (pipeline, spans) = self.device.api, self._bound[key]
-        pairs = list(zip(pipeline.shader.bindings, spans, strict=False))
+        api, (pipeline, shader, spans) = self.device.api, self._bound[key]
+        pairs = list(zip(shader.bindings, spans, strict=False))
         commands.will_access(
             [span for binding, span in pairs if not binding.written],
             [span for binding, span in pairs if binding.written],
@@ -146,7 +155,7 @@ class Dispatches(Owner):
         api.CmdBindDescriptorSets(
             commands.handle, vk.BIND_COMPUTE, pipeline.layout, 0, 1, sets, 0, None
         )
-        if varies(*pipeline.shader.groups):
+        if varies(*shader.groups):
             api.CmdDispatchIndirect(commands.handle, spans[-1].block.handle, spans[-1].start)
         else:
-            api.CmdDispatch(commands.handle, *pipeline.shader.groups)
+            api.CmdDispatch(commands.handle, *shader.groups)

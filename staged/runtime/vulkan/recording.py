@@ -10,7 +10,7 @@ from staged.ir.tensor_type import TensorType
 from staged.runtime import Stopwatch
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.memory import Allocator, Buffer, Span
-from staged.runtime.vulkan.pipelines import Dispatches, Pipeline
+from staged.runtime.vulkan.pipelines import Bound, Dispatches, Pipeline
 from staged.runtime.vulkan.sizing import Sizing
 from staged.runtime.vulkan.stretches import ENTRY, stretches
 from staged.runtime.vulkan.transfers import Mailbox
@@ -56,17 +56,17 @@ class Recording:
         self._buffers = {Space.WEIGHT: weights, Space.DONATED: donated}
         self._stretches = stretches(program.steps)
         self._recorded: dict[int, Commands] = {}
-        bound: dict[int, tuple[Pipeline, Sequence[Span]]] = {}
+        bound: dict[int, Bound] = {}
         for position, step in enumerate(program.steps):
             if isinstance(step, Launch):
-                shader = (pipeline := pipelines[step.kernel]).shader
+                shader = sizing.shaders[step.kernel]
                 spans = [self._span(step.buffers[b.buffer], b.span) for b in shader.bindings]
                 if shader.sizes:
                     start = sizing.offsets[step.kernel, step.follows_layout]
                     spans.append(
                         memory.sizes.span(start, aligned(len(shader.sizes) * INT32.itemsize))
                     )
-                bound[position] = pipeline, spans
+                bound[position] = Bound(pipelines[step.kernel], shader, spans)
         self._dispatches = Dispatches(self._device, bound)
 
     def run(self, arguments: Sequence[NDArray]) -> None:

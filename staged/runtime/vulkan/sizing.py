@@ -35,7 +35,7 @@ class Sizing:
     """Evaluates the sizes of one program and its shaders."""
 
     def __init__(self, program: Program, shaders: Sequence[Shader]) -> None:
-        self._program = program
+        self._program, self.shaders = program, shaders
         launches = [step for step in program.steps if isinstance(step, Launch)]
         jumps = [step for step in program.steps if isinstance(step, Jump)]
         places = [place for launch in launches for place in launch.buffers]

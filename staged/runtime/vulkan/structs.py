@@ -38,7 +38,7 @@ class Struct(ctypes.Structure):
                 setattr(self, name, value)
 
 
-def _struct(name: str, structure_type: int | None, fields: str) -> Any:
+def define_struct(name: str, structure_type: int | None, fields: str) -> Any:
     declared = []
     for field in (("" if structure_type is None else "sType:I pNext:P ") + fields).split():
         field_name, _, spelled = field.partition(":")
@@ -64,33 +64,33 @@ def array(items: list[Any], type: Any = None) -> Any:
 
 
 # fmt: off
-ApplicationInfo = _struct(
+ApplicationInfo = define_struct(
     "ApplicationInfo", 0,
     "pApplicationName:P applicationVersion:I pEngineName:P engineVersion:I apiVersion:I",
 )
-InstanceCreateInfo = _struct(
+InstanceCreateInfo = define_struct(
     "InstanceCreateInfo", 1,
     "flags:I pApplicationInfo:P enabledLayerCount:I ppEnabledLayerNames:P enabledExtensionCount:I "
     "ppEnabledExtensionNames:P",
 )
-ExtensionProperties = _struct("ExtensionProperties", None, "extensionName:c*256 specVersion:I")
-ValidationFeatures = _struct(
+ExtensionProperties = define_struct("ExtensionProperties", None, "extensionName:c*256 specVersion:I")
+ValidationFeatures = define_struct(
     "ValidationFeatures", 1000247000,
     "enabledCount:I pEnabled:P disabledCount:I pDisabled:P",
 )
-MessengerCreateInfo = _struct(
+MessengerCreateInfo = define_struct(
     "MessengerCreateInfo", 1000128004,
     "flags:I messageSeverity:I messageType:I pfnUserCallback:P pUserData:P",
 )
-MessageData = _struct(
+MessageData = define_struct(
     "MessageData", 1000128003,
     "flags:I pMessageIdName:P messageIdNumber:i pMessage:P",
 )
 
-LayerProperties = _struct("LayerProperties", None, "layerName:c*256 specVersion:I rest:I*65")
+LayerProperties = define_struct("LayerProperties", None, "layerName:c*256 specVersion:I rest:I*65")
 
 # Fields that are not used are skipped in runs, and leave room for the driver to write.
-Limits = _struct(
+Limits = define_struct(
     "Limits", None,
     "images:I*7 maxStorageBufferRange:I counts:I*3 sparse:Q*2 sets:I*3 "
     "maxPerStageDescriptorStorageBuffers:I stages:I*3 maxPerStageResources:I graphics:I*30 "
@@ -99,142 +99,143 @@ Limits = _struct(
     "framebuffers:I*21 timestampComputeAndGraphics:I timestampPeriod:f lines:I*12 copies:Q*2 "
     "nonCoherentAtomSize:Q",
 )
-Properties = _struct(
+Properties = define_struct(
     "Properties", None,
     "apiVersion:I driverVersion:I vendorID:I deviceID:I deviceType:I deviceName:c*256 "
     "pipelineCacheUUID:B*16 limits:Limits sparse:I*5",
 )
-Properties2 = _struct("Properties2", 1000059001, "properties:Properties")
-SubgroupProperties = _struct(
+Properties2 = define_struct("Properties2", 1000059001, "properties:Properties")
+SubgroupProperties = define_struct(
     "SubgroupProperties", 1000094000,
     "subgroupSize:I supportedStages:I supportedOperations:I quadOperationsInAllStages:I",
 )
-Maintenance3Properties = _struct(
+Maintenance3Properties = define_struct(
     "Maintenance3Properties", 1000168000,
     "maxPerSetDescriptors:I maxMemoryAllocationSize:Q",
 )
-DriverProperties = _struct(
+DriverProperties = define_struct(
     "DriverProperties", 1000196000,
     "driverID:I driverName:c*256 driverInfo:c*256 conformanceVersion:B*4",
 )
-FloatControlsProperties = _struct(
+# Each array is for floats of 16, 32 and 64 bits.
+FloatControlsProperties = define_struct(
     "FloatControlsProperties", 1000197000,
-    "independence:I*2 shaderSignedZeroInfNanPreserveFloat16:I "
-    "shaderSignedZeroInfNanPreserveFloat32:I shaderSignedZeroInfNanPreserveFloat64:I rest:I*12",
+    "denormBehaviorIndependence:I roundingModeIndependence:I SignedZeroInfNanPreserve:I*3 "
+    "DenormPreserve:I*3 DenormFlushToZero:I*3 RoundingModeRTE:I*3 RoundingModeRTZ:I*3",
 )
-CooperativeMatrixProperties = _struct(
+CooperativeMatrixProperties = define_struct(
     "CooperativeMatrixProperties", 1000506001,
     "sizes:I*3 types:I*4 saturatingAccumulation:I scope:I",
 )
-QueueFamilyProperties = _struct(
+QueueFamilyProperties = define_struct(
     "QueueFamilyProperties", None,
     "queueFlags:I queueCount:I timestampValidBits:I rest:I*3",
 )
-MemoryType = _struct("MemoryType", None, "propertyFlags:I heapIndex:I")
-MemoryHeap = _struct("MemoryHeap", None, "size:Q flags:I")
-MemoryProperties = _struct(
+MemoryType = define_struct("MemoryType", None, "propertyFlags:I heapIndex:I")
+MemoryHeap = define_struct("MemoryHeap", None, "size:Q flags:I")
+MemoryProperties = define_struct(
     "MemoryProperties", None,
     "memoryTypeCount:I memoryTypes:MemoryType*32 memoryHeapCount:I memoryHeaps:MemoryHeap*16",
 )
 
 # In features, the arrays are what is never enabled.
-Features2 = _struct("Features2", 1000059000, "before:I*39 shaderFloat64:I shaderInt64:I after:I*14")
-Storage16BitFeatures = _struct(
+Features2 = define_struct("Features2", 1000059000, "before:I*39 shaderFloat64:I shaderInt64:I after:I*14")
+Storage16BitFeatures = define_struct(
     "Storage16BitFeatures", 1000083000,
     "storageBuffer16BitAccess:I rest:I*3",
 )
-Storage8BitFeatures = _struct(
+Storage8BitFeatures = define_struct(
     "Storage8BitFeatures", 1000177000,
     "storageBuffer8BitAccess:I rest:I*2",
 )
-Float16Features = _struct("Float16Features", 1000082000, "shaderFloat16:I rest:I*1")
-DotProductFeatures = _struct("DotProductFeatures", 1000280000, "shaderIntegerDotProduct:I")
-MemoryModelFeatures = _struct(
+Float16Features = define_struct("Float16Features", 1000082000, "shaderFloat16:I rest:I*1")
+DotProductFeatures = define_struct("DotProductFeatures", 1000280000, "shaderIntegerDotProduct:I")
+MemoryModelFeatures = define_struct(
     "MemoryModelFeatures", 1000211000,
     "vulkanMemoryModel:I vulkanMemoryModelDeviceScope:I others:I*1",
 )
-SubgroupSizeFeatures = _struct(
+SubgroupSizeFeatures = define_struct(
     "SubgroupSizeFeatures", 1000225002,
     "before:I*1 computeFullSubgroups:I",
 )
-CooperativeMatrixFeatures = _struct(
+CooperativeMatrixFeatures = define_struct(
     "CooperativeMatrixFeatures", 1000506000,
     "cooperativeMatrix:I rest:I*1",
 )
 
-DeviceQueueCreateInfo = _struct(
+DeviceQueueCreateInfo = define_struct(
     "DeviceQueueCreateInfo", 2,
     "flags:I queueFamilyIndex:I queueCount:I pQueuePriorities:P",
 )
-DeviceCreateInfo = _struct(
+DeviceCreateInfo = define_struct(
     "DeviceCreateInfo", 3,
     "flags:I queueCreateInfoCount:I pQueueCreateInfos:P enabledLayerCount:I ppEnabledLayerNames:P "
     "enabledExtensionCount:I ppEnabledExtensionNames:P pEnabledFeatures:P",
 )
-SubmitInfo = _struct(
+SubmitInfo = define_struct(
     "SubmitInfo", 4,
     "waitSemaphoreCount:I pWaitSemaphores:P pWaitDstStageMask:P commandBufferCount:I "
     "pCommandBuffers:P signalSemaphoreCount:I pSignalSemaphores:P",
 )
-MemoryAllocateInfo = _struct("MemoryAllocateInfo", 5, "allocationSize:Q memoryTypeIndex:I")
-MemoryRequirements = _struct("MemoryRequirements", None, "size:Q alignment:Q memoryTypeBits:I")
-MappedMemoryRange = _struct("MappedMemoryRange", 6, "memory:P offset:Q size:Q")
-QueryPoolCreateInfo = _struct(
+MemoryAllocateInfo = define_struct("MemoryAllocateInfo", 5, "allocationSize:Q memoryTypeIndex:I")
+MemoryRequirements = define_struct("MemoryRequirements", None, "size:Q alignment:Q memoryTypeBits:I")
+MappedMemoryRange = define_struct("MappedMemoryRange", 6, "memory:P offset:Q size:Q")
+QueryPoolCreateInfo = define_struct(
     "QueryPoolCreateInfo", 11,
     "flags:I queryType:I queryCount:I pipelineStatistics:I",
 )
-FenceCreateInfo = _struct("FenceCreateInfo", 8, "flags:I")
-BufferCreateInfo = _struct(
+FenceCreateInfo = define_struct("FenceCreateInfo", 8, "flags:I")
+BufferCreateInfo = define_struct(
     "BufferCreateInfo", 12,
     "flags:I size:Q usage:I sharingMode:I queueFamilyIndexCount:I pQueueFamilyIndices:P",
 )
-BufferCopy = _struct("BufferCopy", None, "srcOffset:Q dstOffset:Q size:Q")
-PipelineCacheCreateInfo = _struct(
+BufferCopy = define_struct("BufferCopy", None, "srcOffset:Q dstOffset:Q size:Q")
+PipelineCacheCreateInfo = define_struct(
     "PipelineCacheCreateInfo", 17, "flags:I initialDataSize:Q pInitialData:P",
 )
-ShaderModuleCreateInfo = _struct("ShaderModuleCreateInfo", 16, "flags:I codeSize:Q pCode:P")
-ShaderStageCreateInfo = _struct(
+ShaderModuleCreateInfo = define_struct("ShaderModuleCreateInfo", 16, "flags:I codeSize:Q pCode:P")
+ShaderStageCreateInfo = define_struct(
     "ShaderStageCreateInfo", 18,
     "flags:I stage:I module:P pName:P pSpecializationInfo:P",
 )
-ComputePipelineCreateInfo = _struct(
+ComputePipelineCreateInfo = define_struct(
     "ComputePipelineCreateInfo", 29,
     "flags:I stage:ShaderStageCreateInfo layout:P basePipelineHandle:P basePipelineIndex:i",
 )
-PipelineLayoutCreateInfo = _struct(
+PipelineLayoutCreateInfo = define_struct(
     "PipelineLayoutCreateInfo", 30,
     "flags:I setLayoutCount:I pSetLayouts:P pushConstantRangeCount:I pPushConstantRanges:P",
 )
-DescriptorSetLayoutBinding = _struct(
+DescriptorSetLayoutBinding = define_struct(
     "DescriptorSetLayoutBinding", None,
     "binding:I descriptorType:I descriptorCount:I stageFlags:I pImmutableSamplers:P",
 )
-DescriptorSetLayoutCreateInfo = _struct(
+DescriptorSetLayoutCreateInfo = define_struct(
     "DescriptorSetLayoutCreateInfo", 32,
     "flags:I bindingCount:I pBindings:P",
 )
-DescriptorPoolSize = _struct("DescriptorPoolSize", None, "type:I descriptorCount:I")
-DescriptorPoolCreateInfo = _struct(
+DescriptorPoolSize = define_struct("DescriptorPoolSize", None, "type:I descriptorCount:I")
+DescriptorPoolCreateInfo = define_struct(
     "DescriptorPoolCreateInfo", 33,
     "flags:I maxSets:I poolSizeCount:I pPoolSizes:P",
 )
-DescriptorSetAllocateInfo = _struct(
+DescriptorSetAllocateInfo = define_struct(
     "DescriptorSetAllocateInfo", 34,
     "descriptorPool:P descriptorSetCount:I pSetLayouts:P",
 )
-DescriptorBufferInfo = _struct("DescriptorBufferInfo", None, "buffer:P offset:Q range:Q")
-WriteDescriptorSet = _struct(
+DescriptorBufferInfo = define_struct("DescriptorBufferInfo", None, "buffer:P offset:Q range:Q")
+WriteDescriptorSet = define_struct(
     "WriteDescriptorSet", 35,
     "dstSet:P dstBinding:I dstArrayElement:I descriptorCount:I descriptorType:I pImageInfo:P "
     "pBufferInfo:P pTexelBufferView:P",
 )
-CommandPoolCreateInfo = _struct("CommandPoolCreateInfo", 39, "flags:I queueFamilyIndex:I")
-CommandBufferAllocateInfo = _struct(
+CommandPoolCreateInfo = define_struct("CommandPoolCreateInfo", 39, "flags:I queueFamilyIndex:I")
+CommandBufferAllocateInfo = define_struct(
     "CommandBufferAllocateInfo", 40,
     "commandPool:P level:I commandBufferCount:I",
 )
-CommandBufferBeginInfo = _struct("CommandBufferBeginInfo", 42, "flags:I pInheritanceInfo:P")
-MemoryBarrier = _struct("MemoryBarrier", 46, "srcAccessMask:I dstAccessMask:I")
+CommandBufferBeginInfo = define_struct("CommandBufferBeginInfo", 42, "flags:I pInheritanceInfo:P")
+MemoryBarrier = define_struct("MemoryBarrier", 46, "srcAccessMask:I dstAccessMask:I")
 # fmt: on
 
 VERSION_1_1 = 1 << 22 | 1 << 12
@@ -246,7 +247,8 @@ USAGE_TRANSFER, USAGE_UNIFORM, USAGE_STORAGE, USAGE_INDIRECT = 0x1 | 0x2, 0x10, 
 DESCRIPTOR_UNIFORM_BUFFER, DESCRIPTOR_STORAGE_BUFFER = 6, 7
 SHADER_COMPUTE = 0x20
 REQUIRE_FULL_SUBGROUPS = 0x2
-SUBGROUP_BASIC, SUBGROUP_ARITHMETIC = 0x1, 0x4
+SUBGROUP_BASIC, SUBGROUP_ARITHMETIC, SUBGROUP_SHUFFLE = 0x1, 0x4, 0x10
+INDEPENDENT_32_BITS, INDEPENDENT_WIDTHS = 0, 1
 COMPONENT_FLOAT16, COMPONENT_FLOAT32, SCOPE_SUBGROUP = 0, 1, 3
 BIND_COMPUTE = 1
 STAGE_COMPUTE, STAGE_TRANSFER, STAGE_BOTTOM, STAGE_HOST = 0x800, 0x1000, 0x2000, 0x4000

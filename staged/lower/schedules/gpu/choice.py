@@ -17,6 +17,7 @@ from staged.lower.schedules.gpu.quads import LANES
 from staged.lower.schedules.gpu.reductions import team_columns, team_rows
 from staged.lower.schedules.gpu.register_tile import RegisterTile, SplitTile
 from staged.lower.schedules.gpu.shared_tile import CooperativeTile, SharedTile
+from staged.lower.schedules.gpu.subgroup_tile import SubgroupTile
 from staged.lower.schedules.gpu.team import WORKGROUP, Team
 from staged.lower.schedules.sorting import sort_row
 from staged.lower.schedules.windows import has_overlapping_windows, is_wide_enough, windows
@@ -82,21 +83,16 @@ def _group_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
 
 
 def _register_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
-    assert kernel.panel is not None
-    rows, panels = (
-        most(kernel.axes[1].size),
-        ceil_div(most(kernel.axes[2].size), kernel.panel.width),
-    )
+    _, rows, columns = (most(axis.size) for axis in kernel.axes)
     is_large = profile.style is Style.DESKTOP and _largest(kernel.axes) >= 64 * _BUSY
     heights = (8, 4, 2) if is_large or profile.style is Style.SOFTWARE else (4, 8, 2)
     alone: list[Schedule] = [RegisterTile(min(height, rows)) for height in heights]
-    abreast = profile.subgroup_size * (1 if panels % (2 * profile.subgroup_size) else 2)
-    if abreast > profile.workgroup_size or -panels % abreast > panels // 3:
+    size, is_word = profile.subgroup_size, kernel.reductions[0].dtype.itemsize == 4
+    if not (profile.subgroup_shuffles and is_word) or -columns % (size * LANES) > columns // 2:
         return alone
-    if profile.style is not Style.SOFTWARE:
-        return [*alone, RegisterTile(min(8, rows), abreast)]
-    # Lavapipe loads the right operand lane by lane, so a tall tile wins even though it spills.
-    return [*(RegisterTile(min(height, rows), abreast) for height in (16, 32)), *alone[:2]]
+    # A software driver loads lane by lane, and moves a value between lanes in one instruction.
+    shuffled = [SubgroupTile(min(height, rows), size) for height in (min(2 * size, 16), 32)]
+    return [*shuffled, *alone[:2]] if profile.style is Style.SOFTWARE else [*alone, shuffled[0]]
 
 
 def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:

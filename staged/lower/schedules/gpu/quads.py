@@ -103,11 +103,14 @@ def finish_vector(
 
 
 def finish_sums(
-    writer: Writer, sums: Sequence[Value], place: Callable[[Index], tuple[Index, Index, Index]]
+    writer: Writer,
+    sums: Sequence[Value],
+    place: Callable[[Index], tuple[Index, Index, Index]],
+    count: Index | None = None,
 ) -> None:
-    """Runs the epilogue on each of `sums`, in a loop over scratch so that it is written once."""
+    """Runs the epilogue on the first `count` of `sums`, in a loop so that it is written once."""
     builder = writer.builder
     finished = builder.scratch(sums[0].dtype, len(sums) * LANES)
     for at, total in enumerate(sums):
         builder.store(finished, ZERO + at * LANES, total)
-    builder.loop(len(sums), lambda at: finish_vector(writer, place(at), finished, at * LANES))
+    builder.loop(count or len(sums), lambda at: finish_vector(writer, place(at), finished, at * LANES))

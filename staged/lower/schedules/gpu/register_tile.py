@@ -14,15 +14,11 @@ from staged.lower.values import Value
 
 
 class _Tiling:
-    """Divides a product into tiles of one panel and at most `most_rows` rows.
+    """Divides a product into tiles of one panel and at most `most_rows` rows."""
 
-    The number of panels is rounded up to a multiple of `multiple`. Spare tiles store nothing.
-    """
-
-    def __init__(self, writer: Writer, most_rows: int, multiple: int = 1) -> None:
+    def __init__(self, writer: Writer, most_rows: int) -> None:
         self._writer, self.product = writer, (product := Contraction(writer))
-        panels = ceil_div(product.panels, multiple) * multiple
-        self._grid = product.batch.size, ceil_div(product.rows.size, most_rows), panels
+        self._grid = product.batch.size, ceil_div(product.rows.size, most_rows), product.panels
         self._rows = (
             most_rows if varies(self._grid[1]) else most(ceil_div(product.rows.size, self._grid[1]))
         )
@@ -54,18 +50,10 @@ class RegisterTile:
     """The schedule in which one invocation computes each tile, of `rows` by one panel."""
 
     rows: int
-    #: If set, a workgroup is this many panels of the same rows. The driver can then see that the
-    #: left operand is uniform, and loads it once for a whole subgroup.
-    abreast: int = 0
 
     def __call__(self, writer: Writer) -> None:
-        builder, tiling = writer.builder, _Tiling(writer, self.rows, self.abreast or 1)
-        product = tiling.product
-        if self.abreast:
-            group = builder.workgroups(tiling.count // self.abreast, self.abreast)
-            tile = group * self.abreast + builder.member
-        else:
-            tile = builder.tasks(tiling.count)
+        builder, tiling = writer.builder, _Tiling(writer, self.rows)
+        product, tile = tiling.product, builder.tasks(tiling.count)
         whole, left_over = divmod(product.run.size, LANES)
 
         def segment(number: Index, sums: list[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ module is internal.
 
 from staged import errors, models, nn, numpy, onnx, stages
 from staged.jit.function import compile, mixed_precision
+from staged.jit.placing import device_put
 from staged.jit.platforms import devices
 from staged.precision.policy import Policy
 from staged.precision.scopes import full_precision, named_scope
@@ -29,6 +30,7 @@ __all__ = [
     "calibrate",
     "compile",
     "cond",
+    "device_put",
     "devices",
     "errors",
     "export",

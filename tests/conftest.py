@@ -49,6 +49,22 @@ def device():
     return system.open_device().device
 
 
+@pytest.fixture
+def spy(device, monkeypatch):
+    """Lists the calls of these Vulkan functions from now on, with their arguments."""
+
+    def start(*names):
+        calls = []
+        for name in names:
+            real = getattr(device.api, name)
+            monkeypatch.setattr(
+                device.api, name, lambda *a, n=name, f=real: (calls.append((n, *a)), f(*a))[1]
+            )
+        return calls
+
+    return start
+
+
 @pytest.fixture(autouse=True)
 def validated(messages, monkeypatch):
     unchecked = Module.binary

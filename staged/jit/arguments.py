@@ -54,6 +54,8 @@ class Parameters:
     """A function's parameter names, and which are static, donated, or of sizes that vary."""
 
     shapes: str | Declared | None = None
+    #: Whether the results stay on the device.
+    keeps_results = False
 
     def __init__(
         self,

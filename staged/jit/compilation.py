@@ -113,9 +113,9 @@ class Compilation:
         self._program = other._program.for_capture(self.capture)
         return True
 
-    def run(self, leaves: Sequence[Any]) -> Any:
+    def run(self, leaves: Sequence[Any], on_device: bool) -> Any:
         """The function's result. Raises `OutOfRange` where the guard has an alarm."""
-        return self.capture.results.unflatten((self._program or self.load()).run(leaves))
+        return self.capture.results.unflatten((self._program or self.load()).run(leaves, on_device))
 
     def _load(self, lowered: Intermediates | None) -> LoadedProgram:
         target = self._platform.as_called(self.target)

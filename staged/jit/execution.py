@@ -23,7 +23,7 @@ from staged.lower.undo import undo
 from staged.ops.guard import read_status
 from staged.pytrees.frozen import Frozen
 from staged.runtime import Executable, Runner, Sizes, Stopwatch, upload
-from staged.runtime.device_array import DeviceArray, return_buffer, take_buffer
+from staged.runtime.device_array import DeviceArray, readable, return_buffer, take_buffer
 from staged.support.locks import freed_by_fork
 from staged.targets.target import Target
 
@@ -62,22 +62,27 @@ class LoadedProgram:
         program._executable = self._executable
         return program
 
-    def run(self, leaves: Sequence[Any]) -> list[Any]:
+    def run(self, leaves: Sequence[Any], on_device: bool = False) -> list[Any]:
         """The flat results. Raises `OutOfRange` where the guard has an alarm."""
         runner, arrays = self._runner(leaves), self._arrays(leaves)
         sizes = self._coverage.sizes(leaves) if self._coverage else ()
-        if not self._donated:
+        if not (self._donated or on_device):
             results: list[Any] = runner.run(arrays, (), sizes)
             return self._checked(results, sizes) if self._artifact.watches else results
         assert self._executable is not None
         given = [leaves[position] for position in self._donated]
         buffers = _take_buffers(given, self._executable)
-        results = runner.run(arrays, buffers, sizes)
+        results = runner.run(arrays, buffers, sizes, self._kept * on_device)
         try:
             results = self._checked(results, sizes)[: self._kept]
         except OutOfRange:
             self._give_back(given, buffers, results)
             raise
+        if on_device:
+            values = dict(zip(self._capture.symbols, sizes, strict=True))
+            kept = self._artifact.program.results[: self._kept]
+            pairs = zip(results, substituted(kept, values) if sizes else kept, strict=True)
+            results = [DeviceArray(buffer, type, self._executable) for buffer, type in pairs]
         types = [type_of(leaf) for leaf in given] if sizes else self._artifact.program.donated
         for (at, _), type, buffer in zip(self._artifact.donations, types, buffers, strict=True):
             results.insert(at, DeviceArray(buffer, type, self._executable))
@@ -119,10 +124,16 @@ class LoadedProgram:
         for array in _distinct_handles([leaves[position] for position in self._donated]):
             take_buffer(array)
 
-    def _arrays(self, leaves: Sequence[Any]) -> list[NDArray]:
+    def _arrays(self, leaves: Sequence[Any]) -> list[Any]:
         arrays = []
         for position, dtype in self._feeds:  # On each call's path, a comprehension costs more.
-            arrays.append(as_buffer(leaves[position], dtype))
+            leaf = leaves[position]
+            # An array that is donated as well is copied, as the call overwrites it.
+            if type(leaf) is DeviceArray and all(leaf is not leaves[at] for at in self._donated):
+                assert self._executable is not None
+                arrays.append(readable(leaf, self._executable))
+            else:
+                arrays.append(as_buffer(leaf, dtype))
         return arrays
 
     def _runner(self, leaves: Sequence[Any]) -> Runner:
@@ -160,7 +171,7 @@ class _Runners:
 
 def _distinct_handles(leaves: list[Any]) -> list[DeviceArray]:
     handles = [leaf for leaf in leaves if isinstance(leaf, DeviceArray)]
-    if len(set(handles)) != len(handles):
+    if len(set(map(id, handles))) != len(handles):
         raise ArgumentError("the same array is donated twice in one call")
     return handles
 

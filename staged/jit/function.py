@@ -315,6 +315,7 @@ class _Options(TypedDict, total=False):
     on_overflow: str
     shapes: Shapes
     tolerance: float | None
+    results: str
 
 
 @overload
@@ -340,6 +341,7 @@ def compile(
     on_overflow: str = "widen",
     shapes: Shapes = None,
     tolerance: float | None = None,
+    results: str = "host",
 ) -> Any:
     """Compiles a function of pytrees of arrays. Use it as a decorator, or call it.
 
@@ -364,9 +366,12 @@ def compile(
         widens the sites that matter most, warns, and returns a result within it. Without it, the
         first call that generates code is checked, and only warns: above 1e-2 in float16, 1e-1 in
         bfloat16 and int8, and 0.5 in int4.
+    results: "host" returns NumPy arrays. "device" returns `DeviceArray`s, which any function for
+        the same device takes without a copy.
     """
     platform_of(target)  # Refuses an unknown target now, and not at the first call.
     check_choice("on_overflow", on_overflow, ("widen", "raise", "ignore"))
+    check_choice("results", results, ("host", "device"))
     tolerance = None if tolerance is None else as_tolerance(tolerance)
     widening = Widening(as_policy(precision), on_overflow, tolerance)
 
@@ -377,6 +382,7 @@ def compile(
                 "Options go by keyword, as in @compile(target='cpu').",
             )
         parameters = Parameters(function, static_argnums, static_argnames, donate_argnums, shapes)
+        parameters.keeps_results = results == "device"
         return CompiledFunction(function, target, copy.copy(widening), parameters)
 
     return decorate if fn is None else decorate(fn)

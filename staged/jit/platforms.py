@@ -12,12 +12,13 @@ from staged.jit.tuning import tuner_for
 from staged.lower.backends.base import Backend
 from staged.lower.backends.simd import CpuBackend, HexagonBackend, SimdBackend
 from staged.lower.backends.vulkan import VulkanBackend
-from staged.runtime import Executable
+from staged.runtime import Executable, Storage
 from staged.runtime.cpu.executable import CpuExecutable
 from staged.runtime.devices import Device, cpu_devices, hexagon_devices, vulkan_devices
 from staged.runtime.hexagon.emulator import as_emulated
 from staged.runtime.hexagon.executable import HexagonExecutable
-from staged.runtime.vulkan.executable import VulkanExecutable
+from staged.runtime.host_memory import HostMemory
+from staged.runtime.vulkan.executable import VulkanExecutable, VulkanStorage
 from staged.runtime.vulkan.system import find_device
 from staged.support.disk_cache import Key, folder
 from staged.targets import machine_code
@@ -52,6 +53,8 @@ class Platform(Generic[_Target]):
     load: Callable[[Program, Any, _Target], Executable]
     devices: Callable[[], Iterable[Device]]
     export: ExportRules | None = None
+    #: The memory of the target's device.
+    storage: Callable[[_Target], Storage] = lambda target: HostMemory()
     #: Adds to a target what lowering must know of its device.
     resolve: Callable[[_Target], _Target] = lambda target: target
     #: The target whose code a call runs here, where that is not the one that was lowered for.
@@ -81,6 +84,7 @@ PLATFORMS: dict[str, Platform[Any]] = {
         lambda t, **parts: Key.of(t.platform, **parts, target=f"{t.profile}, tune={t.tune}"),
         VulkanExecutable,
         vulkan_devices,
+        storage=VulkanStorage,
         resolve=_with_device_profile,
         roomy=lambda target: min(_with_device_profile(target).profile.binding_bytes, 2**30),  # type: ignore[union-attr]
     ),

@@ -53,7 +53,7 @@ class Specialization(Retrying):
                 return self._run_with_care(leaves, [], is_checked=True)
         compilation = self.compilation
         try:
-            return compilation.run(leaves)
+            return compilation.run(leaves, self.traced.parameters.keeps_results)
         except OutOfRange as caught:
             alarm = caught
         self.answer(compilation, alarm, leaves, widened := list[Offence]())

@@ -13,6 +13,7 @@ from staged.ir.dtypes import DType, Shape
 from staged.ir.index import ZERO, Axis, Index, unravel, volume
 from staged.ir.scalar import Expr
 from staged.ir.sizes import Symbol, ceil_div, minimum, most, varies
+from staged.ops.elementwise import COSTS
 from staged.support.locks import cached_property
 
 
@@ -142,6 +143,18 @@ class Kernel:
         )
 
     @property
+    def work(self) -> int:
+        """Its operations of any dtype, with some for each byte that it moves."""
+        own = {
+            *self.axes,
+            *self.inner,
+            *(a for x in self.exprs if x.op == "reduce" for a in x.bound),
+        }
+        costly = (x for x in self.exprs if x.op not in ("constant", "load", "convert"))
+        counts = (COSTS.get(x.op, 1) * volume((x.free_axes | set(x.bound)) & own) for x in costly)
+        return sum(counts) + 4 * self.nbytes
+
+    @property
     def nbytes(self) -> int:
         """The bytes that it must read and write. A look-up reads only part of its table."""
         touched: dict[int, int] = {}
@@ -234,6 +247,10 @@ class Blocked:
     @property
     def flops(self) -> int:
         return self.batch.size * self.blocks * sum(stage.flops for stage in self.stages)
+
+    @property
+    def work(self) -> int:
+        return self.batch.size * self.blocks * sum(stage.work for stage in self.stages)
 
     @property
     def nbytes(self) -> int:

@@ -300,6 +300,12 @@ def most_iterations(body: Sequence[Statement]) -> int:
     return total
 
 
+def most_steps(body: Sequence[Statement]) -> int:
+    """An upper bound on the statements that one task executes."""
+    nested = (x for x in body if isinstance(x, For | If))
+    return len(body) + sum(getattr(x, "most_trips", 1) * most_steps(x.body) for x in nested)
+
+
 def verify_loops(loops: Loops) -> None:
     """Checks that every value is defined where it is used, and that types agree."""
 

@@ -18,13 +18,16 @@ class Runner(Protocol):
     """A program bound to its weights."""
 
     def run(
-        self, arguments: Sequence[NDArray], donated: Sequence[Any], sizes: Sizes
-    ) -> list[NDArray]:
-        """Takes row-major, aligned arguments, and uploaded buffers to update in place."""
+        self, arguments: Sequence[Any], donated: Sequence[Any], sizes: Sizes, kept: int = 0
+    ) -> list[Any]:
+        """Each argument is a row-major, aligned array or a buffer. `donated` are updated in place.
+
+        The first `kept` results are buffers, and the others are arrays.
+        """
 
     def timed(
         self,
-        arguments: Sequence[NDArray],
+        arguments: Sequence[Any],
         donated: Sequence[Any],
         sizes: Sizes,
         stopwatch: Stopwatch,
@@ -61,7 +64,7 @@ class Executable(Storage, Protocol):
     def bind(self, weights: Sequence[Any]) -> Runner: ...
 
 
-def upload(executable: Executable, array: NDArray) -> Any:
-    (buffer,) = executable.allocate([TensorType(array.shape, array.dtype)])
-    executable.write(buffer, array)
+def upload(storage: Storage, array: NDArray) -> Any:
+    (buffer,) = storage.allocate([TensorType(array.shape, array.dtype)])
+    storage.write(buffer, array)
     return buffer

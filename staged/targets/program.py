@@ -117,3 +117,6 @@ class Shader:
     #: The int32 in the uniform buffer that follows the bindings. Where there are any, the first
     #: three are `groups`, so that the same words serve an indirect dispatch.
     sizes: tuple[int, ...] = ()
+    #: Estimates of its operations in all, and of the instructions in one invocation.
+    work: int = 0
+    steps: int = 0

@@ -112,12 +112,14 @@ class _Run:
             function.task: _along(_TASK, np.arange(self.tasks or 1, dtype=function.task.dtype))
         }
 
-        # Only matrices may count on the size of a subgroup. Elsewhere, 1 gives the most of them.
-        size = subgroup_size if any(register.matrix for register in self._made_by) else 1
+        # Only matrices and ranks count on the size of a subgroup. Elsewhere, 1 gives the most.
+        has_ranks = any(getattr(statement, "code", None) is Opcode.RANK for statement in every)
+        size = subgroup_size if has_ranks or any(x.matrix for x in self._made_by) else 1
         member = _along(_MEMBER, np.arange(max(function.workgroup, 1)))
         self._built_in = {
             Opcode.MEMBER: member,
             Opcode.SUBGROUP: member // size,
+            Opcode.RANK: member % size,
             Opcode.SUBGROUPS: np.array([ceil_div(member.size, size)]),
             Opcode.LEADS: member % size == 0,
         }

@@ -11,30 +11,15 @@ import staged
 import staged.numpy as snp
 from staged import Target, nn
 from staged.errors import DeviceError, TargetError
-from staged.runtime.vulkan import loader, structs, system
+from staged.runtime.vulkan import loader, structs, system, transfers, watchdog
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.device import Owner
-from staged.runtime.vulkan.memory import Allocator, _memory_type
+from staged.runtime.vulkan.memory import Allocator, Use, memory_types
 from staged.runtime.vulkan.pipelines import Dispatches
+from staged.runtime.vulkan.transfers import DeviceMemory
 from tests.harness import assert_same, check, normal, run_python, small_integers
 
 each_memory = pytest.mark.parametrize("staging", [False, True], ids=["mapped", "staged"])
-
-
-@pytest.fixture
-def spy(device, monkeypatch):
-    """Lists the calls of these Vulkan functions from now on, with their arguments."""
-
-    def start(*names):
-        calls = []
-        for name in names:
-            real = getattr(device.api, name)
-            monkeypatch.setattr(
-                device.api, name, lambda *a, n=name, f=real: (calls.append((n, *a)), f(*a))[1]
-            )
-        return calls
-
-    return start
 
 
 def failing(name, result):
@@ -172,7 +157,7 @@ def test_a_donated_cache_stays_on_the_device(spy):
 def test_memory_that_is_not_coherent_is_flushed(device, monkeypatch, spy, staging):
     types = [(f & ~structs.MEMORY_HOST_COHERENT, size) for f, size in device.physical.memory_types]
     monkeypatch.setattr(device.physical, "memory_types", types)
-    monkeypatch.setitem(system.start().opened, device.physical, Allocator(device))
+    monkeypatch.setitem(system.start().opened, device.physical, DeviceMemory(device))
     f = staged.compile(lambda w, x: x * w, target=Target.vulkan(staging=staging))
     calls = spy("FlushMappedMemoryRanges", "QueueSubmit", "InvalidateMappedMemoryRanges")
     assert_same(f(staged.freeze(normal(5)), normal(5)), normal(5) ** 2)
@@ -180,18 +165,54 @@ def test_memory_that_is_not_coherent_is_flushed(device, monkeypatch, spy, stagin
     assert [name[:5] for name, *_ in calls] == weights + call
 
 
-def test_a_discrete_gpu_s_memory_types():
+@pytest.mark.parametrize(("shares_memory", "best"), [(False, [2, 4, 4]), (True, [2, 1, 4])])
+def test_an_amd_gpu_s_memory_types(shares_memory, best):
     local, visible, coherent, cached = 1, 2, 4, 8
     flags = [0, local | visible | coherent, local, visible | coherent, visible | coherent | cached]
-    physical = SimpleNamespace(shares_memory=False, memory_types=[(f, 2**30) for f in flags])
-    device, needs = SimpleNamespace(physical=physical), SimpleNamespace(memoryTypeBits=31, size=9)
-    assert [_memory_type(device, needs, mapped) for mapped in (False, True)] == [2, 4]
+    physical = SimpleNamespace(shares_memory=shares_memory, memory_types=[(f, 99) for f in flags])
+    needs = SimpleNamespace(memoryTypeBits=31, size=9)
+    assert [memory_types(physical, needs, use)[0] for use in Use] == best
+
+
+def test_weights_go_up_through_one_staging_buffer(device, monkeypatch, spy):
+    monkeypatch.setattr(transfers, "_STAGING_BYTES", 1 << 16)
+    monkeypatch.setitem(system.start().opened, device.physical, DeviceMemory(device))
+    weights = [normal(50, 50, seed=seed) for seed in range(30)] + [normal(50, 701)]
+    f = staged.compile(lambda ws, x: [x * w.T for w in ws], target=Target.vulkan(staging=True))
+    calls = spy("AllocateMemory", "QueueSubmit")
+    assert_same(f(staged.freeze(weights), 2.0), [2 * w.T for w in weights])
+    names = [name for name, *_ in calls]
+    assert names.count("AllocateMemory") == len(Use)
+    assert names.count("QueueSubmit") <= 2 + sum(w.nbytes + 256 for w in weights) // (1 << 16)
+    large = staged.device_put(weights[-1].T, Target.vulkan(staging=True))
+    assert_same(np.asarray(large), weights[-1].T)
+
+
+def test_a_full_heap_gives_way_to_the_next(device, monkeypatch):
+    real, tried = device.api.AllocateMemory, []
+    (flags, size), *_ = device.physical.memory_types
+
+    def allocate(handle, wanted, *others):
+        tried.append(wanted._obj.memoryTypeIndex)
+        return (failing("AllocateMemory", -2) if tried[-1] else real)(handle, wanted, *others)
+
+    monkeypatch.setattr(device.physical, "memory_types", [(flags & ~1, size), (flags, size)])
+    monkeypatch.setattr(device.api, "AllocateMemory", allocate)
+    needs = device.api.GetBufferMemoryRequirements
+    monkeypatch.setattr(
+        device.api,
+        "GetBufferMemoryRequirements",
+        lambda *a: (needs(*a), setattr(a[2]._obj, "memoryTypeBits", 3)),
+    )
+    monkeypatch.setitem(system.start().opened, device.physical, DeviceMemory(device))
+    check(lambda x: x + 1, normal(5), target="vulkan")
+    assert tried[0] == 1 and tried[-1] == 0
 
 
 def test_buffers_share_blocks_and_never_overlap(device):
     allocator, random, alive = Allocator(device), np.random.default_rng(0), []
     for _ in range(3000):
-        alive.append(allocator.buffer(int(random.integers(1, 9000)), mapped=False))
+        alive.append(allocator.buffer(int(random.integers(1, 9000)), Use.NONE))
         if random.random() < 0.4:
             alive.pop(random.integers(len(alive)))
     assert allocator.bytes_in_use == sum(buffer.nbytes for buffer in alive)
@@ -219,7 +240,7 @@ def test_narrowed_weights_take_half_the_memory_and_give_it_back():
 
 
 def test_barriers_stand_only_between_overlapping_ranges(device, spy):
-    buffer, commands = system.open_device().buffer(4096, mapped=False), Commands(device)
+    buffer, commands = system.open_device().buffer(4096, Use.NONE), Commands(device)
     barriers, counts = spy("CmdPipelineBarrier"), []
     for source, destination in (0, 1), (0, 2), (1, 3), (4, 5), (6, 4), (7, 4):
         commands.copy(buffer.span(256 * source, 256), buffer.span(256 * destination, 256))
@@ -239,6 +260,44 @@ def test_a_profile_reads_the_device_s_clock(device, monkeypatch, spy, has_clock)
 
 
 # Faults
+
+
+@pytest.mark.parametrize("shapes", [None, ("n<=700, _", None)])
+def test_long_work_is_cut_into_short_submissions(device, monkeypatch, spy, shapes):
+    def layers(x, w):
+        return snp.abs(x @ w).sum(1), x[:2] + 1
+
+    budget, w = 1 << 20, small_integers(64, 64)
+    monkeypatch.setitem(watchdog.MOST_WORK, device.physical.kind, budget)
+    f = staged.compile(layers, target="vulkan", shapes=shapes)
+    calls = spy("QueueSubmit", "CmdDispatchBase")
+    for rows in 3, 600, 513:
+        x, calls[:] = small_integers(rows, 64), []
+        assert_same(f(x, w), (np.abs(x @ w).sum(1), x[:2] + 1))
+        names = [name for name, *_ in calls]
+        assert 1 <= names.count("QueueSubmit") / (1 + 2 * rows * w.size // budget) <= 2
+        assert ("CmdDispatchBase" in names) == (rows > 3)
+    assert all(kernel.seconds > 0 for kernel in staged.profile(f, x, w).kernels)
+
+
+def test_launches_of_few_long_invocations_count_for_their_length():
+    narrow = watchdog.Cost(work=2**23, steps=watchdog.MOST_STEPS // 4, groups=(1, 1, 1))
+    assert list(map(len, watchdog.submissions([narrow] * 9, 2**36))) == [4, 4, 1]
+
+
+@pytest.mark.parametrize("profile", [None, "minimum"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: snp.full(2**31, x, snp.uint8),
+        lambda x: snp.full((2**16, 2**15), x, bool),
+        lambda x: (snp.arange(2**16)[:, None] * x < snp.arange(2**15 + 1)).astype(snp.int8),
+    ],
+)
+def test_too_many_elements_are_refused(function, profile):
+    f = staged.compile(function, target=Target.vulkan(profile=profile))
+    with pytest.raises(TargetError, match=r"elements in one tensor.* allows 2,147,483,647"):
+        f(1)
 
 
 def test_running_out_of_memory_loses_nothing(device, monkeypatch):
@@ -267,7 +326,7 @@ def test_a_lost_device_is_opened_again(device, monkeypatch):
             f(*args)
     assert_same(f(*args), expected)
     for use in np.asarray, grow:
-        with pytest.raises(DeviceError, match="Donated arrays on it are gone"):
+        with pytest.raises(DeviceError, match="DeviceArrays on it are gone"):
             use(resident)
 
 

@@ -175,7 +175,10 @@ class Sample:
         """The flat results of the function's own code, under the guard."""
         code, before = self.batch.code, self.batch.traced.widening.precision
         code.catch_up()
-        self.results = code.attempt(lambda x, y: x.load().run(y), self.leaves, self.batch.widened)
+        on_device = code.traced.parameters.keeps_results
+        self.results = code.attempt(
+            lambda x, y: x.load().run(y, on_device), self.leaves, self.batch.widened
+        )
         if code.traced.widening.precision is not before:  # A 16-bit result may be unrounded now.
             self._expected = None
         return self.results

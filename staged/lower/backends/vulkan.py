@@ -10,7 +10,8 @@ from typing import TypeAlias
 from staged.errors import TargetError
 from staged.ir import dtypes
 from staged.ir.graph import Node
-from staged.ir.sizes import Symbol, most, substituted, symbols_in
+from staged.ir.index import volume
+from staged.ir.sizes import Symbol, most, room, substituted, symbols_in, varies
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.quantising import Threads
@@ -18,7 +19,7 @@ from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.legalising.pairs import in_pairs
 from staged.lower.legalising.quotients import with_exact_quotients
 from staged.lower.legalising.words import in_words
-from staged.lower.loops import Loops, most_iterations
+from staged.lower.loops import Loops, most_iterations, most_steps
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules.evaluation import Machine, Schedule
 from staged.lower.schedules.gpu import choice, quads, team
@@ -62,6 +63,7 @@ class VulkanBackend:
         self.bindings = Bindings(profile.bindings, profile.binding_bytes // ALIGNMENT * ALIGNMENT)
         self._writers: dict[str, ShaderWriter] = {}
         self._may_share: set[str] = set()
+        self._work: dict[str, int] = {}
 
     def panel(self, node: Node, frozen: bool) -> Panel:
         return Panel(quads.panel_width(contractions.extents(node)[2]))
@@ -70,7 +72,8 @@ class VulkanBackend:
         return ByteDot.PACKED if self._profile.integer_dot_product else ByteDot.PLAIN
 
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
-        function = self._loops(kernel, name)
+        self._check_counts(kernel)
+        function, self._work[name] = self._loops(kernel, name), room(kernel.work)
         writer = self._writers[name] = self._checked(function)
         is_whole = len(writer.bindings) == len(function.buffers)
         if self._profile.style is Style.SOFTWARE and is_whole and _is_product(kernel):
@@ -108,11 +111,17 @@ class VulkanBackend:
         builds = {name: functools.partial(build, tile) for name, tile in tiles.items()}
         return tiles[self._tuner(kernel, builds)]
 
+    def _check_counts(self, kernel: Kernel | Blocked) -> None:
+        """Shaders index with int32, also into tensors that are fused away and never stored."""
+        for stage in kernel.stages if isinstance(kernel, Blocked) else [kernel]:
+            counts = [*(buffer.size for buffer in stage.buffers), volume(stage.axes + stage.inner)]
+            counts += [volume(expr.bound) for expr in stage.exprs]
+            ends = (expr.index.high for expr in stage.exprs if expr.index)
+            counts += [1 + end for end in ends if not varies(end)]
+            self._within("elements in one tensor", max(map(most, counts)), 2**31 - 1)
+
     def _checked(self, function: Loops) -> ShaderWriter:
         profile = self._profile
-        self._within(
-            "elements in one tensor", max(most(m.size) for m in function.buffers), 2**31 - 1
-        )
         self._within("bytes of shared memory", function.shared_bytes, profile.shared_bytes)
         if profile.loop_iterations is not None:
             iterations = most_iterations(function.body)
@@ -155,7 +164,10 @@ class VulkanBackend:
                 groups, sizes = substituted((shader.groups, shader.sizes), values)
                 bindings = self._writers[name].bindings
                 found[name] = replace(shader, groups=groups, sizes=sizes, bindings=bindings)
-        return tuple(found[function.name] for function in functions)
+        return tuple(
+            replace(found[x.name], work=self._work[x.name], steps=most_steps(x.body))
+            for x in functions
+        )
 
     def _modules(
         self, functions: Sequence[Loops]

@@ -97,7 +97,7 @@ class _Outline:
             return tuple([self._use(x, new) for x in values])
 
         for old in body:
-            self.form.append(type(old))
+            self.form.append(type(old).__name__)
             match old:
                 case loops.Op(result, Opcode.SIZE):
                     old = replace(old, result=used(result)[0], detail=self._number(old.detail))
@@ -105,12 +105,12 @@ class _Outline:
                     self.form += code, detail
                     old = loops.Op(result, code, used(result, *args)[1:], detail)
                 case loops.Load(result, address):
-                    old = loops.Load(*used(result), self._address(address, new))
+                    old = loops.Load(self._use(result, new), self._address(address, new))
                 case loops.Store(address, value, atomic):
                     self.form.append(atomic)
-                    old = loops.Store(self._address(address, new), *used(value), atomic)
+                    old = loops.Store(self._address(address, new), self._use(value, new), atomic)
                 case loops.If(condition, nested):
-                    old = loops.If(*used(condition), self._body(nested))
+                    old = loops.If(self._use(condition, new), self._body(nested))
                 case loops.For(counter, stop, trips, carried, initial, updated, nested):
                     _, stop = used(counter, stop)
                     parts = used(*carried), used(*initial), used(*updated)

@@ -83,7 +83,7 @@ class _Runner:
         return workspace
 
     def run(
-        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], sizes: Sizes
+        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], sizes: Sizes, kept: int = 0
     ) -> list[NDArray]:
         workspace = self._workspace(sizes)
         results = list(map(operator.call, workspace.result_makers))

@@ -183,7 +183,7 @@ class HexagonRunner:
         return [view.copy() for view in views[len(donated) :]], packets
 
     def run(
-        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], sizes: Sizes
+        self, arguments: Sequence[NDArray], donated: Sequence[NDArray], sizes: Sizes, kept: int = 0
     ) -> list[NDArray]:
         return self.call(arguments, donated, sizes)[0]
 

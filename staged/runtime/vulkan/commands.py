@@ -10,7 +10,7 @@ import numpy as np
 
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.device import Device, Owner
-from staged.runtime.vulkan.loader import handle_from
+from staged.runtime.vulkan.loader import DeviceLost, handle_from
 from staged.runtime.vulkan.memory import Span
 
 _STAGES = vk.STAGE_COMPUTE | vk.STAGE_TRANSFER
@@ -85,9 +85,12 @@ class Commands(Owner):
     def intervals(self) -> list[float]:
         """The seconds from each stamp to the next, in the last run."""
         device, ticks = self.device, np.zeros(self._stamps, np.uint64)
-        device.api.GetQueryPoolResults(
-            device.handle, self._queries, 0, len(ticks), ticks.nbytes, ticks.ctypes.data,
-            ticks.itemsize, vk.QUERY_64_BIT | vk.QUERY_WAIT,
-        )  # fmt: skip
+        try:
+            device.api.GetQueryPoolResults(
+                device.handle, self._queries, 0, len(ticks), ticks.nbytes, ticks.ctypes.data,
+                ticks.itemsize, vk.QUERY_64_BIT | vk.QUERY_WAIT,
+            )  # fmt: skip
+        except DeviceLost:
+            raise device.lost() from None
         elapsed = np.diff(ticks) & np.uint64(2**device.physical.timestamp_bits - 1)
         return [max(int(count), 1) * device.physical.seconds_per_tick for count in elapsed]

@@ -20,8 +20,8 @@ FORKED = (
     "Start processes with multiprocessing's 'spawn' method.",
 )
 _AFTER_A_LOSS = (
-    "A driver does this after a fault, or when one submission runs for some seconds. The next "
-    "call opens the device again and uploads its weights. Donated arrays on it are gone."
+    "A driver does this after a fault in any program on the device, or to save power. The next "
+    "call opens the device again and uploads its weights. DeviceArrays on it are gone."
 )
 
 
@@ -53,7 +53,12 @@ class Device:
         if os.getpid() != self._process:
             raise DeviceError(*FORKED)
         if self.is_lost:
-            raise DeviceError(f"the Vulkan device {self.name} was lost", _AFTER_A_LOSS)
+            raise self.lost()
+
+    def lost(self) -> DeviceError:
+        """Notes that the driver has given up on the device, and gives the error that says so."""
+        self.is_lost = True
+        return DeviceError(f"the Vulkan device {self.name} was lost", _AFTER_A_LOSS)
 
     def run(self, submission: Any, fences: Any) -> None:
         """Submits, and waits for the one fence."""
@@ -64,12 +69,10 @@ class Device:
                 api.QueueSubmit(self._queue, 1, byref(submission), fences[0])
             api.WaitForFences(self.handle, 1, fences, True, vk.FOREVER)
         except DeviceLost:
-            self.is_lost = True
+            raise self.lost() from None
         except BaseException:  # The work may be running, and its memory must outlive it.
             self._wait_until_idle()
             raise
-        if self.is_lost:
-            self.check_usable()
 
     def _wait_until_idle(self) -> None:
         with self._queue_lock, contextlib.suppress(DeviceError):
@@ -95,7 +98,9 @@ class Owner:
         device.check_usable()
         self.device, key = device, object()
         self._owned = device.owned[key] = list[tuple[Any, int]]()
-        weakref.finalize(self, device.release, key).atexit = False
+        #: Destroys them now.
+        self.release = weakref.finalize(self, device.release, key)
+        self.release.atexit = False
 
     def own(self, destroy: str, handle: int) -> int:
         self._owned.append((getattr(self.device.api, destroy), handle))

@@ -53,7 +53,7 @@ _SIGNATURES = {
     "DestroyPipeline": "PPP", "AllocateDescriptorSets": "!PPP", "UpdateDescriptorSets": "PIPIP",
     "AllocateCommandBuffers": "!PPP", "BeginCommandBuffer": "!PP", "EndCommandBuffer": "!P",
     "CmdBindPipeline": "PIP", "CmdBindDescriptorSets": "PIPIIPIP", "CmdDispatch": "PIII",
-    "CmdDispatchIndirect": "PPQ",
+    "CmdDispatchIndirect": "PPQ", "CmdDispatchBase": "PIIIIII",
     "CmdPipelineBarrier": "PIIIIPIPIP", "CmdCopyBuffer": "PPPIP", "QueueSubmit": "!PIPP",
     "WaitForFences": "!PIPIQ", "ResetFences": "!PIP", "QueueWaitIdle": "!P",
     "FlushMappedMemoryRanges": "!PIP", "InvalidateMappedMemoryRanges": "!PIP",

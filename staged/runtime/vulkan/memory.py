@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import enum
 import gc
 import threading
 import weakref
@@ -19,6 +20,7 @@ from staged.ir.tensor_type import TensorType
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.device import Device, Owner
 from staged.runtime.vulkan.loader import OutOfMemory, handle_from
+from staged.runtime.vulkan.physical import PhysicalDevice
 from staged.support.spans import add_span
 from staged.targets.linking.packing import aligned
 from staged.targets.program import ALIGNMENT
@@ -28,29 +30,48 @@ _SMALLEST_BLOCK, _LARGEST_BLOCK = 4 << 20, 64 << 20
 _KNOWN_FLAGS = 0xF
 
 
-class Block(Owner):
-    """One allocation, under one Vulkan buffer."""
+class Use(enum.Enum):
+    """What the host does with a buffer, which decides the type of its memory."""
 
-    def __init__(self, device: Device, nbytes: int, mapped: bool) -> None:
+    NONE = "only the device touches it"
+    WRITE = "the host writes it"
+    READ = "the host reads it"
+
+
+class Block(Owner):
+    """One allocation, under one Vulkan buffer. With `may_settle`, any heap with room will do."""
+
+    def __init__(self, device: Device, nbytes: int, use: Use, may_settle: bool) -> None:
         super().__init__(device)
+        self.nbytes, self.use, self.is_mapped = nbytes, use, use is not Use.NONE
         api, usage = device.api, vk.USAGE_STORAGE | vk.USAGE_TRANSFER
-        usage |= vk.USAGE_UNIFORM | vk.USAGE_INDIRECT if mapped else 0
-        self.nbytes, self.is_mapped = nbytes, mapped
+        usage |= vk.USAGE_UNIFORM | vk.USAGE_INDIRECT if self.is_mapped else 0
         self.handle = self.create("Buffer", vk.BufferCreateInfo(size=nbytes, usage=usage))
         needs = vk.MemoryRequirements()
         api.GetBufferMemoryRequirements(device.handle, self.handle, byref(needs))
-        type = _memory_type(device, needs, mapped)
-        self.is_coherent = bool(device.physical.memory_types[type][0] & vk.MEMORY_HOST_COHERENT)
-        wanted = vk.MemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=type)
-        self.memory = self.own(
-            "FreeMemory", handle_from(api.AllocateMemory, device.handle, wanted, None)
-        )
+        types = memory_types(device.physical, needs, use)
+        self.memory, flags = self._allocate(needs.size, types if may_settle else types[:1])
+        self.is_coherent = bool(flags & vk.MEMORY_HOST_COHERENT)
+        self.is_cached = self.is_mapped and bool(flags & vk.MEMORY_HOST_CACHED)
         api.BindBufferMemory(device.handle, self.handle, self.memory, 0)
-        if mapped:
+        if self.is_mapped:
             address = handle_from(api.MapMemory, device.handle, self.memory, 0, vk.WHOLE, 0)
             self.bytes: NDArray = np.asarray((ctypes.c_uint8 * nbytes).from_address(address))
         #: The start and the stop of each free stretch, in order.
         self.gaps = [(0, nbytes)]
+
+    def _allocate(self, nbytes: int, types: list[int]) -> tuple[int, int]:
+        """Memory of the first of these types that has room, and its flags."""
+        device, cause = self.device, "no heap is that large"
+        for type in types:
+            wanted = vk.MemoryAllocateInfo(allocationSize=nbytes, memoryTypeIndex=type)
+            try:
+                memory = handle_from(device.api.AllocateMemory, device.handle, wanted, None)
+            except OutOfMemory as error:
+                cause = error.args[0]
+                continue
+            return self.own("FreeMemory", memory), device.physical.memory_types[type][0]
+        raise OutOfMemory(cause)
 
     def take(self, nbytes: int) -> int | None:
         for at, (start, stop) in enumerate(self.gaps):
@@ -60,17 +81,19 @@ class Block(Owner):
         return None
 
 
-def _memory_type(device: Device, needs: Any, mapped: bool) -> int:
-    """The host reads uncached memory very slowly, so being cached outranks being coherent."""
-    physical, required = device.physical, vk.MEMORY_HOST_VISIBLE if mapped else 0
+def memory_types(physical: PhysicalDevice, needs: Any, use: Use) -> list[int]:
+    """The types of memory that can hold a buffer, the best first."""
+    required = 0 if use is Use.NONE else vk.MEMORY_HOST_VISIBLE
 
     def merit(type: int) -> tuple[bool, ...]:
         flags, _ = physical.memory_types[type]
         is_local = bool(flags & vk.MEMORY_DEVICE_LOCAL)
-        if not mapped:  # A discrete GPU may let the host see only a small part of its memory.
+        if use is Use.NONE:  # A discrete GPU may let the host see only a small part of its memory.
             return is_local, not flags & vk.MEMORY_HOST_VISIBLE
-        is_cached, is_coherent = flags & vk.MEMORY_HOST_CACHED, flags & vk.MEMORY_HOST_COHERENT
-        return is_local == physical.shares_memory, bool(is_cached), bool(is_coherent)
+        is_near, is_cached = is_local == physical.shares_memory, bool(flags & vk.MEMORY_HOST_CACHED)
+        # The host reads uncached memory a hundred times slower, but writes it at full speed.
+        first = (is_cached, is_near) if use is Use.READ else (is_near, is_cached)
+        return *first, bool(flags & vk.MEMORY_HOST_COHERENT)
 
     usable = [
         type
@@ -78,9 +101,7 @@ def _memory_type(device: Device, needs: Any, mapped: bool) -> int:
         if needs.memoryTypeBits >> type & 1 and flags & required == required
         if flags <= _KNOWN_FLAGS and needs.size <= heap
     ]
-    if not usable:
-        raise OutOfMemory("no heap is that large")
-    return max(usable, key=merit)
+    return sorted(usable, key=merit, reverse=True)
 
 
 class Span(NamedTuple):
@@ -99,6 +120,7 @@ class Buffer:
 
     def __init__(self, block: Block, start: int, nbytes: int) -> None:
         self.block, self.start, self.nbytes = block, start, nbytes
+        self.whole = self.span(0, nbytes)
         self._range = vk.MappedMemoryRange(memory=block.memory, offset=start, size=nbytes)
 
     def span(self, offset: int, count: int) -> Span:
@@ -137,16 +159,16 @@ class Allocator:
         # The garbage collector may drop a buffer in a thread that holds the lock.
         self._dropped: deque[Span] = deque()
 
-    def buffer(self, nbytes: int, mapped: bool) -> Buffer:
+    def buffer(self, nbytes: int, use: Use) -> Buffer:
         self.device.check_usable()
         # `ALIGNMENT` is also the largest `nonCoherentAtomSize`, so no two buffers share an atom.
         nbytes = aligned(nbytes) or ALIGNMENT
         try:
-            return self._buffer(nbytes, mapped)
+            return self._buffer(nbytes, use, may_settle=False)
         except OutOfMemory:
             gc.collect()  # Functions that are no longer used may be holding weights.
         try:
-            return self._buffer(nbytes, mapped)
+            return self._buffer(nbytes, use, may_settle=True)
         except OutOfMemory as error:
             raise DeviceError(
                 f"{self.device.name} is out of memory: {nbytes:,} bytes are needed, with "
@@ -155,29 +177,29 @@ class Allocator:
                 "functions that are no longer needed. The device can still be used.",
             ) from None
 
-    def _buffer(self, nbytes: int, mapped: bool) -> Buffer:
+    def _buffer(self, nbytes: int, use: Use, may_settle: bool) -> Buffer:
         with self._lock:
             self._reclaim()
             for block in self.blocks:
-                if block.is_mapped == mapped and (start := block.take(nbytes)) is not None:
+                if block.use is use and (start := block.take(nbytes)) is not None:
                     break
             else:
-                self.blocks.append(block := self._new_block(nbytes, mapped))
+                self.blocks.append(block := self._new_block(nbytes, use, may_settle))
                 start = block.take(nbytes) or 0
             self.bytes_in_use += nbytes
         buffer = Buffer(block, start, nbytes)
-        weakref.finalize(buffer, self._drop, buffer.span(0, nbytes)).atexit = False
+        weakref.finalize(buffer, self._drop, buffer.whole).atexit = False
         return buffer
 
-    def _new_block(self, nbytes: int, mapped: bool) -> Block:
+    def _new_block(self, nbytes: int, use: Use, may_settle: bool) -> Block:
         """Blocks grow with what is in use, so that a small program takes little."""
         if nbytes > (largest := self.device.physical.largest_allocation):
             raise OutOfMemory(f"one allocation can hold {largest:,}")
         usual = min(max(self.bytes_in_use, _SMALLEST_BLOCK), _LARGEST_BLOCK)
         if 4 * nbytes <= usual:
             with contextlib.suppress(OutOfMemory):
-                return Block(self.device, usual, mapped)
-        return Block(self.device, nbytes, mapped)
+                return Block(self.device, usual, use, may_settle)
+        return Block(self.device, nbytes, use, may_settle)
 
     def _drop(self, span: Span) -> None:
         self._dropped.append(span)
@@ -194,3 +216,4 @@ class Allocator:
             self.bytes_in_use -= stop - start
             if block.gaps == [(0, block.nbytes)]:
                 self.blocks.remove(block)
+                block.release()  # Recorded commands may still name it, but can never run again.

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from staged.ir.sizes import varies
+from staged.ir.sizes import most
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.device import Device, Owner
 from staged.runtime.vulkan.loader import handle_from
 from staged.runtime.vulkan.memory import Span
+from staged.runtime.vulkan.watchdog import most_work
 from staged.support import disk_cache
 from staged.support.disk_cache import Key, digest
 from staged.targets.program import Shader
@@ -86,7 +87,11 @@ def create_pipelines(device: Device, shaders: Sequence[Shader]) -> list[Pipeline
     stored = disk_cache.load(key, "The driver's pipeline cache")
     cache = _PipelineCache(device, stored)
     distinct = {shader.binary: shader for shader in shaders}
-    pipelines = {code: Pipeline(device, shader, cache.handle) for code, shader in distinct.items()}
+    divided = {x.binary for x in shaders if most(x.work) > most_work(device.physical.kind)}
+    pipelines = {
+        code: Pipeline(device, shader, cache.handle, vk.PIPELINE_DISPATCH_BASE * (code in divided))
+        for code, shader in distinct.items()
+    }
     if stored is None:
         disk_cache.store(key, cache.data())
     return [pipelines[shader.binary] for shader in shaders]
@@ -98,6 +103,8 @@ class Bound(NamedTuple):
     pipeline: Pipeline
     shader: Shader
     spans: Sequence[Span]
+    #: Its workgroups. None where each call writes them among the sizes.
+    groups: tuple[int, int, int] | None
 
 
 class Dispatches(Owner):
@@ -109,9 +116,7 @@ class Dispatches(Owner):
     def __init__(self, device: Device, bound: dict[int, Bound]) -> None:
         super().__init__(device)
         self._bound = bound
-        counts = Counter(
-            type for its in bound.values() for type in its.pipeline.descriptor_types
-        )
+        counts = Counter(type for its in bound.values() for type in its.pipeline.descriptor_types)
         counts = counts or Counter([vk.DESCRIPTOR_STORAGE_BUFFER])
         sizes = [vk.DescriptorPoolSize(type=type, descriptorCount=n) for type, n in counts.items()]
         self._pool = self.create(
@@ -143,8 +148,8 @@ class Dispatches(Owner):
         api.UpdateDescriptorSets(device, len(writes), vk.array(writes), 0, None)
         return descriptor_set
 
-    def record(self, commands: Commands, key: int) -> None:
-        api, (pipeline, shader, spans) = self.device.api, self._bound[key]
+    def record(self, commands: Commands, key: int, part: range | None = None) -> None:
+        api, (pipeline, shader, spans, groups) = self.device.api, self._bound[key]
         pairs = list(zip(shader.bindings, spans, strict=False))
         commands.will_access(
             [span for binding, span in pairs if not binding.written],
@@ -155,7 +160,9 @@ class Dispatches(Owner):
         api.CmdBindDescriptorSets(
             commands.handle, vk.BIND_COMPUTE, pipeline.layout, 0, 1, sets, 0, None
         )
-        if varies(*shader.groups):
+        if groups is None:
             api.CmdDispatchIndirect(commands.handle, spans[-1].block.handle, spans[-1].start)
+        elif part is None:
+            api.CmdDispatch(commands.handle, *groups)
         else:
-            api.CmdDispatch(commands.handle, *shader.groups)
+            api.CmdDispatchBase(commands.handle, part.start, 0, 0, len(part), *groups[1:])

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from staged.ir.dtypes import INT32, NDArray
+from staged.ir.dtypes import INT32
+from staged.ir.sizes import varies
 from staged.ir.tensor_type import TensorType
-from staged.runtime import Stopwatch
+from staged.runtime import Sizes, Stopwatch
 from staged.runtime.vulkan.commands import Commands
-from staged.runtime.vulkan.memory import Allocator, Buffer, Span
+from staged.runtime.vulkan.memory import Allocator, Span, Use
 from staged.runtime.vulkan.pipelines import Bound, Dispatches, Pipeline
 from staged.runtime.vulkan.sizing import Sizing
 from staged.runtime.vulkan.stretches import ENTRY, stretches
 from staged.runtime.vulkan.transfers import Mailbox
+from staged.runtime.vulkan.watchdog import Cost, Piece, submissions
 from staged.targets.linking.packing import TensorBlock, aligned
 from staged.targets.program import ALIGNMENT, Jump, Launch, Place, Program, Space
 
 _FLAG = TensorType((), INT32)
+#: The tensors that have buffers of their own, by their space and their position in it.
+Resident: TypeAlias = Mapping[tuple[Space, int], Span]
 
 
 class Memory:
@@ -25,15 +30,26 @@ class Memory:
 
     def __init__(self, allocator: Allocator, staging: bool, nbytes: Sequence[int]) -> None:
         self.nbytes = nbytes
-        self.arguments, self.results = (Mailbox(allocator, n, staging) for n in nbytes[:2])
-        self.arena = allocator.buffer(nbytes[2], mapped=False)
-        self.flag = allocator.buffer(_FLAG.nbytes, mapped=True)
-        self.sizes = allocator.buffer(nbytes[3], mapped=True) if nbytes[3] else self.flag
+        self.arguments = Mailbox(allocator, nbytes[0], Use.WRITE, staging)
+        self.results = Mailbox(allocator, nbytes[1], Use.READ, staging)
+        self.arena = allocator.buffer(nbytes[2], Use.NONE)
+        self.flag = allocator.buffer(_FLAG.nbytes, Use.READ)
+        self.sizes = allocator.buffer(nbytes[3], Use.WRITE) if nbytes[3] else self.flag
 
 
-def side_by_side(types: Sequence[TensorType]) -> TensorBlock:
-    """Every tensor gets some room, since a binding may not be empty."""
-    return TensorBlock.of([type if type.size else _FLAG for type in types])
+class Mail(NamedTuple):
+    """Where the arguments or the results that pass through the host lie in their mailbox."""
+
+    #: By each one's position in its space.
+    offsets: dict[int, int]
+    nbytes: int
+
+    @staticmethod
+    def of(space: Space, types: Sequence[TensorType], resident: Resident) -> Mail:
+        """Every tensor gets some room, since a binding may not be empty."""
+        sent = {at: type for at, type in enumerate(types) if (space, at) not in resident}
+        block = TensorBlock.of([type if type.size else _FLAG for type in sent.values()])
+        return Mail(dict(zip(sent, block.offsets, strict=True)), block.nbytes)
 
 
 class Recording:
@@ -43,51 +59,65 @@ class Recording:
         self,
         pipelines: Sequence[Pipeline],
         sizing: Sizing,
+        room: Sizes,
         program: Program,
         memory: Memory,
-        weights: Sequence[Buffer],
-        donated: Sequence[Buffer],
+        resident: Resident,
     ) -> None:
         self._device, self._steps, self.memory = memory.flag.block.device, program.steps, memory
-        self._arguments, self.results = (
-            side_by_side(program.arguments),
-            side_by_side(program.results),
-        )
-        self._buffers = {Space.WEIGHT: weights, Space.DONATED: donated}
+        self._resident, self._budget = resident, sizing.budget
+        self._arguments = Mail.of(Space.ARGUMENT, program.arguments, resident)
+        self.results = Mail.of(Space.RESULT, program.results, resident)
         self._stretches = stretches(program.steps)
-        self._recorded: dict[int, Commands] = {}
+        self._recorded: dict[int, list[Commands]] = {}
+        self._costs: dict[int, Cost] = {}
         bound: dict[int, Bound] = {}
+        costs = sizing.costs(room)
+        # Such a room serves one size alone. Lavapipe would add a base to later indirect dispatches.
+        is_exact = any(cost.work > sizing.budget for cost in costs)
         for position, step in enumerate(program.steps):
             if isinstance(step, Launch):
-                shader = sizing.shaders[step.kernel]
+                shader, self._costs[position] = sizing.shaders[step.kernel], costs[step.kernel]
                 spans = [self._span(step.buffers[b.buffer], b.span) for b in shader.bindings]
                 if shader.sizes:
                     start = sizing.offsets[step.kernel, step.follows_layout]
                     spans.append(
                         memory.sizes.span(start, aligned(len(shader.sizes) * INT32.itemsize))
                     )
-                bound[position] = Bound(pipelines[step.kernel], shader, spans)
+                is_known = is_exact or not varies(*shader.groups)
+                groups = costs[step.kernel].groups if is_known else None
+                bound[position] = Bound(pipelines[step.kernel], shader, spans, groups)
         self._dispatches = Dispatches(self._device, bound)
 
-    def run(self, arguments: Sequence[NDArray]) -> None:
+    def run(self, arguments: Sequence[Any]) -> None:
         self._take(arguments)
         self._follow_jumps(self._replay)
         self.memory.results.on_host.invalidate()
 
-    def timed(self, arguments: Sequence[NDArray], stopwatch: Stopwatch) -> None:
+    def timed(self, arguments: Sequence[Any], stopwatch: Stopwatch) -> None:
         def run_stretch(start: int) -> None:
-            has_clock = self._device.physical.timestamp_bits
-            seconds = self._stamped(start) if has_clock else self._one_by_one(start)
-            for position, taken in zip(self._stretches[start].launches, seconds, strict=True):
-                stopwatch(position, taken)
+            (launches, stop), has_clock = (
+                self._stretches[start],
+                self._device.physical.timestamp_bits,
+            )
+            seconds = [0.0] * len(launches)
+            self._seconds(self._record_start, start)
+            for pieces in self._submissions(start):
+                parts = [(launches[piece.launch], piece.part) for piece in pieces]
+                taken = self._stamped(parts) if has_clock and parts else self._one_by_one(parts)
+                for piece, its in zip(pieces, taken, strict=True):
+                    seconds[piece.launch] += its
+            self._seconds(self._record_end, stop)
+            for position, its in zip(launches, seconds, strict=True):
+                stopwatch(position, its)
 
         self._take(arguments)
         self._follow_jumps(run_stretch)
 
-    def _take(self, arguments: Sequence[NDArray]) -> None:
+    def _take(self, arguments: Sequence[Any]) -> None:
         mailbox = self.memory.arguments.on_host
-        for offset, argument in zip(self._arguments.offsets, arguments, strict=True):
-            mailbox.write(offset, argument)
+        for at, offset in self._arguments.offsets.items():
+            mailbox.write(offset, arguments[at])
         mailbox.flush()
 
     def _span(self, place: Place, part: range) -> Span:
@@ -95,18 +125,17 @@ class Recording:
 
         A shader reads the start of every part, so one that lies past the end stands for the first.
         """
-        nbytes = place.nbytes
+        memory, nbytes = self.memory, aligned(place.nbytes) or ALIGNMENT
         if place.space is Space.ARENA:
-            buffer, offset = self.memory.arena, place.at
-        elif place.space in self._buffers:
-            buffer, offset = self._buffers[place.space][place.at], 0
-            nbytes = buffer.nbytes
+            whole = memory.arena.span(place.at, nbytes)
+        elif (place.space, place.at) in self._resident:
+            whole = self._resident[place.space, place.at]
         elif place.space is Space.ARGUMENT:
-            buffer, offset = self.memory.arguments.on_device, self._arguments.offsets[place.at]
+            whole = memory.arguments.on_device.span(self._arguments.offsets[place.at], nbytes)
         else:
-            buffer, offset = self.memory.results.on_device, self.results.offsets[place.at]
-        start, nbytes = part.start * (part.start < nbytes), aligned(nbytes) or ALIGNMENT
-        return buffer.span(offset + start, min(len(part), nbytes - start))
+            whole = memory.results.on_device.span(self.results.offsets[place.at], nbytes)
+        start = whole.start + part.start * (whole.start + part.start < whole.stop)
+        return Span(whole.block, start, min(start + len(part), whole.stop))
 
     def _follow_jumps(self, run_stretch: Callable[[int], None]) -> None:
         start = ENTRY
@@ -120,24 +149,27 @@ class Recording:
             self.memory.flag.invalidate()
             start = stop + 1 if self.memory.flag.view(0, _FLAG) else jump.to
 
+    def _submissions(self, start: int) -> list[list[Piece]]:
+        costs = [self._costs[position] for position in self._stretches[start].launches]
+        return submissions(costs, self._budget)
+
     def _replay(self, start: int) -> None:
         if start not in self._recorded:
             self._recorded[start] = self._record(start)
-        self._recorded[start].run()
+        for commands in self._recorded[start]:
+            commands.run()
 
-    def _record(self, start: int, stamped: bool = False) -> Commands:
-        launches, stop = self._stretches[start]
-        commands = Commands(self._device, timestamps=len(launches) + 1 if stamped else 0)
-        self._record_start(commands, start)
-        for position in launches:
-            if stamped:
-                commands.stamp()
-            self._dispatches.record(commands, position)
-        if stamped:
-            commands.stamp()
-        self._record_end(commands, stop)
-        commands.finish_recording()
-        return commands
+    def _record(self, start: int) -> list[Commands]:
+        (launches, stop), divided = self._stretches[start], self._submissions(start)
+        recorded = [Commands(self._device) for _ in divided]
+        self._record_start(recorded[0], start)
+        for commands, pieces in zip(recorded, divided, strict=True):
+            for launch, part in pieces:
+                self._dispatches.record(commands, launches[launch], part)
+        self._record_end(recorded[-1], stop)
+        for commands in recorded:
+            commands.finish_recording()
+        return recorded
 
     def _record_start(self, commands: Commands, start: int) -> None:
         if start == ENTRY:
@@ -152,24 +184,24 @@ class Recording:
         flag = self._span(jump.unless, range(_FLAG.nbytes))
         commands.copy(flag, self.memory.flag.span(0, _FLAG.nbytes))
 
-    def _stamped(self, start: int) -> list[float]:
-        commands = self._record(start, stamped=True)
+    def _stamped(self, parts: Sequence[tuple[int, range | None]]) -> list[float]:
+        commands = Commands(self._device, timestamps=len(parts) + 1)
+        for position, part in parts:
+            commands.stamp()
+            self._dispatches.record(commands, position, part)
+        commands.stamp()
+        commands.finish_recording()
         commands.run()
         return commands.intervals()
 
-    def _one_by_one(self, start: int) -> list[float]:
+    def _one_by_one(self, parts: Sequence[tuple[int, range | None]]) -> list[float]:
         """For a queue with no clock: a submission for each launch, timed on the host."""
+        return [self._seconds(self._dispatches.record, *part) for part in parts]
 
-        def seconds(record: Callable[[Commands, int], None], position: int) -> float:
-            commands = Commands(self._device)
-            record(commands, position)
-            commands.finish_recording()
-            before = time.perf_counter()
-            commands.run()
-            return time.perf_counter() - before
-
-        launches, stop = self._stretches[start]
-        seconds(self._record_start, start)
-        times = [seconds(self._dispatches.record, position) for position in launches]
-        seconds(self._record_end, stop)
-        return times
+    def _seconds(self, record: Callable[..., None], *arguments: Any) -> float:
+        commands = Commands(self._device)
+        record(commands, *arguments)
+        commands.finish_recording()
+        before = time.perf_counter()
+        commands.run()
+        return time.perf_counter() - before

@@ -14,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from staged.ir.dtypes import INT32, NDArray
-from staged.ir.sizes import evaluator, varies
+from staged.ir.sizes import evaluator, most, varies
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Sizes
+from staged.runtime.vulkan.watchdog import Cost
 from staged.targets.program import ALIGNMENT, Jump, Launch, Place, Program, Shader, Space
 
 
@@ -27,15 +28,17 @@ class Call(NamedTuple):
     #: The trips of the loops whose length varies. Commands are recorded for those too.
     trips: tuple[int, ...]
     results: list[TensorType]
+    #: What each result takes in the room.
+    result_bytes: list[int]
     #: The contents of the buffer of sizes.
     words: NDArray
 
 
 class Sizing:
-    """Evaluates the sizes of one program and its shaders."""
+    """Evaluates the sizes of one program and its shaders. `budget` is one submission's work."""
 
-    def __init__(self, program: Program, shaders: Sequence[Shader]) -> None:
-        self._program, self.shaders = program, shaders
+    def __init__(self, program: Program, shaders: Sequence[Shader], budget: int) -> None:
+        self._program, self.shaders, self.budget = program, shaders, budget
         launches = [step for step in program.steps if isinstance(step, Launch)]
         jumps = [step for step in program.steps if isinstance(step, Jump)]
         places = [place for launch in launches for place in launch.buffers]
@@ -55,9 +58,12 @@ class Sizing:
         ]
         sizes = [*needs, *self._trips, *(size for size, _ in words), program.arena_bytes]
         sizes += [*(place.at for place in places), *(n for type in tensors for n in type.shape)]
+        sizes += [size for shader in shaders for size in (shader.work, *shader.groups)]
         self._numbers = {size: at for at, size in enumerate(dict.fromkeys(sizes))}
         self._evaluate = evaluator(program.symbols, list(self._numbers))
         self._needs = len(set(needs))
+        self._heavy = [self._numbers[x.work] for x in shaders if most(x.work) > budget]
+        self._result_bytes = [self._numbers[type.nbytes] for type in program.results]
         self._words = [
             self._numbers[size] + len(self._numbers) * in_room for size, in_room in words
         ]
@@ -72,17 +78,30 @@ class Sizing:
         pairs = zip(sizes, self._program.symbols, strict=True)
         room = tuple(min(1 << max(size - 1, 0).bit_length(), its.high) for size, its in pairs)
         now, spacious = self._evaluate(*sizes), self._evaluate(*room)
-        if any(map(int.__gt__, now[: self._needs], spacious)):  # Such as a tensor of 100 - n.
+        shrinks = any(map(int.__gt__, now[: self._needs], spacious))  # As a tensor of 100 - n.
+        # An indirect dispatch cannot be divided, and beside so much work recording costs little.
+        if shrinks or any(spacious[at] > self.budget for at in self._heavy):
             room, spacious = sizes, now
         results = [
             self._type(type, spacious if at in self._of_layout else now)
             for at, type in enumerate(self._program.results)
         ]
         trips = tuple(now[self._numbers[size]] for size in self._trips)
-        return Call(room, trips, results, np.array(now + spacious)[self._words].astype(INT32))
+        nbytes = [spacious[at] for at in self._result_bytes]
+        words = np.array(list(map((now + spacious).__getitem__, self._words)), INT32)
+        return Call(room, trips, results, nbytes, words)
 
     def _type(self, type: TensorType, values: list[int]) -> TensorType:
         return TensorType(tuple([values[self._numbers[size]] for size in type.shape]), type.dtype)
+
+    def costs(self, room: Sizes) -> list[Cost]:
+        """Each shader's, for the largest call in this room."""
+        values = dict(zip(self._numbers, self._evaluate(*room), strict=True))
+        return [
+            Cost(values[shader.work], shader.steps, (values[x], values[y], values[z]))
+            for shader in self.shaders
+            for x, y, z in [shader.groups]
+        ]
 
     def laid_out(self, call: Call) -> Program:
         """The program with the places of the call's room, and the trips of the call itself."""

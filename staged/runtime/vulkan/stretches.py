@@ -14,7 +14,7 @@ ENTRY = -1
 
 
 class Stretch(NamedTuple):
-    """The launches of one submission."""
+    """Launches that follow one another whatever the data."""
 
     #: Positions among the program's steps.
     launches: list[int]

@@ -73,7 +73,9 @@ InstanceCreateInfo = define_struct(
     "flags:I pApplicationInfo:P enabledLayerCount:I ppEnabledLayerNames:P enabledExtensionCount:I "
     "ppEnabledExtensionNames:P",
 )
-ExtensionProperties = define_struct("ExtensionProperties", None, "extensionName:c*256 specVersion:I")
+ExtensionProperties = define_struct(
+    "ExtensionProperties", None, "extensionName:c*256 specVersion:I",
+)
 ValidationFeatures = define_struct(
     "ValidationFeatures", 1000247000,
     "enabledCount:I pEnabled:P disabledCount:I pDisabled:P",
@@ -139,7 +141,9 @@ MemoryProperties = define_struct(
 )
 
 # In features, the arrays are what is never enabled.
-Features2 = define_struct("Features2", 1000059000, "before:I*39 shaderFloat64:I shaderInt64:I after:I*14")
+Features2 = define_struct(
+    "Features2", 1000059000, "before:I*39 shaderFloat64:I shaderInt64:I after:I*14",
+)
 Storage16BitFeatures = define_struct(
     "Storage16BitFeatures", 1000083000,
     "storageBuffer16BitAccess:I rest:I*3",
@@ -178,7 +182,9 @@ SubmitInfo = define_struct(
     "pCommandBuffers:P signalSemaphoreCount:I pSignalSemaphores:P",
 )
 MemoryAllocateInfo = define_struct("MemoryAllocateInfo", 5, "allocationSize:Q memoryTypeIndex:I")
-MemoryRequirements = define_struct("MemoryRequirements", None, "size:Q alignment:Q memoryTypeBits:I")
+MemoryRequirements = define_struct(
+    "MemoryRequirements", None, "size:Q alignment:Q memoryTypeBits:I",
+)
 MappedMemoryRange = define_struct("MappedMemoryRange", 6, "memory:P offset:Q size:Q")
 QueryPoolCreateInfo = define_struct(
     "QueryPoolCreateInfo", 11,
@@ -247,6 +253,7 @@ USAGE_TRANSFER, USAGE_UNIFORM, USAGE_STORAGE, USAGE_INDIRECT = 0x1 | 0x2, 0x10, 
 DESCRIPTOR_UNIFORM_BUFFER, DESCRIPTOR_STORAGE_BUFFER = 6, 7
 SHADER_COMPUTE = 0x20
 REQUIRE_FULL_SUBGROUPS = 0x2
+PIPELINE_DISPATCH_BASE = 0x10
 SUBGROUP_BASIC, SUBGROUP_ARITHMETIC, SUBGROUP_SHUFFLE = 0x1, 0x4, 0x10
 INDEPENDENT_32_BITS, INDEPENDENT_WIDTHS = 0, 1
 COMPONENT_FLOAT16, COMPONENT_FLOAT32, SCOPE_SUBGROUP = 0, 1, 3

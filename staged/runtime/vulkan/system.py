@@ -11,8 +11,8 @@ from staged.errors import DeviceError
 from staged.runtime.vulkan.device import FORKED, Device
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import HOW_TO_INSTALL
-from staged.runtime.vulkan.memory import Allocator
 from staged.runtime.vulkan.physical import KINDS, PhysicalDevice, compute_family
+from staged.runtime.vulkan.transfers import DeviceMemory
 from staged.support.locks import delays_fork, freed_by_fork
 
 
@@ -25,7 +25,7 @@ class _System:
         self.physical = ranked(
             [PhysicalDevice(self.instance, handle, family) for handle, family in families if family]
         )
-        self.opened: dict[PhysicalDevice, Allocator] = {}
+        self.opened: dict[PhysicalDevice, DeviceMemory] = {}
         self.lost: list[Device] = []
 
 
@@ -62,8 +62,8 @@ def find_device(choice: int | str) -> PhysicalDevice:
     raise DeviceError(f"there is no Vulkan device {choice!r}", f"The devices are {listed}.")
 
 
-def open_device(choice: int | str = 0) -> Allocator:
-    """The device's allocator. A device that was lost is opened afresh."""
+def open_device(choice: int | str = 0) -> DeviceMemory:
+    """The device's memory. A device that was lost is opened afresh."""
     with _lock:
         system, physical = start(), find_device(choice)
         if system.process != os.getpid():
@@ -71,7 +71,7 @@ def open_device(choice: int | str = 0) -> Allocator:
         if physical in system.opened and system.opened[physical].device.is_lost:
             system.lost.append(system.opened.pop(physical).device)
         if physical not in system.opened:
-            system.opened[physical] = Allocator(Device(physical))
+            system.opened[physical] = DeviceMemory(Device(physical))
         return system.opened[physical]
 
 
@@ -82,6 +82,6 @@ def shut_down() -> None:
     if _system is None or _system.process != os.getpid() or threading.active_count() > 1:
         return
     system, _system = _system, None
-    for device in (*system.lost, *(allocator.device for allocator in system.opened.values())):
+    for device in (*system.lost, *(its.device for its in system.opened.values())):
         device.close()
     system.instance.close()

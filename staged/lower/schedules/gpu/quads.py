@@ -113,4 +113,6 @@ def finish_sums(
     finished = builder.scratch(sums[0].dtype, len(sums) * LANES)
     for at, total in enumerate(sums):
         builder.store(finished, ZERO + at * LANES, total)
-    builder.loop(count or len(sums), lambda at: finish_vector(writer, place(at), finished, at * LANES))
+    builder.loop(
+        count or len(sums), lambda at: finish_vector(writer, place(at), finished, at * LANES)
+    )

@@ -4,22 +4,25 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv="$root/.venv"
 python=${PYTHON:-python3}
 
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
 # install_packages NAME...: installs those Debian or Ubuntu packages that are missing.
 install_packages() {
     if ! command -v apt-get >/dev/null; then
         echo "Without apt-get, install your system's counterparts of: $*" >&2
         return 0
     fi
-    local name missing=() as_root=()
+    local name missing=()
     for name in "$@"; do
         [ "$(dpkg-query -W -f='${db:Status-Status}\n' "$name" 2>/dev/null | sort -u)" = installed ] ||
             missing+=("$name")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
     echo "Installing system packages: ${missing[*]}" >&2
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq >&2 || true # One unreachable source should not stop us.
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    as_root apt-get update -qq >&2 || true # One unreachable source should not stop us.
+    as_root env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2
 }
 

@@ -7,9 +7,11 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, settings
 
+from staged.errors import TargetError
 from staged.lower.spirv.module import Module
 from staged.runtime.vulkan import structs, system
 from tests.harness import EXAMPLES, PROFILE, tool
+from tests.targets.imitation import imitate
 
 # Tests change the compiler's rules and watch its work. Those of the cache give it a folder.
 os.environ["STAGED_CACHE_DIR"] = "off"
@@ -34,6 +36,17 @@ def pytest_collection_finish():
     """With JAX and every test in memory, the collector would take an eighth of the time."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A test of float64 cannot apply to a device without it. Mixed tests use `dtypes_on`."""
+    try:
+        return (yield)
+    except TargetError as error:
+        if "shaderFloat64" in str(error) and not system.find_device(0).profile.float64:
+            pytest.skip("the device has no float64")
+        raise
 
 
 @pytest.fixture(scope="session")
@@ -77,6 +90,8 @@ def validated(messages, monkeypatch):
         return words
 
     monkeypatch.setattr(Module, "binary", binary)
+    if os.environ.get("VULKAN_IMITATE"):
+        imitate(monkeypatch)
     yield
     heard, messages[:] = list(messages), []
     assert heard == []

@@ -21,6 +21,7 @@ from staged import Target
 from staged.ir import dtypes
 from staged.ir.interpreter import interpret
 from staged.jit.function import arguments_for, specialize, trace_for
+from staged.jit.platforms import as_target, platform_of
 from staged.precision.narrowing import Narrowing
 from staged.support import host
 from staged.targets.target import HvxFloats
@@ -63,6 +64,16 @@ if {"avxvnni", "avx512vnni"} <= set(_HOST.features):
     TARGETS["avx2-vnni"] = Target.cpu(features="avx2-vnni", threads=2)
 if _HOST.has_matrices:
     TARGETS["no-amx"] = _HOST.without_matrices()
+
+
+def has_float64(target):
+    """Many GPUs lack it."""
+    resolved = platform_of(target).resolve(as_target(target))
+    return not hasattr(resolved, "profile") or resolved.profile.float64
+
+
+def dtypes_on(target, candidates=ALL_DTYPES):
+    return [dtype for dtype in candidates if np.dtype(dtype) != np.float64 or has_float64(target)]
 
 
 def mostly_long(values, *quick):

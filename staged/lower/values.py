@@ -128,6 +128,7 @@ class VectorFloats(enum.Enum):
     """How accurate the arithmetic of a target's float vectors is."""
 
     EXACT = "it is IEEE's"
+    FLUSHING = "as EXACT, but a subnormal may become 0, even the product within a multiply-add"
     APPROXIMATE = "it is an ulp or so off, even where the result could be exact"
     NONE = "there is none"
 

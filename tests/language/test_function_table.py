@@ -20,6 +20,7 @@ from tests.harness import (
     PROFILE,
     TARGETS,
     assert_same,
+    has_float64,
     mostly_long,
     on,
 )
@@ -126,7 +127,7 @@ def test_values(group, shape, dtype, seed, special):
     # A software driver and an emulator are slow, so they get only the examples with most to show.
     least = "minimum-with-float64" if dtype.itemsize == 8 else "minimum"  # Integers divide in it.
     slowest = ["hexagon", least] * (PROFILE == "long")
-    slow = ["vulkan", *slowest] * special
+    slow = ["vulkan", *slowest] * (special and (dtype.itemsize < 8 or has_float64("vulkan")))
     targets = ["cpu", *(TARGETS[name] for name in slow), *[None] * (group not in TRACED_ONLY)]
     compare(group, _value, draw_arrays(shape, dtype, seed, special), targets)
 

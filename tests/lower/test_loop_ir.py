@@ -28,19 +28,20 @@ EMITTERS = {
     "spirv": lambda function: ShaderWriter(function, VulkanProfile()),
 }
 FOR_HVX = {op for op in Opcode if op.name.startswith("HVX_")}
-WITHOUT_ARGUMENTS = {Opcode.MEMBER, Opcode.SUBGROUP, Opcode.SUBGROUPS, Opcode.LEADS}
+WITHOUT_ARGUMENTS = {Opcode.MEMBER, Opcode.SUBGROUP, Opcode.SUBGROUPS, Opcode.LEADS, Opcode.RANK}
 FOR_MATRICES = {Opcode.ZERO_MATRIX, Opcode.MATRIX_MUL_ADD}
 FOR_SHADERS = WITHOUT_ARGUMENTS | {
     Opcode.PACK_HALVES,
     Opcode.UNPACK_HALVES,
     Opcode.ACROSS_SUBGROUP,
+    Opcode.BROADCAST,
     *FOR_MATRICES,
 }
 LACKS = {
     "llvm": FOR_SHADERS | FOR_HVX,
     "amx": (FOR_SHADERS - FOR_MATRICES) | FOR_HVX,
     "hexagon": FOR_SHADERS | {Opcode.DOT_PAIRS},
-    "spirv": FOR_HVX | {Opcode.ROUND_HALF, Opcode.DOT_PAIRS, Opcode.SPREAD_BYTES},
+    "spirv": FOR_HVX | {Opcode.DOT_PAIRS, Opcode.SPREAD_BYTES},
 }
 
 
@@ -58,7 +59,7 @@ def _matrix(builder):
 def using(op):
     """An emitter does not check types, so three integer vectors do for any op."""
     detail = {Opcode.LANE: 0, Opcode.SHUFFLE: (1, 0, 3, 2), Opcode.ACROSS_SUBGROUP: "add"}.get(op)
-    detail = Symbol("n", 1, 9).size if op is Opcode.SIZE else detail
+    detail = {Opcode.SIZE: Symbol("n", 1, 9).size, Opcode.BROADCAST: 1}.get(op, detail)
 
     def write(builder):
         args = [] if op in WITHOUT_ARGUMENTS else [builder.load(WORDS, ZERO, 4)] * 3

@@ -17,11 +17,13 @@ from tests.harness import (
     TARGETS,
     assert_same,
     check,
+    dtypes_on,
     on,
     on_each_instruction_set,
     on_each_target,
 )
 
+pytestmark = pytest.mark.each_driver
 each_dtype = pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtypes.name)
 
 
@@ -66,14 +68,14 @@ def test_exact_ops_match_the_interpreter_bit_for_bit(target, dtype):
 @on_each_instruction_set
 @each_dtype
 def test_conversions_match_the_interpreter_bit_for_bit(target, dtype):
-    check(lambda x: [x.astype(to) for to in ALL_DTYPES], edge_values(dtype), target=target)
+    check(lambda x: [x.astype(to) for to in dtypes_on(target)], edge_values(dtype), target=target)
 
 
 @on_each_target
 @each_dtype
 def test_a_cast_there_and_back_is_kept(target, dtype):
     check(
-        lambda x: [x.astype(to).astype(dtype) for to in ALL_DTYPES],
+        lambda x: [x.astype(to).astype(dtype) for to in dtypes_on(target)],
         edge_values(dtype),
         target=target,
     )
@@ -102,7 +104,7 @@ def test_a_widened_integer_meets_a_constant_on_vulkan():
 @pytest.mark.long
 @each_dtype
 def test_every_conversion_meets_a_constant_on_vulkan(dtype):
-    for source in ALL_DTYPES:
+    for source in dtypes_on("vulkan"):
         check_conversion_then_constant("vulkan", source, dtype)
 
 

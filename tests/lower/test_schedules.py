@@ -17,6 +17,7 @@ from tests.harness import (
     BFLOAT16,
     assert_same,
     check,
+    dtypes_on,
     given_on_target,
     interpreted,
     lowering_of,
@@ -69,7 +70,8 @@ def test_matmul_at_every_edge_of_the_register_tile(target):
     st.integers(1, 3), ROWS, around(2, 8, 33), COLUMNS, st.booleans(), st.booleans(), st.data()
 )
 def test_batched_and_transposed_matmul(target, batch, rows, depth, columns, left, right, data):
-    dtype = data.draw(st.sampled_from([np.float32, np.float16, np.float64, np.int32, np.int8]))
+    kinds = dtypes_on(target, [np.float32, np.float16, np.float64, np.int32, np.int8])
+    dtype = data.draw(st.sampled_from(kinds))
     x = small_integers(batch, *((depth, rows) if left else (rows, depth)), dtype=dtype)
     y = small_integers(batch, *((columns, depth) if right else (depth, columns)), dtype=dtype)
     check(lambda x, y: (x.mT if left else x) @ (y.mT if right else y), x, y, target=target)

@@ -21,6 +21,7 @@ from tests.harness import (
     TARGETS,
     assert_same,
     check,
+    dtypes_on,
     given_on_target,
     normal,
     on,
@@ -186,7 +187,7 @@ def test_64_bit_integers_in_pairs_of_words(target, dtype):
     x[:40] = (2**24 + 1 << np.arange(40, dtype=dtype)) + np.arange(40, dtype=dtype) % 3 - 1
 
     def f(x, y):
-        floats = x.astype(snp.float32), x.astype(snp.float64)
+        floats = [x.astype(to) for to in dtypes_on(target, [snp.float32, snp.float64])]
         exact = x * y, x // y, x % y, x - y, x << (y & 63), x >> (y & 63), x <= y, x.sum(), x.max()
         return exact, floats, [(its / 3).astype(dtype) for its in floats[1:]]
 

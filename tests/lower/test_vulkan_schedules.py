@@ -16,6 +16,8 @@ from staged.targets.vulkan_profile import Style, VulkanProfile
 from tests.harness import TARGETS, check, lowering_of, mostly_long, normal, on, shaders
 from tests.harness import small_integers as integers
 
+pytestmark = pytest.mark.each_driver
+
 
 def loops(function, *args, **options):
     return staged.compile(function, **options).lower(*args).as_text("loops")

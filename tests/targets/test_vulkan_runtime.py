@@ -19,6 +19,7 @@ from staged.runtime.vulkan.pipelines import Dispatches
 from staged.runtime.vulkan.transfers import DeviceMemory
 from tests.harness import assert_same, check, normal, run_python, small_integers
 
+pytestmark = pytest.mark.each_driver
 each_memory = pytest.mark.parametrize("staging", [False, True], ids=["mapped", "staged"])
 
 

@@ -26,6 +26,7 @@ from staged.lower.schedules.gpu import choice, quads, team
 from staged.lower.schedules.launch import write_loops
 from staged.lower.spirv.emit import ShaderWriter
 from staged.lower.spirv.sharing import families
+from staged.lower.values import VectorFloats
 from staged.ops import contractions
 from staged.targets.byte_dots import ByteDot
 from staged.targets.program import ALIGNMENT, Shader
@@ -41,6 +42,7 @@ _MACHINE = Machine(
     grain=1,
     is_simd=False,
     row_cache=0,
+    floats=VectorFloats.FLUSHING,
 )
 
 

@@ -122,7 +122,10 @@ def tanh(x: Value) -> Value:
 def erf(x: Value) -> Value:
     if format_of(x).width == 32:
         size = (magnitude(x) > 4.0).select(4.0, magnitude(x))
-        n, less_one = _reduce(-size.mul_add(polynomial(size, ERFC_EXPONENT), size))
+        exponent = size.mul_add(polynomial(size, ERFC_EXPONENT), size)
+        if x.builder.floats is VectorFloats.FLUSHING:
+            exponent = (size < 2.0**-100).select(size * (1 + ERFC_EXPONENT[0]), exponent)
+        n, less_one = _reduce(-exponent)
         scale = power_of_two(n, x)
         return with_sign_of((-scale).mul_add(less_one, 1 - scale), x)
     series = [(-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(19)]

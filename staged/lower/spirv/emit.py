@@ -88,6 +88,8 @@ class ShaderWriter:
         self._unrolling = "DontUnroll" if profile.style is Style.SOFTWARE else "None"
         self._ids: dict[Register, Id] = {}
         self._inputs: dict[str, Id] = {}
+        #: What loops carry, and the multiply-adds onto that.
+        self._sums: set[Register] = set()
         self._size = function.workgroup or min(_WORKGROUP, profile.workgroup_size)
         count = function.tasks if function.workgroup else ceil_div(function.tasks, self._size)
         self.groups = _folded(count, profile.workgroup_count)
@@ -222,6 +224,7 @@ class ShaderWriter:
         module.branch_and_start(header, header)
         # The updated values are not numbered yet, so the latch copies each to an id reserved here.
         changing = [loop.counter, *loop.carried]
+        self._sums.update(loop.carried)
         firsts = [module.constant(0, INT32), *map(self._id, loop.initial)]
         nexts = [module.new_id() for _ in changing]
         for value, first, later in zip(changing, firsts, nexts, strict=True):
@@ -260,8 +263,10 @@ class ShaderWriter:
             return self._op(_DIRECT[op.code], type, *args)
         if op.code in _EXTENDED:
             result = self._op("ExtInst", type, self._glsl, named("GLSL", _EXTENDED[op.code]), *args)
-            if op.code is Opcode.FMA and any(arg.constant is not None for arg in op.args):
-                # A driver must not regroup a polynomial. It may regroup a matrix product's sums.
+            # A driver may regroup a product's sums, but must leave a function's terms alone.
+            if op.code is Opcode.FMA and op.args[2] in self._sums:
+                self._sums.add(op.result)
+            elif op.code is Opcode.FMA:
                 self.module.decorate(result, "NoContraction")
             return result
         match op.code:

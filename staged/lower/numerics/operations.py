@@ -115,8 +115,9 @@ def apply(name: str, args: Sequence[Value], dtype: DType, half: HalfSupport) -> 
     if args[-1].dtype == dtypes.BOOL and name in _ON_BOOLEANS:
         return _ON_BOOLEANS[name](*args)
     floats, x = args[0].builder.floats, args[0]
+    is_rough = floats in (VectorFloats.APPROXIMATE, VectorFloats.NONE)
     is_float_vector = dtypes.is_float(dtype) and any(arg.lanes > 1 for arg in args)
-    if is_float_vector and floats is not VectorFloats.EXACT and name not in _ON_BITS:
+    if is_float_vector and is_rough and name not in _ON_BITS:
         if floats is VectorFloats.NONE or name not in _TOLERANT:
             raise NeedsScalars(name)
         if len(args) == 1:  # A multiply-add in a series does not keep NaN.

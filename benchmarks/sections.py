@@ -17,6 +17,7 @@ from benchmarks.precision.guard import guard
 from benchmarks.precision.quantised import quantised
 from benchmarks.targets.cpu import threads
 from benchmarks.targets.hexagon import hexagon
+from benchmarks.targets.shaders import shaders
 from benchmarks.targets.vulkan import vulkan
 
 SECTIONS = {
@@ -41,6 +42,7 @@ SECTIONS = {
         crowding,
         soak,
         vulkan,
+        shaders,
         hexagon,
     )
 }

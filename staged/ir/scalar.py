@@ -77,6 +77,11 @@ def make(
         return expr
 
 
+def remade(expr: Expr, args: Iterable[Expr]) -> Expr:
+    """`expr` with other arguments."""
+    return make(expr.op, expr.dtype, *args, index=expr.index, bound=expr.bound, detail=expr.detail)
+
+
 def constant(value: Any, dtype: DType) -> Expr:
     return make("constant", dtype, detail=np.asarray(value, dtype).tobytes())
 

@@ -30,6 +30,7 @@ from staged.lower.memory import plan_program
 from staged.lower.ordering import order_steps
 from staged.lower.overwriting import find_overwrites
 from staged.lower.packing import pack
+from staged.lower.split_sums import split_sums
 from staged.lower.undo import LoggedUpdate, with_undo_log
 from staged.lower.winograd import use_winograd
 from staged.ops import views
@@ -86,7 +87,9 @@ def lower(
     kernels = fuse(main, panels, backend.bindings, overwrites.reads, backend.joins)
     markers = [node for node in main.nodes if node.primitive.kind is Kind.CONTROL]
     kept = [*main.outputs, *(var for node in markers for var in node.inputs)]
-    kernels = block_attention(kernels, kept, backend.block_rows, backend.bindings)
+    kernels = block_attention(
+        kernels, kept, backend.block_rows, backend.bindings, backend.runs_attention
+    )
     if backend.threads:
         kernels = block_quantising(kernels, set(main.inputs), set(kept), backend.threads)
     steps, shared = order_steps(main, kernels, overwrites)
@@ -104,6 +107,7 @@ def lower(
     results = [var for at, var in enumerate(main.outputs) if at not in donations]
     buffers = Buffers({*results, *donated}, shared)
     steps = remove_copies(steps, buffers, {*arguments, *weights}, buffers.external)
+    steps = split_sums(steps, backend.depth_parts, backend.bindings)
     steps, guard = add_guard(join_products(steps, buffers) if backend.joins else steps, verdict)
 
     launches = [step for step in steps if isinstance(step, Fused)]

@@ -276,6 +276,29 @@ class ValueBuilder:
         self.add(loops.Load(value := self.here(dtype, lanes, matrix), address))
         return value
 
+    @contextmanager
+    def only_loading(self) -> Iterator[Callable[[], None]]:
+        """Holds back the arithmetic on what is loaded within it, until its function is called.
+
+        A GPU goes on past a load, and waits only at the first use.
+        """
+        block, first, held = self._blocks[-1], len(self._blocks[-1].statements), list[Statement]()
+        yield lambda: block.statements.extend(held)
+        written, needed, late = block.statements[first:], set[Register](), set[Register]()
+        for statement in reversed(written):
+            if isinstance(statement, loops.Load):
+                needed.add(statement.address.offset)
+            elif not isinstance(statement, loops.Op):
+                return
+            elif statement.result in needed:
+                needed.update(statement.args)
+            else:
+                late.add(statement.result)
+        held += [x for x in written if isinstance(x, loops.Op) and x.result in late]
+        block.statements[first:] = [x for x in written if getattr(x, "result", None) not in late]
+        block.keys = [key for key in block.keys if self._known[key] not in late]
+        self._known = {key: value for key, value in self._known.items() if value not in late}
+
     # Control flow
 
     def barrier(self) -> None:

@@ -117,6 +117,8 @@ class Shader:
     #: The int32 in the uniform buffer that follows the bindings. Where there are any, the first
     #: three are `groups`, so that the same words serve an indirect dispatch.
     sizes: tuple[int, ...] = ()
+    #: The size of subgroup that it must be given, if not the device's usual one.
+    subgroup_size: int | None = None
     #: Estimates of its operations in all, and of the instructions in one invocation.
     work: int = 0
     steps: int = 0

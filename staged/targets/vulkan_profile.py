@@ -85,6 +85,8 @@ class VulkanProfile:
     subgroup_shuffles: bool = True
     #: The rows, columns and depth of a cooperative product of float16 into float32.
     matrix_shape: tuple[int, int, int] = (16, 16, 16)
+    #: The narrower subgroups that shaders with those products ask for, if the device has any.
+    matrix_subgroup_size: int | None = None
     #: After how many iterations the driver silently ends an invocation's loops, if it does.
     loop_iterations: int | None = None
 

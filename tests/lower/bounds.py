@@ -66,7 +66,10 @@ def check_lowered(lowered, values=None):
                 rooms[launch.kernel, memory] = min(room, rooms.get((launch.kernel, memory), room))
     for number, function in enumerate(lowering.functions):
         empty = {memory: room for (at, memory), room in rooms.items() if at == number}
-        check_loops(function, profile.subgroup_size if profile else 1, values, empty)
+        size = profile.subgroup_size if profile else 1
+        if profile and "matrix" in repr(function):
+            size = profile.matrix_subgroup_size or size
+        check_loops(function, size, values, empty)
 
 
 def check_loops(function, subgroup_size=1, values=None, rooms=None):

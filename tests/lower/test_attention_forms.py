@@ -8,7 +8,10 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged import Target, nn
+from staged.errors import RangeError
 from staged.targets.vulkan_profile import PROFILES, VulkanProfile
+from tests.harness import TARGETS, check, lowering_of, mostly_long, normal, on, small_integers
+from tests.lower.bounds import check_lowered
 
 
 def _exponentials(scores):
@@ -81,3 +84,47 @@ def test_the_launch_must_fit_in_the_bindings():
     target = replace(Target.vulkan(), profile=VulkanProfile().masked(PROFILES["minimum"]))
     assert is_one_launch(ONE_LAUNCH["softmax"], target=target)
     assert not is_one_launch(ONE_LAUNCH["biased"], target=target)
+
+
+# On a GPU
+
+OTHER_ROWS = {
+    "squares": lambda q, k, v, bias: (s := (q @ k.mT) ** 2) / s.sum(-1, keepdims=True) @ v,
+    "normalised": lambda q, k, v, bias: nn.layer_norm(q @ k.mT + bias) @ v,
+}
+
+
+@pytest.mark.each_driver
+@pytest.mark.parametrize("form", mostly_long([*ONE_LAUNCH, *OTHER_ROWS], "masked", "normalised"))
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_gpu_goes_through_the_keys_in_tiles(form, precision):
+    function, target = {**ONE_LAUNCH, **OTHER_ROWS}[form], TARGETS["desktop"]
+    q, k, v = (small_integers(2, *shape) / 4 for shape in ((37, 21), (139, 21), (139, 70)))
+    bias = normal(2, 37, 139)
+    bias[0, 3, :130], bias[1, 5] = -1, -1  # Whole tiles are masked, and a whole row.
+    tolerance = 2e-3 if precision else 2e-5
+    check(function, q, k, v, bias, target=target, precision=precision, tolerance=tolerance, terms=9)
+    lowered = staged.compile(function, target=target, precision=precision).lower(q, k, v, bias)
+    assert "rows from start" in lowered.as_text()
+    check_lowered(lowered)
+
+
+@on("desktop", "mobile", "minimum")
+@pytest.mark.parametrize("length", [64, 8192])
+def test_a_gpu_s_shared_memory_does_not_grow_with_the_keys(target, length):
+    x = np.zeros((1, length, 2, 64), np.float32)
+    lowered = staged.compile(nn.dot_product_attention, target=target).lower(x, x, x)
+    fused = max(lowering_of(lowered).functions, key=lambda function: function.shared_bytes)
+    assert "rows from start" in lowered.as_text()
+    assert fused.workgroup >= 128 and fused.shared_bytes <= 16384
+
+
+def test_the_guard_sees_a_gpu_s_weights_and_not_their_padding():
+    def scaled(q, k, v, factor):
+        return (nn.softmax(q @ k.mT) * factor) @ v
+
+    f = staged.compile(scaled, target=TARGETS["desktop"], precision="float16", on_overflow="raise")
+    q, k = np.full((8, 16), -3, np.float32), np.ones((70, 16), np.float32)
+    np.testing.assert_allclose(f(q, k, k, 1.0), 1, 1e-3)
+    with pytest.raises(RangeError):
+        f(q, k, k, 1e-6)

@@ -15,6 +15,7 @@ from staged.lower.schedules.gpu import choice
 from staged.targets.vulkan_profile import Style, VulkanProfile
 from tests.harness import TARGETS, check, lowering_of, mostly_long, normal, on, shaders
 from tests.harness import small_integers as integers
+from tests.lower.bounds import check_lowered
 
 pytestmark = pytest.mark.each_driver
 
@@ -89,7 +90,7 @@ def test_cooperative_matrices_of_other_devices_are_valid(shape):
 def test_the_tile_suits_the_device(profile, rows, expected):
     f = staged.compile(snp.matmul, target=Target.vulkan(profile=profile))
     lowered = f.lower(normal(rows, 256), staged.freeze(normal(256, 256)))
-    (launch,) = lowering_of(lowered).launches
+    launch, *_ = lowering_of(lowered).launches
     assert type(choice.tiles(launch.kernel, lowered.target.profile)[0]).__name__ == expected
 
 
@@ -127,11 +128,47 @@ def test_depthwise_convolution(target, channels, width, stride, precision):
         assert loops(f, *args, target=target).count("float32x4 = b") == 27
 
 
-def test_attention_too_long_for_shared_memory_stays_apart():
-    for length, is_fused in (128, True), (2048, False):
-        x = np.zeros((1, length, 2, 64), np.float32)
-        f = staged.compile(nn.dot_product_attention, target=TARGETS["desktop"], precision="float16")
-        assert ("rows from start" in f.lower(x, x, x).as_text()) == is_fused
+def test_a_shared_tile_loads_ahead():
+    text = loops(snp.matmul, normal(64, 64), normal(64, 64), target=TARGETS["desktop"])
+    turn = text[text.rindex("kernel") :].partition("\n  for ")[2]
+    assert turn.index("= b0[") < turn.index("fma") < turn.index("barrier") < turn.index("] = ")
+
+
+@pytest.mark.parametrize("depth", [128, 256, 4096])
+def test_one_row_is_summed_by_subgroups(depth):
+    args = integers(1, depth), staged.freeze(integers(depth, 40))
+    text = loops(snp.matmul, *args, target=TARGETS["desktop"])
+    assert "across_subgroup" in text and text.count("barrier") == 2
+    check(snp.matmul, *args, target=TARGETS["desktop"])
+
+
+def _residual(w, x):
+    y = nn.conv(x, w, padding=1, layout="NHWC")
+    return nn.relu(y + x), y.astype(snp.float16)
+
+
+SPLIT = {
+    "by taps": (_residual, integers(3, 3, 48, 48), integers(1, 5, 7, 48)),
+    "by taps and channels": (_residual, integers(3, 3, 256, 256), integers(1, 3, 3, 256)),
+    "batched": (lambda w, x: (x @ w).transpose(2, 0, 1), integers(3, 384, 21), integers(3, 9, 384)),
+    "integers": (_dense, integers(512, 9, dtype=np.int32), integers(7, 512, dtype=np.int32)),
+}
+
+
+@on("desktop", long=["mobile", "minimum"])
+@pytest.mark.parametrize("name", SPLIT)
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_a_product_with_few_results_splits_its_sums(target, name, precision):
+    function, w, x = SPLIT[name]
+    check(function, w := staged.freeze(w), x, target=target, precision=precision)
+    lowered = staged.compile(function, target=target, precision=precision).lower(w, x)
+    assert "parts of a sum" in lowered.as_text()
+    check_lowered(lowered)
+
+
+def test_a_large_product_keeps_its_sums_whole():
+    f = staged.compile(snp.matmul, target=TARGETS["desktop"])
+    assert len(f.lower(normal(1024, 512), staged.freeze(normal(512, 1024))).kernels) == 1
 
 
 # Tuning

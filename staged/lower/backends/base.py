@@ -39,6 +39,12 @@ class Backend(Protocol):
     def byte_dot(self, bits: int) -> ByteDot:
         """What multiplies small integers, for a right operand of this many bits."""
 
+    def runs_attention(self, blocked: Blocked) -> bool:
+        """Whether it has a schedule for these stages in one launch."""
+
+    def depth_parts(self, kernel: Kernel) -> int:
+        """Into how many parts, at most, `staged.lower.split_sums` should divide a product."""
+
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
         """Raises a `TargetError` for what the target cannot run."""
 

@@ -85,6 +85,12 @@ class SimdBackend:
         writer = AmxWriter if self._target.has_matrices else FunctionWriter
         return emit_module([writer(function, is_private) for function in functions])
 
+    def runs_attention(self, blocked: Blocked) -> bool:
+        return True
+
+    def depth_parts(self, kernel: Kernel) -> int:
+        return 1
+
     def text(self, functions: Sequence[Loops], form: str) -> str:
         text, _ = self.module(functions)
         return text if form == "llvm" else machine_code.assembly(text, self._target)

@@ -22,8 +22,10 @@ from staged.lower.legalising.words import in_words
 from staged.lower.loops import Loops, most_iterations, most_steps
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules.evaluation import Machine, Schedule
-from staged.lower.schedules.gpu import choice, quads, team
-from staged.lower.schedules.launch import write_loops
+from staged.lower.schedules.gpu import choice, quads
+from staged.lower.schedules.gpu.attention import Attention
+from staged.lower.schedules.gpu.attention_form import weights_of
+from staged.lower.schedules.launch import start_block, write_loops
 from staged.lower.spirv.emit import ShaderWriter
 from staged.lower.spirv.sharing import families
 from staged.lower.values import VectorFloats
@@ -73,6 +75,12 @@ class VulkanBackend:
     def byte_dot(self, bits: int) -> ByteDot:
         return ByteDot.PACKED if self._profile.integer_dot_product else ByteDot.PLAIN
 
+    def runs_attention(self, blocked: Blocked) -> bool:
+        return weights_of(blocked) is not None
+
+    def depth_parts(self, kernel: Kernel) -> int:
+        return choice.depth_parts(self._profile, kernel)
+
     def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
         self._check_counts(kernel)
         function, self._work[name] = self._loops(kernel, name), room(kernel.work)
@@ -91,13 +99,17 @@ class VulkanBackend:
             machine = replace(machine, half=HalfSupport.ROUNDING)
 
         def choose(stage: Kernel) -> Schedule:
-            if stage is not kernel:
-                return choice.attention_stage(stage, machine, profile)
             if stage.panel:
                 return tile or self._best_tile(stage)
             return choice.choose(stage, machine, profile)
 
-        function = write_loops(kernel, name, machine, choose, team.WORKGROUP)
+        if isinstance(kernel, Blocked):
+            both = choice.attention_tile(kernel, profile)
+            writer = start_block(kernel, machine, both.workgroup)
+            Attention(writer, kernel, both).write()
+            function = writer.builder.finish(name, writer.buffers[: kernel.shared])
+        else:
+            function = write_loops(kernel, name, machine, choose)
         storable = [1] * profile.storage_8bit + [2] * profile.storage_16bit
         function = in_words(with_exact_quotients(function), storable)
         return function if profile.int64 else in_pairs(function)

@@ -1,8 +1,7 @@
 """Runs a product, the row kernels after it and a second product together, in blocks of rows.
 
-That chain is attention with its weights normalised before the second product. A block's scores stay
-in one thread's cache or one workgroup's shared memory, and no score matrix is stored. A block holds
-whole rows, so the softmax, its rounding and its guard stay as they are in the graph.
+That chain is attention with its weights normalised before the second product. No score matrix is
+stored. A block has whole rows, so the softmax, its rounding and its guard stay as in the graph.
 """
 
 from __future__ import annotations
@@ -28,7 +27,11 @@ BlockRows = Callable[[int, int, Sequence[Buffer]], int | None]
 
 
 def block_attention(
-    launches: Sequence[Fused], kept: Iterable[Var], block_rows: BlockRows, bindings: Bindings
+    launches: Sequence[Fused],
+    kept: Iterable[Var],
+    block_rows: BlockRows,
+    bindings: Bindings,
+    runs: Callable[[Blocked], bool],
 ) -> list[Fused]:
     """Merges each such chain into one launch. `kept` are values that must stay stored."""
     writers = {var: fused for fused in launches for var in fused.reasons}
@@ -37,7 +40,12 @@ def block_attention(
     for last in launches:
         stages = _stages_before(last, writers, readers)
         one = _merge(stages, block_rows) if stages and merged.keys().isdisjoint(stages) else None
-        if one and bindings.hold(one.buffers):
+        if (
+            one
+            and isinstance(one.kernel, Blocked)
+            and bindings.hold(one.buffers)
+            and runs(one.kernel)
+        ):
             merged.update({**dict.fromkeys(stages), last: one})
     return [one for fused in launches if (one := merged.get(fused, fused))]
 

@@ -19,38 +19,41 @@ def write_loops(
     name: str,
     machine: Machine,
     choose: Callable[[Kernel], Schedule],
-    workgroup: int = 0,
 ) -> Loops:
-    """Writes a launch with the schedules that `choose` picks.
-
-    For a `Blocked` kernel, a `workgroup` of that many invocations takes each block and shares its
-    scratch. With 0, one thread does.
-    """
-    builder = Builder(machine.index_dtype, machine.floats, machine.keeps_subnormals)
-    builder.enough_tasks = machine.enough_tasks
+    """Writes a launch with the schedules that `choose` picks. One thread takes each block."""
     if isinstance(kernel, Kernel):
+        builder = builder_for(machine)
         _read_measures(builder, [kernel], buffers := memories([kernel], machine))
         choose(kernel)(Writer(kernel, machine, builder, buffers))
         function, results = builder.finish(name, buffers), buffers[kernel.stores[0].buffer].size
         return replace(function, tasks=function.tasks * indicator(room(results)))
-    buffers = memories(kernel.stages, machine)
-    buffers[kernel.shared :] = [
-        builder.scratch(m.dtype, m.size, is_shared=bool(workgroup))
-        for m in buffers[kernel.shared :]
-    ]
+    writer = start_block(kernel, machine)
+    builder, buffers = writer.builder, writer.buffers
+    buffers[kernel.shared :] = [builder.scratch(m.dtype, m.size) for m in buffers[kernel.shared :]]
+    for stage in kernel.stages:
+        with builder.tasks_in_turn():
+            choose(stage)(replace(writer, kernel=stage))
+    return builder.finish(name, buffers[: kernel.shared])
+
+
+def builder_for(machine: Machine) -> Builder:
+    builder = Builder(machine.index_dtype, machine.floats, machine.keeps_subnormals)
+    builder.enough_tasks = machine.enough_tasks
+    return builder
+
+
+def start_block(kernel: Blocked, machine: Machine, workgroup: int = 0) -> Writer:
+    """Gives each block a task, and returns the writer for its first stage."""
+    builder, buffers = builder_for(machine), memories(kernel.stages, machine)
+    writer = Writer(kernel.stages[0], machine, builder, buffers)
     _read_measures(builder, kernel.stages, buffers)
     grid = kernel.batch.size, kernel.blocks
     batch, block = unravel(builder.workgroups(grid[0] * grid[1], workgroup), grid)
     builder.bind(kernel.batch, batch)
     builder.bind(kernel.start, (block * kernel.height).clamp(0, kernel.start.size - 1))
     if kernel.band:
-        _measure_band(Writer(kernel.stages[0], machine, builder, buffers), kernel.band)
-    for stage in kernel.stages:
-        if workgroup and stage is not kernel.stages[0]:
-            builder.barrier()
-        with builder.tasks_in_turn():
-            choose(stage)(Writer(stage, machine, builder, buffers))
-    return builder.finish(name, buffers[: kernel.shared])
+        _measure_band(writer, kernel.band)
+    return writer
 
 
 def _read_measures(builder: Builder, kernels: Sequence[Kernel], buffers: Sequence[Memory]) -> None:

@@ -80,12 +80,12 @@ class ShaderWriter:
         ops = [s for s in loops.statements(function.body) if isinstance(s, loops.Op)]
         self._has_matrices = any(op.result.matrix for op in ops)
         self._full_subgroups = self._has_matrices or any(op.code is Opcode.RANK for op in ops)
+        self._subgroup_size = profile.matrix_subgroup_size if self._has_matrices else None
         self._has_halves = any(op.code in _ON_HALVES for op in ops)
         self._has_halves |= any(memory.dtype == FLOAT16 for memory in function.buffers)
         self.module = module = Module(has_vulkan_memory_model=self._has_matrices)
         self._op, self._type = module.op, module.type_of
-        # A software driver takes far longer to compile an unrolled loop than it then saves.
-        self._unrolling = "DontUnroll" if profile.style is Style.SOFTWARE else "None"
+        self._is_software = profile.style is Style.SOFTWARE
         self._ids: dict[Register, Id] = {}
         self._inputs: dict[str, Id] = {}
         #: What loops carry, and the multiply-adds onto that.
@@ -117,7 +117,12 @@ class ShaderWriter:
 
     def shader(self) -> Shader:
         return Shader(
-            self.module.binary(), self.groups, self.bindings, self._full_subgroups, self._sizes
+            self.module.binary(),
+            self.groups,
+            self.bindings,
+            self._full_subgroups,
+            self._sizes,
+            self._subgroup_size,
         )
 
     def _declare_sizes(self) -> Id:
@@ -231,7 +236,11 @@ class ShaderWriter:
             self._ids[value] = self._op("Phi", self._type(value), first, before, later, latch)
         counter = self._id(loop.counter)
         more = self._op("SLessThan", module.type(BOOL), counter, self._id(loop.stop))
-        module.add("code", "LoopMerge", after, latch, named("LoopControl", self._unrolling))
+        # A software driver takes far longer to compile an unrolled loop than it then saves. A GPU
+        # gains nothing across a barrier, and runs out of registers.
+        stays = self._is_software or any(isinstance(x, loops.Barrier) for x in loop.body)
+        control = named("LoopControl", "DontUnroll" if stays else "None")
+        module.add("code", "LoopMerge", after, latch, control)
         module.add("code", "BranchConditional", more, body, after)
         module.start_block(body)
         self._body(loop.body)

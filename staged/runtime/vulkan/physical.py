@@ -24,17 +24,19 @@ _MOBILE_VENDORS = {0x13B5: "Arm", 0x5143: "Qualcomm", 0x1010: "Imagination", 0x1
 _LAVAPIPE_LOOP_LIMIT = 65535
 
 _MATRICES = b"VK_KHR_cooperative_matrix"
+_SIZE_CONTROL = b"VK_EXT_subgroup_size_control"
 #: The extensions that are used where they are offered, each with its features.
 _FEATURES = {
     b"VK_KHR_8bit_storage": vk.Storage8BitFeatures,
     b"VK_KHR_shader_float16_int8": vk.Float16Features,
     b"VK_KHR_vulkan_memory_model": vk.MemoryModelFeatures,
-    b"VK_EXT_subgroup_size_control": vk.SubgroupSizeFeatures,
+    _SIZE_CONTROL: vk.SubgroupSizeFeatures,
     b"VK_KHR_shader_integer_dot_product": vk.DotProductFeatures,
     _MATRICES: vk.CooperativeMatrixFeatures,
 }
 _PROPERTIES = {
     b"VK_KHR_shader_float_controls": vk.FloatControlsProperties,
+    _SIZE_CONTROL: vk.SubgroupSizeProperties,
     b"VK_KHR_driver_properties": vk.DriverProperties,
 }
 _MATRICES_NEED = ("cooperativeMatrix", "shaderFloat16", "vulkanMemoryModel", "computeFullSubgroups")
@@ -59,7 +61,7 @@ class PhysicalDevice:
         offered = extension_names(api.EnumerateDeviceExtensionProperties, handle, None)
         offered -= set() if instance.allows_matrices else {_MATRICES}
         wanted = *_FEATURES, *_PROPERTIES, b"VK_KHR_portability_subset"
-        self.extensions = [name for name in wanted if name in offered]
+        self.extensions = [name for name in dict.fromkeys(wanted) if name in offered]
 
         features = [vk.Features2(), vk.Storage16BitFeatures()]
         features += [kind() for name, kind in _FEATURES.items() if name in offered]
@@ -126,6 +128,7 @@ class PhysicalDevice:
             integer_dot_product=bool(self._answer("shaderIntegerDotProduct")),
             cooperative_matrices=shape is not None,
             matrix_shape=shape or VulkanProfile.matrix_shape,
+            matrix_subgroup_size=self._matrix_subgroup_size(),
             subgroup_size=self._answer("subgroupSize") or 1,
             bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxPerStageResources),
             binding_bytes=limits.maxStorageBufferRange,
@@ -148,6 +151,13 @@ class PhysicalDevice:
             if not all((mode, bits) in has for bits in widths):
                 has = [pair for pair in has if pair[0] != mode]
         return tuple(has)
+
+    def _matrix_subgroup_size(self) -> int | None:
+        """Intel's registers hold too few values for each of the 32 invocations of its default."""
+        is_free = self._answer("requiredSubgroupSizeStages") & vk.SHADER_COMPUTE
+        size = self._answer("minSubgroupSize")
+        may_ask = is_free and self._answer("subgroupSizeControl")
+        return size if may_ask and size < min(self._answer("subgroupSize"), 32) else None
 
     def _matrix_shape(self) -> tuple[int, int, int] | None:
         """The largest product of float16 that accumulates in float32."""

@@ -50,7 +50,9 @@ class Pipeline(Owner):
             "ShaderModule",
             vk.ShaderModuleCreateInfo(codeSize=len(shader.binary), pCode=shader.binary),
         )
+        size = shader.subgroup_size
         stage = vk.ShaderStageCreateInfo(
+            pNext=vk.RequiredSubgroupSize(requiredSubgroupSize=size) if size else None,
             flags=vk.REQUIRE_FULL_SUBGROUPS if shader.full_subgroups else 0,
             stage=vk.SHADER_COMPUTE,
             module=module,

@@ -115,6 +115,10 @@ Maintenance3Properties = define_struct(
     "Maintenance3Properties", 1000168000,
     "maxPerSetDescriptors:I maxMemoryAllocationSize:Q",
 )
+SubgroupSizeProperties = define_struct(
+    "SubgroupSizeProperties", 1000225000,
+    "minSubgroupSize:I maxSubgroupSize:I mostSubgroups:I requiredSubgroupSizeStages:I",
+)
 DriverProperties = define_struct(
     "DriverProperties", 1000196000,
     "driverID:I driverName:c*256 driverInfo:c*256 conformanceVersion:B*4",
@@ -160,7 +164,7 @@ MemoryModelFeatures = define_struct(
 )
 SubgroupSizeFeatures = define_struct(
     "SubgroupSizeFeatures", 1000225002,
-    "before:I*1 computeFullSubgroups:I",
+    "subgroupSizeControl:I computeFullSubgroups:I",
 )
 CooperativeMatrixFeatures = define_struct(
     "CooperativeMatrixFeatures", 1000506000,
@@ -200,6 +204,7 @@ PipelineCacheCreateInfo = define_struct(
     "PipelineCacheCreateInfo", 17, "flags:I initialDataSize:Q pInitialData:P",
 )
 ShaderModuleCreateInfo = define_struct("ShaderModuleCreateInfo", 16, "flags:I codeSize:Q pCode:P")
+RequiredSubgroupSize = define_struct("RequiredSubgroupSize", 1000225001, "requiredSubgroupSize:I")
 ShaderStageCreateInfo = define_struct(
     "ShaderStageCreateInfo", 18,
     "flags:I stage:I module:P pName:P pSpecializationInfo:P",

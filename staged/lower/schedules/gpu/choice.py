@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,14 +10,15 @@ from staged.ir.dtypes import FLOAT16, FLOAT32
 from staged.ir.index import Axis, volume
 from staged.ir.scalar import Expr
 from staged.ir.sizes import ceil_div, minimum, most
-from staged.lower.kernel import Buffer, Kernel
+from staged.lower.kernel import Blocked, Buffer, Kernel
 from staged.lower.schedules import general
 from staged.lower.schedules.evaluation import Machine, Schedule, Writer
+from staged.lower.schedules.gpu import attention
 from staged.lower.schedules.gpu.group_tile import GroupTile
 from staged.lower.schedules.gpu.quads import LANES
 from staged.lower.schedules.gpu.reductions import team_columns, team_rows
 from staged.lower.schedules.gpu.register_tile import RegisterTile, SplitTile
-from staged.lower.schedules.gpu.shared_tile import CooperativeTile, SharedTile
+from staged.lower.schedules.gpu.shared_tile import CooperativeTile, SharedTile, WorkgroupTile
 from staged.lower.schedules.gpu.subgroup_tile import SubgroupTile
 from staged.lower.schedules.gpu.team import WORKGROUP, Team
 from staged.lower.schedules.sorting import sort_row
@@ -27,10 +29,10 @@ from staged.targets.vulkan_profile import Style, VulkanProfile
 _BUSY = 8192
 _WIDEST_WORKGROUP = 256
 _GUARANTEED_SHARED_BYTES = 16384
-#: The most shared memory that one kernel's teams need to combine their results.
-_SLOT_BYTES = 4096
 _FEW_ROWS = 4
-_ATTENTION_ROWS = range(8, 33)
+_FEWEST_BLOCKS, _FEW_KEYS = 32, 512
+#: A part of a sum must be long enough to repay storing it and reading it back.
+_SHALLOWEST_PART = 128
 
 
 def _largest(axes: Sequence[Axis]) -> int:
@@ -99,7 +101,7 @@ def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     rows, quads = most(kernel.axes[1].size), ceil_div(_largest(kernel.reductions[0].bound), LANES)
     return [
         SplitTile(min(rows, _FEW_ROWS), team, profile.subgroup_operations)
-        for team in (WORKGROUP, 16, 4)
+        for team in (WORKGROUP, 32, 16, 4)
         if _has_teams(profile) and 2 * team <= quads
     ]
 
@@ -107,11 +109,12 @@ def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
 def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     (_, rows, columns), (total,) = (most(axis.size) for axis in kernel.axes), kernel.reductions
     # Each pair has the larger tile first, which needs a large product to fill the device.
-    order = 1 if _largest(kernel.axes) >= 32 * _BUSY and min(rows, columns) >= 64 else -1
-    found: list[SharedTile | CooperativeTile] = []
-    if profile.cooperative_matrices and all(map(_is_float16, total.args[0].args)):
-        shape, size = profile.matrix_shape, profile.subgroup_size
-        found += [CooperativeTile(shape, size, repeats) for repeats in (2, 1)[::order]]
+    order = 1 if _largest(kernel.axes) >= 128 * _BUSY and min(rows, columns) >= 64 else -1
+    found: list[WorkgroupTile] = []
+    if _takes_matrices(kernel, profile):
+        is_narrow = (profile.matrix_subgroup_size or profile.subgroup_size) < 32
+        size = _WIDEST_WORKGROUP if is_narrow else _WIDEST_WORKGROUP // 2
+        found += [_cooperative(profile, side, side, size) for side in (64, 32)[::order]]
     found += [SharedTile(8, 16, 8, 1), SharedTile(8, 8, 4, 1)][::order]
     return [
         tile
@@ -119,6 +122,22 @@ def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
         if rows > _FEW_ROWS and tile.workgroup <= profile.workgroup_size
         if tile.shared_bytes(total.dtype) <= profile.shared_bytes
     ]
+
+
+def _cooperative(profile: VulkanProfile, height: int, width: int, size: int) -> CooperativeTile:
+    """A tile of `height` by `width` for about `size` invocations, in a grid that is near square."""
+    rows, columns = height // profile.matrix_shape[0], width // profile.matrix_shape[1]
+    subgroup = profile.matrix_subgroup_size or profile.subgroup_size
+    count = max(size // subgroup, 1)
+    down = min(_power_of_two_within(math.isqrt(count)), rows)
+    across = min(count // down, columns)
+    repeats = rows // down, columns // across
+    return CooperativeTile(profile.matrix_shape, subgroup, (down, across), repeats)
+
+
+def _takes_matrices(kernel: Kernel, profile: VulkanProfile) -> bool:
+    operands = kernel.reductions[0].args[0].args
+    return profile.cooperative_matrices and all(map(_is_float16, operands))
 
 
 def _is_float16(operand: Expr) -> bool:
@@ -156,23 +175,32 @@ def _sort_in_teams(writer: Writer, size: int) -> None:
 def attention_rows(
     profile: VulkanProfile, batch: int, rows: int, row_scratch: Sequence[Buffer]
 ) -> int | None:
-    """The rows in a block of attention: as many as shared memory holds.
-
-    None if that is only a few, since each block reads all the keys and values.
-    """
-    if not _likes_teams(profile):
+    """The rows in a block of attention. None where separate launches fill the device better."""
+    blocks, keys = ceil_div(rows, attention.ROWS), max(most(x.size) for x in row_scratch)
+    is_idle = most(batch * blocks) < _FEWEST_BLOCKS and keys > _FEW_KEYS
+    if is_idle or not _likes_teams(profile):
         return None
-    row_bytes = sum(most(buffer.size) * max(buffer.dtype.itemsize, 4) for buffer in row_scratch)
-    fitting = min((profile.shared_bytes - _SLOT_BYTES) // row_bytes, _ATTENTION_ROWS[-1])
-    if fitting < min(most(rows), _ATTENTION_ROWS[0]):
-        return None
-    return minimum(ceil_div(rows, ceil_div(rows, fitting)), fitting)
+    return minimum(ceil_div(rows, blocks), attention.ROWS)
 
 
-def attention_stage(kernel: Kernel, machine: Machine, profile: VulkanProfile) -> Schedule:
-    """The schedule for one stage of attention, sized to keep one workgroup's members busy."""
-    if not kernel.panel:
-        return choose(kernel, machine, profile, WORKGROUP)
-    _, rows, columns = kernel.axes
-    vectors = most(rows.size * ceil_div(columns.size, kernel.panel.width))
-    return RegisterTile(min(ceil_div(vectors, WORKGROUP), _FEW_ROWS))
+def attention_tile(blocked: Blocked, profile: VulkanProfile) -> WorkgroupTile:
+    """The tile for both of its products."""
+    size = _power_of_two_within(min(_WIDEST_WORKGROUP, profile.workgroup_size))
+    across = attention.KEYS // LANES
+    plain = SharedTile(size // across, across, attention.ROWS * across // size, 1)
+    # Intel's matrices need an address for each row, and with two products those spill.
+    has_matrices = all(_takes_matrices(blocked.stages[at], profile) for at in (0, -1))
+    if not has_matrices or profile.matrix_subgroup_size:
+        return plain
+    tile = _cooperative(profile, attention.ROWS, attention.KEYS, size)
+    fits = attention.ROWS <= tile.workgroup <= size
+    return tile if fits and attention.shared_bytes(tile) <= profile.shared_bytes else plain
+
+
+def depth_parts(profile: VulkanProfile, kernel: Kernel) -> int:
+    """Into how many parts, at most, a product's sums should be split to fill the device."""
+    results, depth = _largest(kernel.axes), _largest(kernel.reductions[0].bound)
+    enough = _BUSY * (64 if profile.style is Style.DESKTOP else 16)
+    if not _likes_teams(profile) or most(kernel.axes[1].size) <= _FEW_ROWS:
+        return 1
+    return min(enough // results, depth // _SHALLOWEST_PART)

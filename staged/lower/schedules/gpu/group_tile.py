@@ -11,7 +11,7 @@ from staged.lower.numerics.byte_products import parts_of
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.schedules.gpu.quads import LANES, finish_sums, multiplied
-from staged.lower.schedules.gpu.team import WORKGROUP, Team
+from staged.lower.schedules.gpu.team import Team, workgroup_for
 from staged.lower.values import Value
 
 _QUAD = Lanes(LANES, LANES)
@@ -29,7 +29,8 @@ class GroupTile:
         builder, product = writer.builder, Contraction(writer)
         grid = product.batch.size, ceil_div(product.rows.size, self.rows), product.panels
         count, vectors = grid[0] * grid[1] * grid[2], product.width // LANES
-        team = Team(writer, count, self.team, WORKGROUP) if self.team > 1 else None
+        workgroup = workgroup_for(self.team, self.by_subgroups)
+        team = Team(writer, count, self.team, workgroup) if self.team > 1 else None
         batch, down, panel = unravel(team.job if team else builder.tasks(count), grid)
 
         def place(at: Index) -> tuple[Index, Index, Index]:
@@ -63,6 +64,6 @@ class GroupTile:
         if team is None:
             finish_sums(writer, totals, place)
             return
-        totals = [team.combined(x, "add", product.result_dtype, self.by_subgroups) for x in totals]
+        totals = team.combined(totals, "add", product.result_dtype, self.by_subgroups)
         with builder.when(team.leads):
             finish_sums(writer, totals, place)

@@ -53,7 +53,7 @@ def team_rows(writer: Writer, size: int, by_subgroups: bool) -> None:
         start = builder.splat(neutral, writer.machine.lanes_for(expr.bound[-1].size))
         (own,) = _along(row, team, expr.bound, [start], add_term)
         own = builder.across_lanes(own, combine)
-        return team.combined(own, expr.detail, expr.dtype, by_subgroups)
+        return team.combined([own], expr.detail, expr.dtype, by_subgroups)[0]
 
     for expr in kernel.reductions:
         row.provide(expr, reduced(expr))
@@ -84,8 +84,8 @@ def team_columns(writer: Writer, size: int, by_subgroups: bool) -> None:
             term = point.moved(positions_of(expr.bound, item)).value(expr.args[0])
             return [combine(sums[0], term)]
 
-        (own,) = team.fold(volume(expr.bound), [builder.splat(neutral, width)], add_term)
-        return team.combined(own, expr.detail, expr.dtype, by_subgroups)
+        own = team.fold(volume(expr.bound), [builder.splat(neutral, width)], add_term)
+        return team.combined(own, expr.detail, expr.dtype, by_subgroups)[0]
 
     for expr in kernel.reductions:
         point.provide(expr, reduced(expr))

@@ -9,7 +9,7 @@ from staged.ir.sizes import ceil_div, indicator, most, varies
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.schedules.gpu.quads import LANES, Quad, finish_sums, multiplied, quads_in
-from staged.lower.schedules.gpu.team import WORKGROUP, Team
+from staged.lower.schedules.gpu.team import Team, workgroup_for
 from staged.lower.values import Value
 
 
@@ -78,12 +78,13 @@ class SplitTile:
 
     def __call__(self, writer: Writer) -> None:
         tiling = _Tiling(writer, self.rows)
-        product, team = tiling.product, Team(writer, tiling.count, self.team, WORKGROUP)
+        product, workgroup = tiling.product, workgroup_for(self.team, self.by_subgroups)
+        team = Team(writer, tiling.count, self.team, workgroup)
         sums = team.fold(
             quads_in(product),
             tiling.zeros,
             lambda at, sums: tiling.add(team.job, Quad.numbered(product, at), sums),
         )
-        sums = [team.combined(own, "add", product.dtype, self.by_subgroups) for own in sums]
+        sums = team.combined(sums, "add", product.dtype, self.by_subgroups)
         with writer.builder.when(team.leads):
             tiling.finish(team.job, sums)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from staged.ir.dtypes import BOOL, FLOAT32, INT32, UINT32, DType
 from staged.ir.index import Index, unravel
 from staged.ir.sizes import ceil_div
-from staged.lower.builder import carrying_nothing
+from staged.lower.builder import Builder, carrying_nothing
 from staged.lower.loops import Memory, Opcode
 from staged.lower.numerics import operations
 from staged.lower.numerics.bits import is_nan
@@ -18,6 +19,32 @@ from staged.lower.values import Value
 #: The usual size of a workgroup: within every device's limit, and a multiple of most subgroups.
 WORKGROUP = 64
 _RADIX = 8
+_SMALLEST_WORKGROUP = 16
+_Combine = Callable[[list[Value], list[Value]], list[Value]]
+
+
+class _Slots(NamedTuple):
+    """Shared memory with room for some `vectors` from each invocation."""
+
+    builder: Builder
+    memory: Memory
+    lanes: int
+    vectors: int
+
+    def _places(self, slot: Index) -> list[Index]:
+        return [(slot + at * self.builder.workgroup) * self.lanes for at in range(self.vectors)]
+
+    def load(self, slot: Index) -> list[Value]:
+        return [self.builder.load(self.memory, at, self.lanes) for at in self._places(slot)]
+
+    def store(self, slot: Index, values: Sequence[Value]) -> None:
+        for at, value in zip(self._places(slot), values, strict=True):
+            self.builder.store(self.memory, at, value)
+
+
+def workgroup_for(team: int, by_subgroups: bool) -> int:
+    """A team that is large enough gets a workgroup to itself, which subgroup operations need."""
+    return team if by_subgroups and team >= _SMALLEST_WORKGROUP else WORKGROUP
 
 
 class Team:
@@ -38,7 +65,7 @@ class Team:
         # A team with no job repeats the last job, since it must reach every barrier.
         self.job = (first + team).clamp(0, jobs - 1)
         self.has_job = builder.within(first + team, jobs)
-        self._slots: dict[tuple[DType, int], Memory] = {}
+        self._slots: dict[tuple[DType, int, int], _Slots] = {}
 
     @property
     def leads(self) -> Value:
@@ -62,62 +89,63 @@ class Team:
     def each(self, count: int, body: Callable[[Index], None]) -> None:
         self.fold(count, [], carrying_nothing(body))
 
-    def combined(self, own: Value, combiner: str, dtype: DType, by_subgroups: bool) -> Value:
-        """Combines the members' `own` values for all. The whole workgroup must call it together."""
+    def combined(
+        self, own: Sequence[Value], combiner: str, dtype: DType, by_subgroups: bool
+    ) -> list[Value]:
+        """Combines each of the members' `own` values. The whole workgroup must call it together."""
         builder = self._builder
         if dtype == BOOL:
             extreme = "max" if combiner in ("add", "max") else "min"
-            return self.combined(own.as_number(UINT32), extreme, UINT32, by_subgroups).ne(0)
+            numbers = [x.as_number(UINT32) for x in own]
+            return [x.ne(0) for x in self.combined(numbers, extreme, UINT32, by_subgroups)]
 
-        def combine(a: Value, b: Value) -> Value:
-            return operations.apply(combiner, (a, b), dtype, self._half)
+        def combine(a: list[Value], b: list[Value]) -> list[Value]:
+            return [
+                operations.apply(combiner, x, dtype, self._half) for x in zip(a, b, strict=True)
+            ]
 
-        key = own.dtype, own.lanes
+        key = own[0].dtype, own[0].lanes, len(own)
         if key not in self._slots:
-            self._slots[key] = builder.scratch(own.dtype, builder.workgroup * own.lanes, True)
+            memory = builder.scratch(key[0], builder.workgroup * key[1] * key[2], True)
+            self._slots[key] = _Slots(builder, memory, *key[1:])
         # Vulkan does not say which members form a subgroup, so the team must be all of them.
         if by_subgroups and self.size == builder.workgroup and dtype in (FLOAT32, INT32, UINT32):
-            total = self._by_subgroups(_across_subgroup(own, combiner), self._slots[key], combine)
+            partial = [_across_subgroup(x, combiner) for x in own]
+            totals = self._by_subgroups(partial, self._slots[key], combine)
         else:
-            total = self._by_tree(own, self._slots[key], combine)
+            totals = self._by_tree(own, self._slots[key], combine)
         builder.barrier()  # Before the slots are used again.
-        return total
+        return totals
 
-    def _by_subgroups(
-        self, partial: Value, slots: Memory, combine: Callable[[Value, Value], Value]
-    ) -> Value:
+    def _by_subgroups(self, partial: list[Value], slots: _Slots, combine: _Combine) -> list[Value]:
         """Combines the subgroups' results, whatever their size: Intel's vary between shaders."""
-        builder, lanes = self._builder, partial.lanes
+        builder = self._builder
         own = builder.as_index(builder.emit(Opcode.SUBGROUP, INT32, 1), self.size)
         others = builder.as_index(builder.emit(Opcode.SUBGROUPS, INT32, 1) - 1, self.size)
         with builder.when(builder.emit(Opcode.LEADS, BOOL, 1)):
-            builder.store(slots, own * lanes, partial)
+            slots.store(own, partial)
         builder.barrier()
-        (total,) = builder.fold(
-            others,
-            [builder.load(slots, Index(), lanes)],
-            lambda at, so_far: [combine(so_far[0], builder.load(slots, (at + 1) * lanes, lanes))],
+        return builder.fold(
+            others, slots.load(Index()), lambda at, so_far: combine(so_far, slots.load(at + 1))
         )
-        return total
 
-    def _by_tree(
-        self, own: Value, slots: Memory, combine: Callable[[Value, Value], Value]
-    ) -> Value:
-        builder, lanes, left = self._builder, own.lanes, self.size
+    def _by_tree(self, own: Sequence[Value], slots: _Slots, combine: _Combine) -> list[Value]:
+        builder, left = self._builder, self.size
 
         def slot(rank: Index | int) -> Index:
-            return (builder.member + (rank - self.rank) * self._stride) * lanes
+            return builder.member + (rank - self.rank) * self._stride
 
-        def gathered(ranks: Sequence[Index | int]) -> Value:
-            return functools.reduce(combine, (builder.load(slots, slot(r), lanes) for r in ranks))
+        def gathered(ranks: Sequence[Index | int]) -> list[Value]:
+            return functools.reduce(combine, (slots.load(slot(rank)) for rank in ranks))
 
-        builder.store(slots, slot(self.rank), own)
+        slots.store(slot(self.rank), own)
         builder.barrier()
         while left > _RADIX:
             left //= _RADIX
             with builder.when(builder.within(self.rank, left)):
-                partial = gathered([self.rank + at * left for at in range(_RADIX)])
-                builder.store(slots, slot(self.rank), partial)
+                slots.store(
+                    slot(self.rank), gathered([self.rank + n * left for n in range(_RADIX)])
+                )
             builder.barrier()
         return gathered(range(left))
 

@@ -153,8 +153,9 @@ class Builder(ValueBuilder):
         """Within it, `tasks` starts a loop, so that a whole schedule runs as part of one task."""
         self._turns = []
         yield
-        (turn,), self._turns, body = self._turns, None, self.leave()
-        self.add(loops.For(*turn, (), (), (), body))
+        turns, self._turns = self._turns, None
+        for turn in reversed(turns):
+            self.add(loops.For(*turn, (), (), (), self.leave()))
 
     def scratch(self, dtype: DType, size: int, is_shared: bool = False) -> Memory:
         name = f"{'shared' if is_shared else 'scratch'}{len(self._scratch)}"

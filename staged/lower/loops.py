@@ -206,6 +206,16 @@ class Prefetch:
 class Barrier:
     """Waits for the whole workgroup, and makes its writes to shared scratch visible."""
 
+    #: Whether that goes for its writes to buffers too, which may then overlap.
+    covers_buffers: bool = False
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Ends the loop whose body it is in, where `condition` holds. That loop carries nothing."""
+
+    condition: Register
+
 
 @dataclass(frozen=True)
 class For:
@@ -231,7 +241,7 @@ class If:
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Op | Load | Store | Prefetch | Barrier | For | If
+Statement: TypeAlias = Op | Load | Store | Prefetch | Barrier | Leave | For | If
 
 
 @dataclass(frozen=True, repr=False)
@@ -339,7 +349,7 @@ def _uses(statement: Statement) -> Sequence[Register]:
             return *_address_uses(statement.address), statement.value
         case For():
             return statement.stop, *statement.initial
-        case If():
+        case If() | Leave():
             return (statement.condition,)
         case Barrier():
             return ()
@@ -392,6 +402,8 @@ def _lines(body: Sequence[Statement], indent: str) -> Iterator[str]:
                 yield f"{indent}prefetch {address}"
             case Barrier():
                 yield f"{indent}barrier"
+            case Leave(condition):
+                yield f"{indent}leave if {condition}"
             case If(condition, nested):
                 yield f"{indent}if {condition}:"
                 yield from _lines(nested, indent + "  ")

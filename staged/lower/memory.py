@@ -11,7 +11,8 @@ from staged.ir.sizes import Symbol, maximum, most, room, round_up, varies
 from staged.lower.coalescing import Buffers
 from staged.lower.fusion import Fused
 from staged.lower.guarding import GuardBuffers
-from staged.lower.kernel import Blocked, Kernel
+from staged.lower.kernel import Kernel
+from staged.lower.looped import Launched
 from staged.lower.ordering import Goto, Label, Step
 from staged.support.spans import Occupancy
 from staged.targets.program import ALIGNMENT, Jump, Launch, Place, Program, Space
@@ -21,7 +22,7 @@ def plan_program(
     steps: Sequence[Step],
     external: Mapping[Space, Sequence[Var]],
     buffers: Buffers,
-    numbers: Mapping[Kernel | Blocked, int],
+    numbers: Mapping[Launched, int],
     guard: GuardBuffers,
     symbols: Sequence[Symbol],
     works_in_place: bool,

@@ -22,14 +22,15 @@ from staged.lower.fusion.quantising import block_quantising
 from staged.lower.guarding import GuardBuffers, add_guard, commit, new_verdict
 from staged.lower.integers.products import use_byte_dots
 from staged.lower.joining import join_products
-from staged.lower.kernel import Blocked, Kernel
 from staged.lower.long_axes import divide_long_axes
+from staged.lower.looped import Launched
 from staged.lower.loops import Loops, verify_loops
 from staged.lower.masking import mask_updates
 from staged.lower.memory import plan_program
 from staged.lower.ordering import order_steps
 from staged.lower.overwriting import find_overwrites
 from staged.lower.packing import pack
+from staged.lower.small_loops import fuse_small_loops
 from staged.lower.split_sums import split_sums
 from staged.lower.undo import LoggedUpdate, with_undo_log
 from staged.lower.winograd import use_winograd
@@ -109,9 +110,11 @@ def lower(
     steps = remove_copies(steps, buffers, {*arguments, *weights}, buffers.external)
     steps = split_sums(steps, backend.depth_parts, backend.bindings)
     steps, guard = add_guard(join_products(steps, buffers) if backend.joins else steps, verdict)
+    if backend.most_turns:
+        steps = fuse_small_loops(steps, buffers, guard, backend.most_turns)
 
     launches = [step for step in steps if isinstance(step, Fused)]
-    numbers: dict[Kernel | Blocked, int] = {}
+    numbers: dict[Launched, int] = {}
     functions: list[Loops] = []
     for fused in launches:
         if fused.kernel not in numbers:

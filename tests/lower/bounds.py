@@ -150,6 +150,8 @@ class _Run:
                 stop = self._value(statement.stop)
                 trips = np.arange(_where(mask, stop).max(initial=0), dtype=stop.dtype)
                 assert trips.size <= statement.most_trips
+                if any(isinstance(x, loops.Leave) for x in statement.body):  # Its trips are alike.
+                    trips = trips[:1]
                 self._known[statement.counter] = counter = _along(axis, trips)
                 self.body(statement.body, mask & (counter < stop), axis + 1)
 

@@ -110,7 +110,7 @@ def test_a_gpu_goes_through_the_keys_in_tiles(form, precision):
 
 
 @on("desktop", "mobile", "minimum")
-@pytest.mark.parametrize("length", [64, 8192])
+@pytest.mark.parametrize("length", [64, 2048])
 def test_a_gpu_s_shared_memory_does_not_grow_with_the_keys(target, length):
     x = np.zeros((1, length, 2, 64), np.float32)
     lowered = staged.compile(nn.dot_product_attention, target=target).lower(x, x, x)

@@ -129,7 +129,9 @@ def test_depthwise_convolution(target, channels, width, stride, precision):
 
 
 def test_a_shared_tile_loads_ahead():
-    text = loops(snp.matmul, normal(64, 64), normal(64, 64), target=TARGETS["desktop"])
+    text = loops(
+        snp.matmul, normal(256, 64), staged.freeze(normal(64, 256)), target=TARGETS["desktop"]
+    )
     turn = text[text.rindex("kernel") :].partition("\n  for ")[2]
     assert turn.index("= b0[") < turn.index("fma") < turn.index("barrier") < turn.index("] = ")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from staged.ir.graph import Node
@@ -10,6 +10,7 @@ from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
+from staged.lower.looped import Launched, Looped
 from staged.lower.loops import Loops
 from staged.targets.byte_dots import ByteDot
 from staged.targets.program import NativeCode, Shader
@@ -26,6 +27,8 @@ class Backend(Protocol):
     bindings: Bindings
     #: None where a task is too small to keep anything in a cache.
     threads: Threads | None
+    #: For `staged.lower.small_loops`. None where a launch costs next to nothing.
+    most_turns: Callable[[Looped], int] | None
     #: Whether it has the schedule for `staged.lower.few_rows`.
     streams: bool
     #: Whether its runtime can run launches at the same time, as `staged.lower.joining` allows.
@@ -45,7 +48,7 @@ class Backend(Protocol):
     def depth_parts(self, kernel: Kernel) -> int:
         """Into how many parts, at most, `staged.lower.split_sums` should divide a product."""
 
-    def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
+    def schedule(self, kernel: Launched, name: str) -> Loops:
         """Raises a `TargetError` for what the target cannot run."""
 
     def text(self, functions: Sequence[Loops], form: str) -> str: ...

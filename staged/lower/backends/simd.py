@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from staged.errors import TargetError
@@ -20,6 +20,7 @@ from staged.lower.legalising import hvx
 from staged.lower.llvm.amx import AmxWriter
 from staged.lower.llvm.emit import FunctionWriter, emit_module
 from staged.lower.llvm.hexagon import HexagonWriter, vector_routines
+from staged.lower.looped import Launched, Looped
 from staged.lower.loops import Loops
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules import blocking, general, simd_tile, winograd_tile, word_tile
@@ -42,6 +43,7 @@ class SimdBackend:
     forms: tuple[str, ...] = ("llvm", "assembly")
     bindings = Bindings()
     streams = joins = aliases = False
+    most_turns: Callable[[Looped], int] | None = None
 
     def __init__(self, target: SimdTarget) -> None:
         self._target, tasks = target, blocking.TASKS_PER_THREAD * target.threads
@@ -71,7 +73,8 @@ class SimdBackend:
         tile = word_tile if kernel.codes else simd_tile
         return functools.partial(tile.contraction, target=self._target)
 
-    def _write(self, kernel: Kernel | Blocked, name: str, machine: Machine) -> Loops:
+    def _write(self, kernel: Launched, name: str, machine: Machine) -> Loops:
+        assert not isinstance(kernel, Looped)
         function = write_loops(kernel, name, machine, functools.partial(self._choose, machine))
         # The bound on a count that varies may be loose, but no task is without a result.
         largest = max(most(buffer.size) for buffer in function.buffers if buffer.written)
@@ -121,7 +124,7 @@ class CpuBackend(SimdBackend):
         with_pairs = 6 if target.has_matrices else 1.8 if target.multiplies_bfloat16 else 1
         self.direct_speeds = {"float32": 1, "float16": 1, "bfloat16": with_pairs}
 
-    def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
+    def schedule(self, kernel: Launched, name: str) -> Loops:
         return self._write(kernel, name, self._machine)
 
 
@@ -144,7 +147,7 @@ class HexagonBackend(SimdBackend):
             keeps_subnormals=True,
         )
 
-    def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
+    def schedule(self, kernel: Launched, name: str) -> Loops:
         """Uses vectors if HVX can do the whole kernel, and otherwise only in a product's tile."""
         buffers = (kernel if isinstance(kernel, Kernel) else kernel.stages[0]).buffers
         if (largest := max(most(b.size) * b.dtype.itemsize for b in buffers)) >= 2**31:

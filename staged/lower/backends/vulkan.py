@@ -19,12 +19,14 @@ from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.legalising.pairs import in_pairs
 from staged.lower.legalising.quotients import with_exact_quotients
 from staged.lower.legalising.words import in_words
+from staged.lower.looped import Launched, Looped
 from staged.lower.loops import Loops, most_iterations, most_steps
 from staged.lower.numerics.formats import HalfSupport
 from staged.lower.schedules.evaluation import Machine, Schedule
 from staged.lower.schedules.gpu import choice, quads
 from staged.lower.schedules.gpu.attention import Attention
 from staged.lower.schedules.gpu.attention_form import weights_of
+from staged.lower.schedules.gpu.looping import LoopWriter
 from staged.lower.schedules.launch import start_block, write_loops
 from staged.lower.spirv.emit import ShaderWriter
 from staged.lower.spirv.sharing import families
@@ -37,6 +39,8 @@ from staged.targets.vulkan_profile import FEATURES, Style, VulkanProfile
 #: Picks the name of the best tile, given a function that builds each. The default comes first.
 Tuner: TypeAlias = Callable[[Kernel, Mapping[str, Callable[[], Shader]]], str]
 
+#: Of one invocation. A tenth of a second on a GPU, which is well within a watchdog's patience.
+_STEPS_IN_A_LAUNCH = 2**22
 _MACHINE = Machine(
     lanes=quads.LANES,
     index_dtype=dtypes.INT32,
@@ -48,7 +52,11 @@ _MACHINE = Machine(
 )
 
 
-def _is_product(kernel: Kernel | Blocked) -> bool:
+def _stages(kernel: Launched) -> Sequence[Kernel]:
+    return [kernel] if isinstance(kernel, Kernel) else kernel.stages
+
+
+def _is_product(kernel: Launched) -> bool:
     return isinstance(kernel, Kernel) and kernel.panel is not None
 
 
@@ -64,6 +72,7 @@ class VulkanBackend:
         self._profile, self._tuner = profile, tuner
         self.direct_speeds: Mapping[str, float] = {}
         self.block_rows: BlockRows = functools.partial(choice.attention_rows, profile)
+        self.most_turns: Callable[[Looped], int] | None = self._most_turns
         self.bindings = Bindings(profile.bindings, profile.binding_bytes // ALIGNMENT * ALIGNMENT)
         self._writers: dict[str, ShaderWriter] = {}
         self._may_share: set[str] = set()
@@ -81,7 +90,17 @@ class VulkanBackend:
     def depth_parts(self, kernel: Kernel) -> int:
         return choice.depth_parts(self._profile, kernel)
 
-    def schedule(self, kernel: Kernel | Blocked, name: str) -> Loops:
+    def _most_turns(self, looped: Looped) -> int:
+        try:
+            self._checked(one_turn := self._loops(looped, "one_turn"))
+        except TargetError:
+            return 0
+        turns = _STEPS_IN_A_LAUNCH // most_steps(one_turn.body)
+        if (limit := self._profile.loop_iterations) is not None:
+            turns = min(turns, limit // most_iterations(one_turn.body))
+        return turns
+
+    def schedule(self, kernel: Launched, name: str) -> Loops:
         self._check_counts(kernel)
         function, self._work[name] = self._loops(kernel, name), room(kernel.work)
         writer = self._writers[name] = self._checked(function)
@@ -90,8 +109,8 @@ class VulkanBackend:
             self._may_share.add(name)
         return function
 
-    def _loops(self, kernel: Kernel | Blocked, name: str, tile: Schedule | None = None) -> Loops:
-        profile, stages = self._profile, kernel.stages if isinstance(kernel, Blocked) else [kernel]
+    def _loops(self, kernel: Launched, name: str, tile: Schedule | None = None) -> Loops:
+        profile, stages = self._profile, _stages(kernel)
         loads = [expr for stage in stages for expr in stage.exprs if expr.op == "load"]
         # Only 16-bit loads use vectors at odd lengths. Others stay scalar, and so coalesce.
         machine = replace(_MACHINE, is_ragged=any(expr.dtype.itemsize == 2 for expr in loads))
@@ -108,6 +127,10 @@ class VulkanBackend:
             writer = start_block(kernel, machine, both.workgroup)
             Attention(writer, kernel, both).write()
             function = writer.builder.finish(name, writer.buffers[: kernel.shared])
+        elif isinstance(kernel, Looped):
+            stage = functools.partial(choice.loop_stage, machine=machine, profile=profile)
+            workgroup = choice.loop_workgroup(kernel, profile)
+            function = LoopWriter(kernel, machine, stage, workgroup).write(name)
         else:
             function = write_loops(kernel, name, machine, choose)
         storable = [1] * profile.storage_8bit + [2] * profile.storage_16bit
@@ -125,9 +148,9 @@ class VulkanBackend:
         builds = {name: functools.partial(build, tile) for name, tile in tiles.items()}
         return tiles[self._tuner(kernel, builds)]
 
-    def _check_counts(self, kernel: Kernel | Blocked) -> None:
+    def _check_counts(self, kernel: Launched) -> None:
         """Shaders index with int32, also into tensors that are fused away and never stored."""
-        for stage in kernel.stages if isinstance(kernel, Blocked) else [kernel]:
+        for stage in _stages(kernel):
             counts = [*(buffer.size for buffer in stage.buffers), volume(stage.axes + stage.inner)]
             counts += [volume(expr.bound) for expr in stage.exprs]
             ends = (expr.index.high for expr in stage.exprs if expr.index)

@@ -16,7 +16,6 @@ from staged.lower.fusion.group import Group
 from staged.lower.fusion.placement import Placement
 from staged.lower.integers.words import in_words
 from staged.lower.kernel import (
-    Blocked,
     Buffer,
     Kernel,
     Store,
@@ -24,6 +23,7 @@ from staged.lower.kernel import (
     merge_axes,
     verify_kernel,
 )
+from staged.lower.looped import Launched
 from staged.lower.measuring import Measures
 from staged.lower.probe import NodeElement
 from staged.ops.guard import watch
@@ -33,7 +33,7 @@ from staged.ops.guard import watch
 class Fused:
     """A kernel, with the tensors that it is launched on."""
 
-    kernel: Kernel | Blocked
+    kernel: Launched
     buffers: tuple[Var, ...]
     #: Why each tensor that it writes is stored, and not computed where it is read.
     reasons: Mapping[Var, str]

@@ -69,7 +69,9 @@ class Replay:
                 case loops.Store():
                     self.store(statement)
                 case loops.Barrier():
-                    self.builder.barrier()
+                    self.builder.add(statement)
+                case loops.Leave(condition):
+                    self.builder.add(loops.Leave(self.value(condition)))
                 case loops.If(condition, nested):
                     with self.builder.when(self.value(condition)):
                         self._body(nested)

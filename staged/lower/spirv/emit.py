@@ -202,7 +202,8 @@ class ShaderWriter:
             return self._ids[value]
         return self.module.constant(value.constant, value.dtype, value.lanes)
 
-    def _body(self, body: Sequence[loops.Statement]) -> None:
+    def _body(self, body: Sequence[loops.Statement], after: Id | None = None) -> None:
+        """`after` is the label that follows the loop, if this is a loop's body."""
         for statement in body:
             match statement:
                 case loops.Op(result):
@@ -211,10 +212,18 @@ class ShaderWriter:
                     self._ids[result] = self._memory.load(statement, self._id(address.offset))
                 case loops.Store(address, value):
                     self._memory.store(statement, self._id(address.offset), self._id(value))
-                case loops.Barrier():
+                case loops.Barrier(covers_buffers):
                     scope = self.module.enumerant("Scope", "Workgroup")
-                    order = self.module.enumerant("MemorySemantics", *_BARRIER_ORDER)
+                    order = self.module.enumerant(
+                        "MemorySemantics", *_BARRIER_ORDER, *["UniformMemory"] * covers_buffers
+                    )
                     self.module.add("code", "ControlBarrier", scope, scope, order)
+                case loops.Leave(condition) if after is not None:
+                    onwards = self.module.new_id()
+                    self.module.add(
+                        "code", "BranchConditional", self._id(condition), after, onwards
+                    )
+                    self.module.start_block(onwards)
                 case loops.For():
                     self._for(statement)
                 case loops.If(condition, nested):
@@ -243,7 +252,7 @@ class ShaderWriter:
         module.add("code", "LoopMerge", after, latch, control)
         module.add("code", "BranchConditional", more, body, after)
         module.start_block(body)
-        self._body(loop.body)
+        self._body(loop.body, after)
         module.branch_and_start(latch, latch)
         one = module.constant(1, INT32)
         module.add("code", "IAdd", counter, one, type=module.type(INT32), result=nexts[0])

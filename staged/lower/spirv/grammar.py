@@ -47,8 +47,8 @@ ENUMERANTS = {
     },
     "StorageClass": {"Input": 1, "Uniform": 2, "Workgroup": 4, "Function": 7, "StorageBuffer": 12},
     "Decoration": {
-        "Block": 2, "ArrayStride": 6, "BuiltIn": 11, "Restrict": 19, "NonWritable": 24,
-        "Binding": 33, "DescriptorSet": 34, "Offset": 35, "NoContraction": 42,
+        "Block": 2, "ArrayStride": 6, "BuiltIn": 11, "Restrict": 19, "Aliased": 20, "Coherent": 23,
+        "NonWritable": 24, "Binding": 33, "DescriptorSet": 34, "Offset": 35, "NoContraction": 42,
     },
     "BuiltIn": {
         "NumWorkgroups": 24, "WorkgroupId": 26, "LocalInvocationIndex": 29, "NumSubgroups": 38,
@@ -58,7 +58,7 @@ ENUMERANTS = {
     "LoopControl": {"None": 0, "DontUnroll": 2},
     "SelectionControl": {"None": 0},
     "Scope": {"Device": 1, "Workgroup": 2, "Subgroup": 3, "QueueFamily": 5},
-    "MemorySemantics": {"AcquireRelease": 8, "WorkgroupMemory": 256},
+    "MemorySemantics": {"AcquireRelease": 8, "UniformMemory": 64, "WorkgroupMemory": 256},
     "MemoryAccess": {"MakePointerAvailable": 8, "MakePointerVisible": 16, "NonPrivatePointer": 32},
     "GroupOperation": {"Reduce": 0},
     "PackedVectorFormat": {"PackedVectorFormat4x8Bit": 0},

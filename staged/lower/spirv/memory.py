@@ -62,6 +62,7 @@ class ShaderMemory:
         self._part_bytes = binding_bytes // ALIGNMENT * ALIGNMENT
         self.bindings: list[Binding] = []
         used = loops.accesses(function.body)
+        self._passes_on_buffers = loops.Barrier(True) in loops.statements(function.body)
         self._contended = {
             memory
             for memory, accesses in used.items()
@@ -89,7 +90,9 @@ class ShaderMemory:
             parts.append((variable := module.variable("StorageBuffer", block), len(span) // stride))
             module.decorate(variable, "DescriptorSet", 0)
             module.decorate(variable, "Binding", len(self.bindings))
-            module.decorate(variable, "Restrict")
+            is_passed_on = memory.written and self._passes_on_buffers
+            for decoration in ("Coherent", "Aliased") if is_passed_on else ("Restrict",):
+                module.decorate(variable, decoration)
             if not memory.written:
                 module.decorate(variable, "NonWritable")
             self.bindings.append(Binding(number, span, memory.written))

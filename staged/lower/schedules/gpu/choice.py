@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from staged.ir.dtypes import FLOAT16, FLOAT32
@@ -11,6 +12,7 @@ from staged.ir.index import Axis, volume
 from staged.ir.scalar import Expr
 from staged.ir.sizes import ceil_div, minimum, most
 from staged.lower.kernel import Blocked, Buffer, Kernel
+from staged.lower.looped import Looped
 from staged.lower.schedules import general
 from staged.lower.schedules.evaluation import Machine, Schedule, Writer
 from staged.lower.schedules.gpu import attention
@@ -18,6 +20,7 @@ from staged.lower.schedules.gpu.group_tile import GroupTile
 from staged.lower.schedules.gpu.quads import LANES
 from staged.lower.schedules.gpu.reductions import team_columns, team_rows
 from staged.lower.schedules.gpu.register_tile import RegisterTile, SplitTile
+from staged.lower.schedules.gpu.resident import Resident
 from staged.lower.schedules.gpu.shared_tile import CooperativeTile, SharedTile, WorkgroupTile
 from staged.lower.schedules.gpu.subgroup_tile import SubgroupTile
 from staged.lower.schedules.gpu.team import WORKGROUP, Team
@@ -204,3 +207,27 @@ def depth_parts(profile: VulkanProfile, kernel: Kernel) -> int:
     if not _likes_teams(profile) or most(kernel.axes[1].size) <= _FEW_ROWS:
         return 1
     return min(enough // results, depth // _SHALLOWEST_PART)
+
+
+def loop_workgroup(looped: Looped, profile: VulkanProfile) -> int:
+    """The invocations that run a loop. A software driver takes its subgroups in turn anyway."""
+    if not _likes_teams(profile):
+        return min(profile.subgroup_size, profile.workgroup_size)
+    is_tiny = all(most(stage.work) < _BUSY for stage in looped.stages)
+    return _power_of_two_within(
+        min(WORKGROUP if is_tiny else _WIDEST_WORKGROUP, profile.workgroup_size)
+    )
+
+
+def loop_stage(kernel: Kernel, machine: Machine, profile: VulkanProfile) -> Schedule:
+    """The schedule for a kernel in such a loop. Its products are too small to repay a tile."""
+    if kernel.codes:
+        return GroupTile(1) if kernel.reductions[0].dtype == FLOAT32 else RegisterTile(1)
+    untiled = replace(kernel, panel=None)
+
+    def schedule(writer: Writer) -> None:
+        writer = replace(writer, kernel=untiled)
+        resident = Resident.of(writer) if profile.style is Style.SOFTWARE else None
+        (resident or choose(untiled, machine, profile, WORKGROUP))(writer)
+
+    return schedule

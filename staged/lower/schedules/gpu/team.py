@@ -50,13 +50,15 @@ def workgroup_for(team: int, by_subgroups: bool) -> int:
 class Team:
     """`size` invocations of a workgroup that share one of `jobs`. Each has a `rank` in its team.
 
-    `size` divides `workgroup`. A team's members are neighbours, unless teams are `interleaved`.
+    `size` divides `workgroup`, or the launch's own if it has one. A team's members are neighbours,
+    unless teams are `interleaved`.
     """
 
     def __init__(
         self, writer: Writer, jobs: int, size: int, workgroup: int, interleaved: bool = False
     ) -> None:
         self._builder = builder = writer.builder
+        workgroup = builder.workgroup or workgroup
         self._half, self.size, teams = writer.machine.half, size, workgroup // size
         first = builder.workgroups(ceil_div(jobs, teams), workgroup) * teams
         order = -1 if interleaved else 1

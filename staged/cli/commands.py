@@ -8,19 +8,17 @@ import json
 import time
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import staged
 from staged.cli.job import Job, described
 from staged.errors import ArgumentError
-from staged.jit.platforms import EXPORTABLE
+from staged.jit.platforms import platform_of
 from staged.precision.report import to_paste
 from staged.support.files import write_atomically
 from staged.support.tables import aligned
-from staged.targets.machine_code import triple
-from staged.targets.target import SimdTarget
 from staged.tools.exporting.paths import check_replaceable, paths_at
 from staged.tools.profiling import what_runs
 
@@ -204,18 +202,14 @@ def calibrate(options: argparse.Namespace) -> Outcome:
 
 
 def export(options: argparse.Namespace) -> Outcome:
-    if options.target not in EXPORTABLE:  # Said before a model is loaded for nothing.
-        hint = f"Export for {' or '.join(EXPORTABLE)}."
-        raise ArgumentError(f"{options.target} cannot be exported", hint)
     # Seeded inputs say little of real data, so only files are worth a run that was not asked for.
     needs_run = bool(options.input or options.tolerance) and options.precision not in (
         None,
         "float32",
     )
-    job = Job(options, later_steps=1 + needs_run)
-    path = options.output or Path(f"{job.model.name}-{options.target}", "model.o")
-    target = cast(SimdTarget, job.target)
-    planned = paths_at(path, has_weights=not target.link_params)
+    job, rules = Job(options, later_steps=1 + needs_run), platform_of(options.target).export
+    path = options.output or Path(f"{job.model.name}-{options.target}", f"model{rules.suffixes[0]}")
+    planned = paths_at(path, job.target, has_weights=not getattr(job.target, "link_params", False))
     job.check_outputs(*planned)
     check_replaceable(planned._replace(weights=None))  # The model may turn out to have none.
     if needs_run:
@@ -227,10 +221,11 @@ def export(options: argparse.Namespace) -> Outcome:
     files = {kind: str(file) for kind, file in written._asdict().items() if file}
     widened = job.widened(job.function.policy)
     manifest = json.loads(written.manifest.read_text())
+    triple = manifest["target"].get("triple")
     served = {key: manifest[key] for key in ("sizes", "conditions") if key in manifest}
     limits = [f"{x['name']} from {x['min']} to {x['max']}" for x in served.get("sizes", ())]
     return _outcome(
-        job.facts(f"{target}, for {triple(target)}"),
+        job.facts(f"{job.target}, for {triple}" if triple else str(rules.portable(job.target))),
         {"files": files, "widened": widened, **served},
         f"It serves {', '.join([*limits, *served['conditions']])}." if served else "",
         f"Widened to float32, as the inputs need it: {', '.join(widened)}" if widened else "",

@@ -160,8 +160,13 @@ def parser() -> argparse.ArgumentParser:
     calibrate.set_defaults(tolerance=1e-3)
     calibrate.add_argument("-o", "--output", metavar="FILE.json", help="save the policy")
 
-    add = _model_command(commands, "export", "write a model as an object for C").add_argument
-    add("-o", "--output", metavar="PATH", help="X.o, X.so or a folder (default: MODEL-TARGET/)")
+    add = _model_command(commands, "export", "write a model as files for a C program").add_argument
+    add(
+        "-o",
+        "--output",
+        metavar="PATH",
+        help="X.o, X.so, for vulkan X.c, or a folder (MODEL-TARGET/)",
+    )
 
     _add_generate(commands)
 

@@ -189,6 +189,10 @@ def as_compiled(fn: Callable[..., Any]) -> CompiledFunction[...]:
     return fn if isinstance(fn, CompiledFunction) else compile(fn)
 
 
+def target_of(f: CompiledFunction[...]) -> str | Target:
+    return f._target
+
+
 def arguments_for(
     f: CompiledFunction[...], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Arguments:

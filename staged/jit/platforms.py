@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from staged.errors import DeviceError, TargetError
 from staged.jit.tuning import tuner_for
 from staged.lower.backends.base import Backend
-from staged.lower.backends.simd import CpuBackend, HexagonBackend, SimdBackend
+from staged.lower.backends.simd import CpuBackend, HexagonBackend
 from staged.lower.backends.vulkan import VulkanBackend
 from staged.runtime import Executable, Storage
 from staged.runtime.cpu.executable import CpuExecutable
@@ -25,15 +25,18 @@ from staged.targets import machine_code
 from staged.targets.linking.tools import standalone_for_hexagon
 from staged.targets.program import Program
 from staged.targets.target import HexagonTarget, Target, VulkanTarget
-from staged.targets.vulkan_profile import VulkanProfile
+from staged.targets.vulkan_profile import ANY_GPU, VulkanProfile
 
 _Target = TypeVar("_Target", bound=Target)
 
 
 class ExportRules(NamedTuple):
-    """How a platform's kernels become an object file for a C program."""
+    """How a platform's kernels become files for a C program."""
 
-    backend: Callable[[Any], SimdBackend]
+    #: Of the file that holds the code. The first is the default.
+    suffixes: tuple[str, ...] = (".o", ".so")
+    #: The target without what only this process can use. AMX kills a program that has not asked.
+    portable: Callable[[Any], Target] = lambda target: target.without_matrices()
     #: What the caller must align every array to. 0 where its elements' size is enough.
     alignment: int = 0
     #: Given the LLVM IR and the bytes of memory that it uses, adds what it needs to link alone.
@@ -52,7 +55,7 @@ class Platform(Generic[_Target]):
     #: Puts a program, and the code that `backend` made for it, on the device.
     load: Callable[[Program, Any, _Target], Executable]
     devices: Callable[[], Iterable[Device]]
-    export: ExportRules | None = None
+    export: ExportRules
     #: The memory of the target's device.
     storage: Callable[[_Target], Storage] = lambda target: HostMemory()
     #: Adds to a target what lowering must know of its device.
@@ -69,6 +72,14 @@ def _with_device_profile(target: VulkanTarget) -> VulkanTarget:
     return target.on(VulkanProfile())
 
 
+def _for_export(target: VulkanTarget) -> VulkanTarget:
+    """A machine with no GPU exports for any, and not for the software driver that it may have."""
+    with contextlib.suppress(DeviceError):
+        if target.profile or find_device(target.device).kind != "software":
+            return _with_device_profile(target)
+    return replace(target, tune=False).on(ANY_GPU)
+
+
 PLATFORMS: dict[str, Platform[Any]] = {
     "cpu": Platform(
         Target.cpu,
@@ -76,7 +87,7 @@ PLATFORMS: dict[str, Platform[Any]] = {
         machine_code.cache_key,
         CpuExecutable,
         cpu_devices,
-        ExportRules(CpuBackend),
+        ExportRules(),
     ),
     "vulkan": Platform(
         Target.vulkan,
@@ -84,6 +95,7 @@ PLATFORMS: dict[str, Platform[Any]] = {
         lambda t, **parts: Key.of(t.platform, **parts, target=f"{t.profile}, tune={t.tune}"),
         VulkanExecutable,
         vulkan_devices,
+        ExportRules((".c",), _for_export),
         storage=VulkanStorage,
         resolve=_with_device_profile,
         roomy=lambda target: min(_with_device_profile(target).profile.binding_bytes, 2**30),  # type: ignore[union-attr]
@@ -94,12 +106,11 @@ PLATFORMS: dict[str, Platform[Any]] = {
         machine_code.cache_key,
         HexagonExecutable,
         hexagon_devices,
-        ExportRules(HexagonBackend, HexagonTarget.vector_bytes, standalone_for_hexagon),
+        ExportRules(alignment=HexagonTarget.vector_bytes, standalone=standalone_for_hexagon),
         as_called=as_emulated,
         roomy=lambda target: 2**26,
     ),
 }
-EXPORTABLE = [name for name, platform in PLATFORMS.items() if platform.export]
 folder.PLATFORMS[:0] = PLATFORMS
 
 

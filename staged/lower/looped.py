@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 from staged.ir.sizes import most
@@ -45,8 +46,8 @@ class Looped:
 
     body: Body
     shared: int
-    #: Whether it is known to make all its turns, so that its operations can be counted.
-    is_counted: bool
+    #: The share of its turns that a launch makes on average. 0 if that is not known.
+    share: Fraction
     is_copy = False
 
     @property
@@ -66,7 +67,8 @@ class Looped:
 
     @property
     def flops(self) -> int:
-        return sum(kernel.flops * times for kernel, times in _runs(self.body)) * self.is_counted
+        at_most = sum(kernel.flops * times for kernel, times in _runs(self.body))
+        return at_most * self.share.numerator // self.share.denominator
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import NamedTuple
 
 from staged.ir.graph import Var
@@ -24,6 +25,8 @@ from staged.lower.ordering import Goto, Label, Step
 _SMALL_WORK = 2**17
 _SCRATCH_BYTES = 8192
 _MOST_STAGES = 64
+#: Fewer would not repay compiling a larger shader.
+_FEWEST_TRIPS = 8
 
 
 class _Nest(NamedTuple):
@@ -99,6 +102,8 @@ def _within(nest: _Nest) -> Iterator[Fused | _Nest]:
 
 
 def _is_small(loop: _Nest, guard: GuardBuffers) -> bool:
+    if loop.jump.trips is not None and most(loop.jump.trips) < _FEWEST_TRIPS:
+        return False
     parts = list(_within(loop))
     if any(isinstance(x, _Nest) and x.is_loop and x.jump.trips is None for x in parts):
         return False
@@ -176,7 +181,8 @@ class _Merger:
         (loop,), trips = self._body([self._loop]), self._loop.jump.trips
         assert isinstance(loop, Loop)
         body: Body = (*self._copies(1), Loop(*loop[:3], turns), *self._copies(-1))
-        return Looped(body, len(self._bound), trips is not None and not varies(trips))
+        made = 0 if trips is None or varies(trips) else trips
+        return Looped(body, len(self._bound), Fraction(made, (made // turns + 1) * turns))
 
     def steps(self, turns: int) -> list[Step]:
         (top, *_, back, end), jump = self._steps, self._loop.jump

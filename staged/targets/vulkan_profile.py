@@ -38,6 +38,7 @@ FLOAT_MODES = (
     *((mode, n) for mode in ("SignedZeroInfNanPreserve", "RoundingModeRTE") for n in (16, 32, 64)),
     *(("DenormPreserve", bits) for bits in (16, 64)),
 )
+LAVAPIPE_LOOP_LIMIT = 65535
 _POWERS_OF_TWO = {"subgroup_size": 128, "offset_alignment": 256}
 
 
@@ -109,6 +110,22 @@ class VulkanProfile:
         )
 
 
+#: What an export assumes where there is no GPU to ask.
+ANY_GPU = VulkanProfile(
+    "any GPU",
+    storage_8bit=False,
+    storage_16bit=False,
+    float16_arithmetic=False,
+    int64=False,
+    float_controls=False,
+    integer_dot_product=False,
+    bindings=16,
+    binding_bytes=2**27,
+    shared_bytes=16384,
+    workgroup_size=256,
+    subgroup_shuffles=False,
+    loop_iterations=LAVAPIPE_LOOP_LIMIT,
+)
 PROFILES: dict[str, dict[str, Any]] = {
     "desktop": {"style": Style.DESKTOP},
     "mobile": {

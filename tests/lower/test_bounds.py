@@ -161,7 +161,7 @@ QUICK = {
     "int4": {"tiny-caches": "contraction", "hvx": "contraction", "minimum": "GroupTile"},
     "int8 convolutions": {"avx512-vnni": "Blocked"},
     "depthwise": {"tiny-caches": "sliding", **dict.fromkeys(GPUS, "windows")},
-    "attention": {"tiny-caches": "Blocked", "hvx": "Blocked", "desktop": "Blocked"},
+    "attention": {"tiny-caches": "Blocked", "hvx": "Blocked", "desktop": "Attention"},
     "deep attention": {"small-level-1": "Blocked"},
     "one token": dict.fromkeys(CPUS, "streaming"),
 }
@@ -193,6 +193,8 @@ def chosen(monkeypatch):
 
     for backend in simd, vulkan:
         monkeypatch.setattr(backend, "write_loops", recording)
+    write = vulkan.Attention.write
+    monkeypatch.setattr(vulkan.Attention, "write", lambda x: (names.add("Attention"), write(x)))
     return names
 
 
@@ -242,7 +244,11 @@ def test_a_buffer_that_is_one_element_short_is_caught(name, target):
 def test_scratch_that_is_one_element_short_of_a_matrix_is_caught():
     functions = lowering_of(lower("product halves", "desktop")).functions
     (function,) = (its for its in functions if "matrix_mul_add" in repr(its))
-    body = tuple(_shortened(function.body, function.scratch[-1]))
+    body = function.body
+    for spare in range(5):  # Its last row is followed by four elements of padding.
+        body = tuple(
+            _shortened(body, replace(function.scratch[-1], size=function.scratch[-1].size - spare))
+        )
     stores = [s for s in body if not isinstance(s, loops.For)]  # Leaves out the epilogue's loads.
     with pytest.raises(OutOfBounds, match="covers"):
         check_loops(replace(function, body=tuple(stores)), 32)

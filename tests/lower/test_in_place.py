@@ -12,6 +12,7 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged.ir.index import volume
+from staged.lower.looped import Looped
 from staged.targets.program import Jump, Launch
 from tests.harness import assert_same, check, lowering_of, mostly_long, normal, on
 
@@ -171,11 +172,11 @@ def work_in_loops(lowering):
     steps = lowering.program.steps
     spans = [range(s.to, at) for at, s in enumerate(steps) if isinstance(s, Jump)]
     places = [at for at, step in enumerate(steps) if isinstance(step, Launch)]
-    return max(
-        volume(fused.kernel.axes + fused.kernel.inner)
-        for at, fused in zip(places, lowering.launches, strict=True)
-        if any(at in span for span in spans)
-    )
+    kernels = []
+    for at, fused in zip(places, lowering.launches, strict=True):
+        if isinstance(fused.kernel, Looped) or any(at in span for span in spans):
+            kernels += getattr(fused.kernel, "stages", [fused.kernel])
+    return max(volume(kernel.axes + kernel.inner) for kernel in kernels)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in DENSE])

@@ -72,7 +72,7 @@ def test_thousands_of_steps_are_a_few_launches_in_one_submission(spy):
     assert names.count("QueueSubmit") == 1 and len(names) < 20
 
 
-@on_vulkan
+@on("vulkan", "desktop")
 def test_a_length_that_varies(monkeypatch, target):
     monkeypatch.setattr(vulkan, "_STEPS_IN_A_LAUNCH", 2000)
 

@@ -148,7 +148,7 @@ def test_the_installed_command_passes_on_a_warning():
         ("run classifier.onnx --varying n<=2,_ -i x.npy", "past the bound n<=2"),
         ("export classifier.onnx --varying n,_", "n has no bound"),
         ("bench classifier.onnx --runs 0", "positive"),
-        ("export classifier.onnx --target vulkan", "cannot be exported"),
+        ("export classifier.onnx --target vulkan -o a.o", "End it in '.c'"),
         ("export classifier.onnx -o x.npy/model.o", "x.npy"),
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged import Target, nn
-from staged.errors import ArgumentError, PrecisionWarning, RangeError, TargetError
+from staged.errors import ArgumentError, PrecisionWarning, RangeError
 from staged.runtime.host_memory import aligned_bytes
 from staged.support import host
 from staged.targets import machine_code
@@ -113,7 +113,7 @@ def test_a_failure_leaves_the_earlier_files(tmp_path):
 
 
 def test_what_cannot_be_exported(tmp_path):
-    with pytest.raises(TargetError, match="vulkan cannot be exported"):
+    with pytest.raises(ArgumentError, match=r"End it in '\.c'"):
         staged.export(staged.compile(layer, target="vulkan"), W, X, path=tmp_path / "a.o")
     for path in tmp_path / "a.dll", None:
         with pytest.raises(ArgumentError, match=r"End it in '\.o' or '\.so'"):

@@ -41,8 +41,8 @@ _FAILURES = {
     -10: "there are too many objects",
 }
 
-#: Each function's arguments, as in `structs`. "!" marks those that return a VkResult.
-_SIGNATURES = {
+#: Each function's arguments, as in `structs`. "!" marks a VkResult, and "@" a pointer.
+SIGNATURES = {
     "EnumerateInstanceExtensionProperties": "!PPP", "CreateInstance": "!PPP",
     "EnumeratePhysicalDevices": "!PPP", "EnumerateDeviceExtensionProperties": "!PPPP",
     "GetPhysicalDeviceProperties": "PP", "GetPhysicalDeviceProperties2": "PP",
@@ -59,13 +59,13 @@ _SIGNATURES = {
     "FlushMappedMemoryRanges": "!PIP", "InvalidateMappedMemoryRanges": "!PIP",
     "CmdResetQueryPool": "PPII", "CmdWriteTimestamp": "PIPI", "GetQueryPoolResults": "!PPIIQPQI",
     "EnumerateInstanceLayerProperties": "!PP", "DestroyDevice": "PP", "DestroyInstance": "PP",
-    "GetPipelineCacheData": "!PPPP",
+    "GetPipelineCacheData": "!PPPP", "GetInstanceProcAddr": "@PP",
 }  # fmt: skip
 for _kind in (
     "Buffer", "ShaderModule", "DescriptorSetLayout", "PipelineLayout", "DescriptorPool",
     "CommandPool", "Fence", "QueryPool", "PipelineCache",
 ):  # fmt: skip
-    _SIGNATURES.update({f"Create{_kind}": "!PPPP", f"Destroy{_kind}": "PPP"})
+    SIGNATURES.update({f"Create{_kind}": "!PPPP", f"Destroy{_kind}": "PPP"})
 _ARGUMENTS = {"P": ctypes.c_void_p, "I": ctypes.c_uint32, "Q": ctypes.c_uint64}
 
 
@@ -100,10 +100,10 @@ class Loader:
         self._library = _open_library()
 
     def __getattr__(self, name: str) -> Any:
-        signature = _SIGNATURES[name]
+        signature = SIGNATURES[name]
         function = getattr(self._library, f"vk{name}")
-        function.argtypes = [_ARGUMENTS[letter] for letter in signature.lstrip("!")]
-        function.restype = None
+        function.argtypes = [_ARGUMENTS[letter] for letter in signature.lstrip("!@")]
+        function.restype = ctypes.c_void_p if signature.startswith("@") else None
         if signature.startswith("!"):
             function.restype, function.errcheck = ctypes.c_int32, check
         setattr(self, name, function)
@@ -111,9 +111,8 @@ class Loader:
 
     def extension_function(self, instance: int, name: bytes, pointers: int) -> Any:
         """One whose arguments are all pointers or handles."""
-        find = self._library.vkGetInstanceProcAddr
-        find.argtypes, find.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_void_p
-        return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * pointers)(find(instance, name))
+        address = self.GetInstanceProcAddr(instance, name)
+        return ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * pointers)(address)
 
 
 loader = functools.cache(Loader)

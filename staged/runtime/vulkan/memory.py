@@ -26,8 +26,6 @@ from staged.targets.linking.packing import aligned
 from staged.targets.program import ALIGNMENT
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4 << 20, 64 << 20
-#: The memory flags that are usable. Any other needs a feature that is off, or is for images.
-_KNOWN_FLAGS = 0xF
 
 
 class Use(enum.Enum):
@@ -99,7 +97,7 @@ def memory_types(physical: PhysicalDevice, needs: Any, use: Use) -> list[int]:
         type
         for type, (flags, heap) in enumerate(physical.memory_types)
         if needs.memoryTypeBits >> type & 1 and flags & required == required
-        if flags <= _KNOWN_FLAGS and needs.size <= heap
+        if flags <= vk.MEMORY_KNOWN_FLAGS and needs.size <= heap
     ]
     return sorted(usable, key=merit, reverse=True)
 

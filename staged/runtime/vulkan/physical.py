@@ -10,7 +10,7 @@ from typing import Any
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import extension_names, list_from, loader
-from staged.targets.vulkan_profile import FLOAT_MODES, Style, VulkanProfile
+from staged.targets.vulkan_profile import FLOAT_MODES, LAVAPIPE_LOOP_LIMIT, Style, VulkanProfile
 
 #: The name of each type of device, the best first.
 KINDS = {
@@ -21,12 +21,11 @@ KINDS = {
     vk.DEVICE_CPU: "software",
 }
 _MOBILE_VENDORS = {0x13B5: "Arm", 0x5143: "Qualcomm", 0x1010: "Imagination", 0x14E4: "Broadcom"}
-_LAVAPIPE_LOOP_LIMIT = 65535
 
 _MATRICES = b"VK_KHR_cooperative_matrix"
 _SIZE_CONTROL = b"VK_EXT_subgroup_size_control"
 #: The extensions that are used where they are offered, each with its features.
-_FEATURES = {
+FEATURES = {
     b"VK_KHR_8bit_storage": vk.Storage8BitFeatures,
     b"VK_KHR_shader_float16_int8": vk.Float16Features,
     b"VK_KHR_vulkan_memory_model": vk.MemoryModelFeatures,
@@ -34,7 +33,7 @@ _FEATURES = {
     b"VK_KHR_shader_integer_dot_product": vk.DotProductFeatures,
     _MATRICES: vk.CooperativeMatrixFeatures,
 }
-_PROPERTIES = {
+PROPERTIES = {
     b"VK_KHR_shader_float_controls": vk.FloatControlsProperties,
     _SIZE_CONTROL: vk.SubgroupSizeProperties,
     b"VK_KHR_driver_properties": vk.DriverProperties,
@@ -60,11 +59,11 @@ class PhysicalDevice:
         self.queue_family, self.timestamp_bits = family[0], family[1].timestampValidBits
         offered = extension_names(api.EnumerateDeviceExtensionProperties, handle, None)
         offered -= set() if instance.allows_matrices else {_MATRICES}
-        wanted = *_FEATURES, *_PROPERTIES, b"VK_KHR_portability_subset"
+        wanted = *FEATURES, *PROPERTIES, b"VK_KHR_portability_subset"
         self.extensions = [name for name in dict.fromkeys(wanted) if name in offered]
 
         features = [vk.Features2(), vk.Storage16BitFeatures()]
-        features += [kind() for name, kind in _FEATURES.items() if name in offered]
+        features += [kind() for name, kind in FEATURES.items() if name in offered]
         #: The chain that enables just what shaders can use.
         self.features = vk.chained(*features)
         api.GetPhysicalDeviceFeatures2(handle, byref(self.features))
@@ -76,7 +75,7 @@ class PhysicalDevice:
                 # Without its device scope, the memory model forbids the usual atomics.
                 struct.vulkanMemoryModel &= struct.vulkanMemoryModelDeviceScope
         answers = [vk.Properties2(), vk.SubgroupProperties(), vk.Maintenance3Properties()]
-        answers += [kind() for name, kind in _PROPERTIES.items() if name in offered]
+        answers += [kind() for name, kind in PROPERTIES.items() if name in offered]
         api.GetPhysicalDeviceProperties2(handle, byref(vk.chained(*answers)))
         properties = answers[0].properties
         self._answers = [*features, *answers]
@@ -138,7 +137,7 @@ class PhysicalDevice:
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
             ),
             workgroup_count=min(limits.maxComputeWorkGroupCount),
-            loop_iterations=_LAVAPIPE_LOOP_LIMIT if name.startswith("llvmpipe") else None,
+            loop_iterations=LAVAPIPE_LOOP_LIMIT if name.startswith("llvmpipe") else None,
         ).masked({})
 
     def _float_modes(self) -> tuple[tuple[str, int], ...]:

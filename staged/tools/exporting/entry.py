@@ -109,7 +109,8 @@ def entry_point(interface: Interface, program: Program, alarm_bytes: int, header
     tensors = [f"%tensor{at}" for at in range(len(interface.tensors))]
     passed = ["%weights"] * bool(interface.weights_bytes)
     parameters = [*tensors, *passed, "%workspace", "%parallel.for", "%pool"]
-    given = interface.sizes
+    given, workspace = interface.sizes, interface.workspace
+    assert workspace is not None
     sizes, lines = SizeWriter(given.symbols, "%given"), ["  %call = alloca %Call"]
     arena_bytes, alarm_bytes = given.restated((program.arena_bytes, alarm_bytes))
 
@@ -119,7 +120,7 @@ def entry_point(interface: Interface, program: Program, alarm_bytes: int, header
             f"  br i1 {name}, label {name}.holds, label %{failure.name}\n{name[1:]}.holds:"
         )
 
-    scratch_start = sizes.wide(interface.workspace_bytes - ALIGNMENT)
+    scratch_start = sizes.wide(workspace.nbytes - ALIGNMENT)
     lines.append(f"""\
   %address = ptrtoint ptr %workspace to i32
   %negated = sub i32 0, %address
@@ -128,13 +129,13 @@ def entry_point(interface: Interface, program: Program, alarm_bytes: int, header
   %alarms = getelementptr i8, ptr %arena, i64 {sizes.wide(arena_bytes)}
   %scratch = getelementptr i8, ptr %arena, i64 {scratch_start}""")
     scratch = "%scratch"
-    own = f"  %own = getelementptr [{interface.thread_bytes} x i8], ptr %scratch, i32 %thread"
-    if varies(interface.thread_bytes):
+    own = f"  %own = getelementptr [{workspace.thread_bytes} x i8], ptr %scratch, i32 %thread"
+    if varies(workspace.thread_bytes):
         scratch, own = "%pair", _OWN_VARYING_SCRATCH
         lines.append(f"""\
   %pair = alloca {{ ptr, i64 }}
   %start = insertvalue {{ ptr, i64 }} poison, ptr %scratch, 0
-  %both = insertvalue {{ ptr, i64 }} %start, i64 {sizes.wide(interface.thread_bytes)}, 1
+  %both = insertvalue {{ ptr, i64 }} %start, i64 {sizes.wide(workspace.thread_bytes)}, 1
   store {{ ptr, i64 }} %both, ptr %pair""")
     lines += [f"  %symbols = alloca [{len(program.symbols)} x i64]"] * bool(program.symbols)
     for at, symbol in enumerate(program.symbols):

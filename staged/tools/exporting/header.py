@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from staged.ir import dtypes
 from staged.ir.dtypes import DType
@@ -38,29 +38,48 @@ def _indented(lines: Iterable[str]) -> str:
     return "\n".join(f"    {line}" for line in lines)
 
 
-def c_header(interface: Interface, target: str) -> str:
-    prefix, symbols = interface.name.upper(), interface.sizes.symbols
-    sizes, macros, nbytes = [], [], "MAX_BYTES" if symbols else "BYTES"
-    for at, symbol in enumerate(symbols):
-        meaning = f"{symbol.name}, from {symbol.low} to {symbol.high}"
-        sizes.append(f"int64_t {_parameter('size', at, symbol.name)}, /* {meaning} */")
-        macros.append(f"#define {prefix}_SIZE{at}_MIN {symbol.low}")
-        macros.append(f"#define {prefix}_SIZE{at}_MAX {symbol.high}")
-    parameters = list(sizes)
-    for at, tensor in enumerate(interface.tensors):
-        name, type = _parameter(tensor.role, at, tensor.name), tensor.type
-        pointee = "const " * (tensor.role == "input") + _c_type(type.dtype)
-        parameters.append(f"{pointee} *{name}, /* {type}, aligned to {tensor.alignment} */")
-        macros.append(f"#define {prefix}_{tensor.role.upper()}{at}_{nbytes} {most(type.nbytes)}")
-    if interface.weights_bytes:
-        parameters.append(
-            f"const void *weights, /* The file, aligned to {interface.weights_alignment} */"
+class Declarations:
+    """The parts that every export's header has. `sizes` and `tensors` are lines of parameters."""
+
+    def __init__(self, interface: Interface) -> None:
+        self.interface, self.prefix, symbols = (
+            interface,
+            interface.name.upper(),
+            interface.sizes.symbols,
         )
-        macros.append(f"#define {prefix}_WEIGHTS_BYTES {interface.weights_bytes}")
-    parameters.append("void *workspace, staged_parallel_for parallel_for, void *pool")
-    statuses = (f"STAGED_{s.name} = {s.value}, /* {meaning} */" for s, meaning in _MEANINGS.items())
-    newline = "\n"
-    return f"""\
+        self.bytes = "MAX_BYTES" if symbols else "BYTES"
+        self.size_names = [_parameter("size", at, x.name) for at, x in enumerate(symbols)]
+        self.tensor_names = [_parameter(x.role, n, x.name) for n, x in enumerate(interface.tensors)]
+        self.sizes = [
+            f"int64_t {name}, /* {x.name}, from {x.low} to {x.high} */"
+            for name, x in zip(self.size_names, symbols, strict=True)
+        ]
+        self.tensors = [
+            f"{'const ' * (x.role == 'input')}{_c_type(x.type.dtype)} *{name}, "
+            f"/* {x.type}, aligned to {x.alignment} */"
+            for name, x in zip(self.tensor_names, interface.tensors, strict=True)
+        ]
+        last = f"{'int32_t threads, ' * bool(interface.workspace)}{interface.name}_layout *layout"
+        self.measuring = self.signature(interface.measure, [*self.sizes, last])
+
+    @staticmethod
+    def signature(name: str, parameters: Iterable[str]) -> str:
+        return f"int32_t {name}(\n{_indented(parameters)})"
+
+    def _macros(self) -> Iterator[tuple[str, int]]:
+        for at, symbol in enumerate(self.interface.sizes.symbols):
+            yield from ((f"SIZE{at}_MIN", symbol.low), (f"SIZE{at}_MAX", symbol.high))
+        for at, tensor in enumerate(self.interface.tensors):
+            yield f"{tensor.role.upper()}{at}_{self.bytes}", most(tensor.type.nbytes)
+        if self.interface.weights_bytes:
+            yield "WEIGHTS_BYTES", self.interface.weights_bytes
+
+    def header(self, target: str, types: str, functions: str, macros: str) -> str:
+        """The whole file, with what is particular to the target."""
+        prefix, has_sizes = self.prefix, bool(self.sizes)
+        usual = "".join(f"#define {prefix}_{name} {value}\n" for name, value in self._macros())
+        statuses = (f"STAGED_{s.name} = {s.value}, /* {text} */" for s, text in _MEANINGS.items())
+        return f"""\
 /* Exported by staged for {target}. */
 #ifndef STAGED_EXPORT_{prefix}_H
 #define STAGED_EXPORT_{prefix}_H
@@ -82,15 +101,9 @@ typedef void (*staged_task)(void *launch, int32_t task, int32_t thread);
    all have. Calls that overlap in time must differ in thread, which counts from 0. */
 typedef void (*staged_parallel_for)(void *pool, staged_task run, void *launch, int32_t count);
 #endif
-
-{newline.join(macros)}
-#define {prefix}_WORKSPACE_{nbytes}(threads) \\
-    ((size_t){most(interface.workspace_bytes)} + (size_t)(threads) * {most(interface.thread_bytes)})
-{_about_sizes(interface, sizes) if sizes else ""}
-/* Arrays are row-major, and none that is written may overlap another. Concurrent calls each need a
-   workspace. With a null parallel_for, all runs on the calling thread. Returns a STAGED_ status. */
-int32_t {interface.entry}(
-{_indented(parameters)});
+{types}
+{usual}{macros}{_about_sizes(self.interface, self.measuring) if has_sizes else ""}
+{functions}
 
 #ifdef __cplusplus
 }}
@@ -99,10 +112,11 @@ int32_t {interface.entry}(
 """
 
 
-def _about_sizes(interface: Interface, parameters: list[str]) -> str:
+def _about_sizes(interface: Interface, measuring: str) -> str:
     """A size's name is a Python identifier, so neither it nor a formula can end a comment."""
     conditions = "".join(f"\n     {condition}" for condition in interface.sizes.conditions)
     also = f"\n   These must hold too, where // rounds down:{conditions}\n  " if conditions else ""
+    threads = f", on 1 to {THREADS.high} threads" if interface.workspace else ""
     return f"""
 #ifndef STAGED_TYPES_2
 #define STAGED_TYPES_2
@@ -119,7 +133,6 @@ typedef struct {{
 {_indented(f"int64_t {member};" for member, _ in interface.layout())}
 }} {interface.name}_layout;
 
-/* What a call with these sizes needs, on 1 to {THREADS.high} threads. Returns a STAGED_ status. */
-int32_t {interface.measure}(
-{_indented([*parameters, f"int32_t threads, {interface.name}_layout *layout"])});
+/* What a call with these sizes needs{threads}. Returns a STAGED_ status. */
+{measuring};
 """

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from staged.ir import dtypes
+from staged.ir.dtypes import NDArray
 from staged.ir.sizes import Symbol, most, varies
 from staged.ir.tensor_type import TensorType
 from staged.tools.exporting.sizes import SizeParameters
@@ -39,6 +40,13 @@ class Tensor:
     alignment: int
 
 
+class Workspace(NamedTuple):
+    """It has `nbytes`, and then `thread_bytes` for each thread."""
+
+    nbytes: int
+    thread_bytes: int
+
+
 @dataclass(frozen=True)
 class Interface:
     """The entry point's parameters, and the sizes of the buffers that its caller provides.
@@ -49,12 +57,11 @@ class Interface:
     name: str
     sizes: SizeParameters
     tensors: tuple[Tensor, ...]
-    #: 0 where the weights are linked in, or there are none.
-    weights_bytes: int
     weights_alignment: int
-    #: The workspace has this many bytes, and then `thread_bytes` for each thread.
-    workspace_bytes: int
-    thread_bytes: int
+    #: 0 where the weights are linked in, or there are none.
+    weights_bytes: int = 0
+    #: None where the export allocates for itself.
+    workspace: Workspace | None = None
 
     @property
     def entry(self) -> str:
@@ -72,8 +79,10 @@ class Interface:
             if shape := tensor.type.shape:
                 members.append((f"{tensor.role}{at}_shape[{len(shape)}]", shape))
             members.append((f"{tensor.role}{at}_bytes", (tensor.type.nbytes,)))
-        workspace = self.workspace_bytes + THREADS.size * self.thread_bytes
-        return [*members, ("workspace_bytes", (workspace,))]
+        if self.workspace:
+            nbytes = self.workspace.nbytes + THREADS.size * self.workspace.thread_bytes
+            members.append(("workspace_bytes", (nbytes,)))
+        return members
 
     def manifest(self) -> dict[str, Any]:
         varying = {
@@ -96,6 +105,23 @@ class Interface:
             ],
             "weights_bytes": self.weights_bytes,
             "weights_alignment": self.weights_alignment,
-            "workspace_bytes": most(self.workspace_bytes),
-            "thread_bytes": most(self.thread_bytes),
+            **dict(
+                zip(
+                    ("workspace_bytes", "thread_bytes"),
+                    map(most, self.workspace or ()),
+                    strict=False,
+                )
+            ),
         }
+
+
+class Built(NamedTuple):
+    """An export's contents, with its whole interface."""
+
+    interface: Interface
+    code: bytes
+    header: str
+    weights: NDArray | None
+    #: The manifest's entries that depend on the target, and its version.
+    facts: dict[str, Any]
+    version: int

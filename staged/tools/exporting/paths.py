@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from staged.errors import ArgumentError
+from staged.jit.platforms import platform_of
 from staged.targets.linking import packing
+from staged.targets.target import Target
 
-#: How each of the files beside the library starts, if an export wrote it.
+#: How each file but an object starts, if an export wrote it.
 _OPENINGS = {
-    ".h": rb"/\* Exported by staged ",
+    **dict.fromkeys((".h", ".c"), rb"/\* Exported by staged "),
     ".json": rb'\{\s*"format":\s*"staged export"',
     ".weights": re.escape(packing.MAGIC),
 }
@@ -20,7 +23,10 @@ _OPENING_BYTES = 256
 
 
 class Exported(NamedTuple):
-    """The paths that `export` wrote. `weights` is None if they are linked in, or there are none."""
+    """The paths that `export` wrote. `weights` is None if they are linked in, or there are none.
+
+    For Vulkan, `library` is the C file.
+    """
 
     library: Path
     header: Path
@@ -28,28 +34,28 @@ class Exported(NamedTuple):
     manifest: Path
 
 
-def paths_at(path: Any, has_weights: bool) -> Exported:
-    library = _library_at(path)
+def paths_at(path: Any, target: str | Target, has_weights: bool) -> Exported:
+    library = _library_at(path, platform_of(target).export.suffixes)
     weights = library.with_suffix(".weights") if has_weights else None
     return Exported(library, library.with_suffix(".h"), weights, library.with_suffix(".json"))
 
 
-def _library_at(path: Any) -> Path:
+def _library_at(path: Any, suffixes: Sequence[str]) -> Path:
     if isinstance(path, str | os.PathLike):
         if Path(path).is_dir() or not Path(path).suffix:
-            return Path(path, "model.o")
-        if Path(path).suffix in (".o", ".so"):
+            return Path(path, f"model{suffixes[0]}")
+        if Path(path).suffix in suffixes:
             return Path(path)
     raise ArgumentError(
-        f"path={path!r} names neither an object, a shared library nor a folder",
-        "End it in '.o' or '.so', as in path='build/model.o'.",
+        f"path={path!r} names neither a folder nor a file that this target is exported as",
+        f"End it in {' or '.join(map(repr, suffixes))}, as in path='build/model{suffixes[0]}'.",
     )
 
 
 def check_replaceable(paths: Exported) -> None:
     """The user named only the library, so may not know that a file beside it is in the way."""
-    for path in paths.header, paths.weights, paths.manifest:
-        if path and path.is_file():
+    for path in paths:
+        if path and path.suffix in _OPENINGS and path.is_file():
             with path.open("rb") as file:
                 opening = file.read(_OPENING_BYTES)
             if opening and not re.match(_OPENINGS[path.suffix], opening):

@@ -223,6 +223,8 @@ def loop_stage(kernel: Kernel, machine: Machine, profile: VulkanProfile) -> Sche
     """The schedule for a kernel in such a loop. Its products are too small to repay a tile."""
     if kernel.codes:
         return GroupTile(1) if kernel.reductions[0].dtype == FLOAT32 else RegisterTile(1)
+    if kernel.is_sort:
+        return lambda writer: _sort_in_teams(writer, writer.builder.workgroup)
     untiled = replace(kernel, panel=None)
 
     def schedule(writer: Writer) -> None:

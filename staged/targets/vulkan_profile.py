@@ -88,6 +88,8 @@ class VulkanProfile:
     matrix_shape: tuple[int, int, int] = (16, 16, 16)
     #: The narrower subgroups that shaders with those products ask for, if the device has any.
     matrix_subgroup_size: int | None = None
+    #: Whether a large shader costs seconds to compile, as on software drivers before Vulkan 1.4.
+    compiles_slowly: bool = False
     #: After how many iterations the driver silently ends an invocation's loops, if it does.
     loop_iterations: int | None = None
 

@@ -137,6 +137,7 @@ class PhysicalDevice:
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
             ),
             workgroup_count=min(limits.maxComputeWorkGroupCount),
+            compiles_slowly=self.kind == "software" and properties.apiVersion < vk.VERSION_1_4,
             loop_iterations=LAVAPIPE_LOOP_LIMIT if name.startswith("llvmpipe") else None,
         ).masked({})
 

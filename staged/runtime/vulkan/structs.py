@@ -249,7 +249,7 @@ CommandBufferBeginInfo = define_struct("CommandBufferBeginInfo", 42, "flags:I pI
 MemoryBarrier = define_struct("MemoryBarrier", 46, "srcAccessMask:I dstAccessMask:I")
 # fmt: on
 
-VERSION_1_1 = 1 << 22 | 1 << 12
+VERSION_1_1, VERSION_1_4 = (1 << 22 | minor << 12 for minor in (1, 4))
 DEVICE_OTHER, DEVICE_INTEGRATED, DEVICE_DISCRETE, DEVICE_VIRTUAL, DEVICE_CPU = range(5)
 QUEUE_COMPUTE = 0x2
 MEMORY_DEVICE_LOCAL, MEMORY_HOST_VISIBLE = 0x1, 0x2

@@ -96,7 +96,12 @@ def _register_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     if not (profile.subgroup_shuffles and is_word) or -columns % (size * LANES) > columns // 2:
         return alone
     # A software driver loads lane by lane, and moves a value between lanes in one instruction.
-    shuffled = [SubgroupTile(min(height, rows), size) for height in (min(2 * size, 16), 32)]
+    # Tiles of one height share a shader. Taller ones load less, and even ones waste no rows.
+    short, tall = min(2 * size, 16, rows), ceil_div(rows, ceil_div(rows, min(5 * size, 40)))
+    prefers_tall = profile.style is Style.SOFTWARE and not profile.compiles_slowly
+    shuffled = [
+        SubgroupTile(height, size) for height in (short, tall)[:: -1 if prefers_tall else 1]
+    ]
     return [*shuffled, *alone[:2]] if profile.style is Style.SOFTWARE else [*alone, shuffled[0]]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from staged.ir.dtypes import BOOL
 from staged.ir.index import ZERO, Index, unravel
 from staged.ir.sizes import ceil_div, maximum, minimum, most, varies
-from staged.lower.builder import SCALAR, Lanes
+from staged.lower.builder import SCALAR, Builder, Lanes
 from staged.lower.loops import Memory
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
@@ -102,17 +102,18 @@ def finish_vector(
         writer.sweep(columns, first, LANES, writer.machine.lanes_for(columns), finish)
 
 
-def finish_sums(
-    writer: Writer,
-    sums: Sequence[Value],
-    place: Callable[[Index], tuple[Index, Index, Index]],
-    count: Index | None = None,
-) -> None:
-    """Runs the epilogue on the first `count` of `sums`, in a loop so that it is written once."""
-    builder = writer.builder
+def in_scratch(builder: Builder, sums: Sequence[Value]) -> Memory:
+    """The sums in an array, so that a loop can go over them and the epilogue is written once."""
     finished = builder.scratch(sums[0].dtype, len(sums) * LANES)
     for at, total in enumerate(sums):
         builder.store(finished, ZERO + at * LANES, total)
-    builder.loop(
-        count or len(sums), lambda at: finish_vector(writer, place(at), finished, at * LANES)
+    return finished
+
+
+def finish_sums(
+    writer: Writer, sums: Sequence[Value], place: Callable[[Index], tuple[Index, Index, Index]]
+) -> None:
+    finished = in_scratch(writer.builder, sums)
+    writer.builder.loop(
+        len(sums), lambda at: finish_vector(writer, place(at), finished, at * LANES)
     )

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from staged.ir.dtypes import INT32
 from staged.ir.index import Index, unravel
 from staged.ir.sizes import ceil_div, most
+from staged.lower.builder import Lanes
 from staged.lower.loops import Opcode
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
-from staged.lower.schedules.gpu.quads import LANES, Quad, finish_sums
+from staged.lower.schedules.gpu.quads import LANES, Quad, in_scratch
 from staged.lower.values import Value
 
 
@@ -48,4 +49,19 @@ class SubgroupTile:
         zeros = [builder.constant(0, product.dtype, LANES)] * self.rows
         sums = builder.fold(product.segments, zeros, segment)
         count = (product.rows.size - top).clamp(1, self.rows)
-        finish_sums(writer, sums, lambda row: (batch, top + row, column), count)
+        finished = in_scratch(builder, sums)
+
+        def finish(at: Index, lanes: Lanes) -> None:
+            """The rows are innermost, so that what they share is loaded once."""
+
+            def in_row(row: Index) -> None:
+                place = row * LANES + (0 if lanes.width == LANES else at - column)
+                product.finish(
+                    batch, top + row, at, lanes, builder.load(finished, place, lanes.width)
+                )
+
+            builder.loop(count, in_row)
+
+        columns = product.columns.size
+        with builder.when(builder.within(column, columns)):
+            writer.sweep(columns, column, LANES, writer.machine.lanes_for(columns), finish)

@@ -44,7 +44,9 @@ def build(
     # A digest of the code alone, so that retrained weights fit and another function's do not.
     opening = packing.MAGIC + hashlib.sha256(tables.encode()).digest()[:16]
     known = f"static const uint8_t weights_header[] = {{{', '.join(map(str, opening))}}};"
-    head, _, tail = resources.read_text(__name__, "runtime.c").partition("/* TABLES */")
+    head, _, tail = (
+        resources.files(__name__).joinpath("runtime.c").read_text().partition("/* TABLES */")
+    )
     declared, checks = Declarations(interface), needs.in_c()
     header = declared.header("Vulkan", _STATUSES, _functions(declared), "")
     parts = [

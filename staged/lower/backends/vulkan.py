@@ -134,7 +134,8 @@ class VulkanBackend:
         else:
             function = write_loops(kernel, name, machine, choose)
         storable = [1] * profile.storage_8bit + [2] * profile.storage_16bit
-        function = in_words(with_exact_quotients(function), storable)
+        gathers = profile.int64 and profile.style is Style.SOFTWARE
+        function = in_words(with_exact_quotients(function), storable, gathers)
         return function if profile.int64 else in_pairs(function)
 
     def _best_tile(self, kernel: Kernel) -> Schedule:

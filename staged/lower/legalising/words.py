@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from staged.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32, DType
+from staged.ir.dtypes import FLOAT16, FLOAT32, INT32, UINT32, UINT64, DType
 from staged.ir.sizes import ceil_div, room
 from staged.lower import loops
 from staged.lower.legalising.replay import Parts, Replay
@@ -19,16 +19,25 @@ from staged.lower.values import Value
 _LANES = 4
 
 
-def in_words(function: Loops, storable: Collection[int]) -> Loops:
+def in_words(function: Loops, storable: Collection[int], gathers: bool = False) -> Loops:
     """Packs narrow buffers into words where the device needs it, or where it is faster.
 
-    `storable` has the sizes below 4 bytes that the device can keep in a buffer.
+    `storable` has the sizes below 4 bytes that the device can keep in a buffer. One that `gathers`
+    pays for each word of each lane, so it reads four 16-bit elements as one word of 64 bits.
     """
     used, retyped = loops.accesses(function.body), {}
     for memory in function.buffers:
         size = memory.dtype.itemsize
         if size < 4 and (size not in storable or _is_better_in_words(used.get(memory, []))):
             retyped[memory] = replace(memory, dtype=UINT32, size=_quads(memory) * size)
+            loads = [x for x in used.get(memory, []) if isinstance(x, loops.Load)]
+            if (
+                gathers
+                and size == 2
+                and not memory.written
+                and all(x.result.lanes > 1 for x in loads)
+            ):
+                retyped[memory] = replace(memory, dtype=UINT64, size=_quads(memory))
     for memory in function.scratch:
         if memory.dtype.itemsize < 4:
             retyped[memory] = replace(memory, dtype=register_dtype(memory.dtype))
@@ -68,11 +77,14 @@ class _Words(Replay):
 
     def _quad(self, memory: Memory, start: Value, displacement: int = 0) -> Address:
         """The words of the four elements from `start + displacement`, both multiples of 4."""
-        count, shift = memory.dtype.itemsize, 3 - memory.dtype.itemsize
+        count = _LANES * memory.dtype.itemsize // self.retyped[memory].dtype.itemsize
+        shift = 3 - count
         return Address(self.retyped[memory], start >> shift, displacement >> shift, count, True)
 
     def _load_words(self, address: Address) -> list[Value]:
-        words = self.builder.load_here(address, UINT32, address.active)
+        words = self.builder.load_here(address, address.memory.dtype, address.active)
+        if words.dtype == UINT64:
+            return [words.convert(UINT32), (words >> 32).convert(UINT32)]
         return [words.lane(at) for at in range(address.active)]
 
     def load(self, load: loops.Load) -> Parts:

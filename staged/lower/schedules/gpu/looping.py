@@ -13,6 +13,11 @@ from staged.lower.schedules.launch import builder_for
 from staged.lower.values import Value
 
 
+def _is_scalar(kernel: Kernel) -> bool:
+    is_plain = not (kernel.reductions or kernel.watched or kernel.is_update or kernel.is_sort)
+    return is_plain and len(kernel.stores) == 1 and not kernel.axes and not kernel.inner
+
+
 class LoopWriter:
     """Runs each stage by the schedule that `choose` picks, with its tasks dealt out in turn."""
 
@@ -21,10 +26,13 @@ class LoopWriter:
     ) -> None:
         self._looped, self._machine, self._choose = looped, machine, choose
         self._builder, self._buffers = builder_for(machine), memories(looped.stages, machine)
-        self._buffers[looped.shared :] = [
-            self._builder.scratch(memory.dtype, memory.size, is_shared=True)
-            for memory in self._buffers[looped.shared :]
-        ]
+        #: Scalars such as counters, of which each invocation keeps its own copy in a register.
+        self._private = set(range(looped.shared, len(self._buffers))).difference(
+            store.buffer for x in looped.stages if not _is_scalar(x) for store in x.stores
+        )
+        for at, memory in list(enumerate(self._buffers))[looped.shared :]:
+            is_shared = at not in self._private
+            self._buffers[at] = self._builder.scratch(memory.dtype, memory.size, is_shared)
         self._builder.workgroups(1, workgroup)
         #: Since the last barrier.
         self._read: set[int] = set()
@@ -37,7 +45,11 @@ class LoopWriter:
     def _will_access(self, reads: Collection[int], writes: Collection[int]) -> None:
         # The guard's buffers lie within one another, so all in the device's memory count as one.
         reads, writes = (
-            {max(x, self._looped.shared - 1) for x in its if self._buffers[x].written}
+            {
+                max(x, self._looped.shared - 1)
+                for x in set(its) - self._private
+                if self._buffers[x].written
+            }
             for its in (reads, writes)
         )
         if self._written & (reads | writes) or self._read & writes:
@@ -51,9 +63,7 @@ class LoopWriter:
         self._read, self._written = set(), set()
 
     def _flag(self, number: int) -> Value:
-        """Nothing is left unordered, so that both ways from here start alike."""
-        self._barrier()
-        self._read.add(max(number, self._looped.shared - 1))
+        self._will_access([number], [])
         return self._builder.load(self._buffers[number], ZERO).ne(0)
 
     def _body(self, body: Body) -> None:
@@ -65,21 +75,26 @@ class LoopWriter:
             else:
                 reads = [expr.detail for expr in part.exprs if expr.op == "load"]
                 self._will_access(reads, [*(x.buffer for x in part.stores), *part.watched])
+                writer = Writer(part, self._machine, self._builder, self._buffers)
+                if part.stores[0].buffer in self._private:
+                    writer.at({}).store_results()
+                    continue
                 with self._builder.tasks_in_turn():
-                    self._choose(part)(Writer(part, self._machine, self._builder, self._buffers))
+                    self._choose(part)(writer)
 
     def _loop(self, loop: Loop) -> None:
         def turn(counter: Value, nothing: list[Value]) -> list[Value]:
             self._body(loop.test)
             self._builder.add(loops.Leave(~self._flag(loop.flag)))
+            unordered.extend(map(set, (self._read, self._written)))
             self._body(loop.body)
             self._barrier()
             return nothing
 
         self._barrier()
-        turns = self._builder.value_of(loop.turns)
+        turns, unordered = self._builder.value_of(loop.turns), list[set[int]]()
         self._builder.counted(turns, range(1, loop.turns + 1), [], turn)
-        self._read.add(max(loop.flag, self._looped.shared - 1))
+        self._read, self._written = unordered  # As they were where it was left.
 
     def _branch(self, branch: Branch) -> None:
         is_taken = self._flag(branch.flag)

@@ -58,6 +58,10 @@ def special_values(trial):
         trial.check(label, function, x, y, judge=trial.for_special_values(exactly))
     subnormals = np.float32([1e-40, -3e-39, 1e-45])
     trial.check("subnormals", lambda x: x + x, subnormals, judge=leniently(exactly))
+    whole = np.arange(1, 2001, dtype=np.float32)
+    trial.check(
+        "exact quotients", lambda x, y: (x / x, x * y / y, snp.sqrt(x * x)), whole, whole[::-1]
+    )
     # Fused, x * x - y would keep the bits that the product rounds away.
     x = normal(1001)
     trial.check("no fused multiply-add", lambda x, y: x * x - y, x, x * x)
@@ -68,7 +72,7 @@ def float16(trial):
     is_subnormal = (halves != 0) & (np.abs(halves) < np.finfo(np.float16).tiny)
     groups = {
         "normal": (halves[np.isfinite(halves) & ~is_subnormal], exactly),
-        "subnormal": (halves[is_subnormal], leniently(exactly)),
+        "subnormal": (halves[is_subnormal], exactly),
         "NaN and infinity": (halves[~np.isfinite(halves)], trial.for_special_values(exactly)),
     }
 

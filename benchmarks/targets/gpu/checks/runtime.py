@@ -62,6 +62,12 @@ def memory(trial):
         cache = update(cache, at, row)
     trial.compare("donation", np.asarray(cache), rows)
 
+    trial.step("results that stay on the device")
+    double, kept = trial.compile(lambda x: x * 2, results="device"), rows
+    for _ in range(5):
+        kept = double(kept)
+    trial.compare("results that stay on the device", np.asarray(kept), rows * 32)
+
     # A missing flush or barrier shows as the values of an earlier call.
     trial.step("calls from four threads")
     f, x = trial.compile(lambda x: (x + 1).T * 2), np.rint(normal(130, 257) * 9)

@@ -44,7 +44,7 @@ def products(trial, precision):
         label, expected = f"conv by {spelled(w.shape)}", references.conv(x, w, stride, groups)
         trial.check(label, layer, x, w, expected=expected, precision=precision)
 
-    for length, is_causal in (45, False), (130, True):
+    for length, is_causal in (45, False), (130, True), (700, True):
         operands = normal(3, 2, length, 3, 24)
         trial.check(
             f"attention over {length}",

@@ -16,6 +16,9 @@ from staged.ir.sizes import Symbol, ceil_div, minimum, most, varies
 from staged.ops.elementwise import COSTS
 from staged.support.locks import cached_property
 
+#: The operations in one element of each op, where that is more than one.
+_COSTS = {**COSTS, "order": 256, "hadamard": 8, "dot": 8}
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -151,7 +154,7 @@ class Kernel:
             *(a for x in self.exprs if x.op == "reduce" for a in x.bound),
         }
         costly = (x for x in self.exprs if x.op not in ("constant", "load", "convert"))
-        counts = (COSTS.get(x.op, 1) * volume((x.free_axes | set(x.bound)) & own) for x in costly)
+        counts = (_COSTS.get(x.op, 1) * volume((x.free_axes | set(x.bound)) & own) for x in costly)
         return sum(counts) + 4 * self.nbytes
 
     @property

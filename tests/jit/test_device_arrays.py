@@ -132,6 +132,15 @@ def test_it_reads_as_a_numpy_array():
         len(scalar)
 
 
+def test_a_function_may_close_over_one_or_differentiate_at_one():
+    w = staged.device_put(normal(3), "vulkan")
+    f = staged.compile(lambda x: w * x + x * w, target="vulkan")
+    for _ in range(2):
+        assert_same(f(normal(3)), 2 * normal(3) ** 2)
+    assert_same(staged.grad(lambda x: f(x).sum())(w), 2 * normal(3))
+    assert_same(np.asarray(staged.freeze(w)), normal(3))
+
+
 def test_inside_a_trace_nothing_moves():
     inner = staged.compile(lambda x: staged.device_put(x, "vulkan") + 1, results="device")
     assert_same(staged.compile(lambda x: inner(x) * 2)(normal(3)), (normal(3) + 1) * 2)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import re
 from typing import Any
 
 _TYPES: dict[str, Any] = {
@@ -20,6 +21,8 @@ class Struct(ctypes.Structure):
     """Sets its own `sType`. A pointer field takes a ctypes object or bytes, and keeps it alive."""
 
     structure_type: int | None = None
+    #: Each field's name, its type as it was spelled, and its count, which is empty if it is single.
+    members: tuple[tuple[str, str, str], ...] = ()
 
     def __init__(self, **values: Any) -> None:
         super().__init__()
@@ -39,12 +42,11 @@ class Struct(ctypes.Structure):
 
 
 def define_struct(name: str, structure_type: int | None, fields: str) -> Any:
-    declared = []
-    for field in (("" if structure_type is None else "sType:I pNext:P ") + fields).split():
-        field_name, _, spelled = field.partition(":")
-        base, _, count = spelled.partition("*")
-        declared.append((field_name, _TYPES[base] * int(count) if count else _TYPES[base]))
-    _TYPES[name] = type(name, (Struct,), {"_fields_": declared, "structure_type": structure_type})
+    header = "" if structure_type is None else "sType:I pNext:P "
+    members = tuple(re.findall(r"(\w+):(\w+)\*?(\d*)", header + fields))
+    declared = [(x, _TYPES[base] * int(n) if n else _TYPES[base]) for x, base, n in members]
+    contents = {"_fields_": declared, "structure_type": structure_type, "members": members}
+    _TYPES[name] = type(name, (Struct,), contents)
     return _TYPES[name]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +9,8 @@ from typing import Any
 from staged.runtime.vulkan import loader, structs
 
 _C_TYPES = {
-    ctypes.c_char: "char", ctypes.c_uint8: "uint8_t", ctypes.c_int32: "int32_t",
-    ctypes.c_uint32: "uint32_t", ctypes.c_uint64: "uint64_t", ctypes.c_float: "float",
-    ctypes.c_void_p: "const void *",
+    "c": "char", "B": "uint8_t", "i": "int32_t", "I": "uint32_t", "Q": "uint64_t", "f": "float",
+    "P": "const void *",
 }  # fmt: skip
 
 
@@ -22,7 +20,7 @@ def declarations(code: str) -> str:
     known = {name: value for name, value in vars(structs).items() if name in words}
     kinds = (x for x in known.values() if isinstance(x, type) and issubclass(x, structs.Struct))
     for kind in dict.fromkeys(part for whole in kinds for part in _with_parts(whole)):
-        members = " ".join(_member(name, type) for name, type in kind._fields_)
+        members = " ".join(_member(*member) for member in kind.members)
         lines.append(f"typedef struct {{ {members} }} {kind.__name__};")
         if kind.structure_type is not None:
             lines.append(f"enum {{ TYPE_OF_{kind.__name__} = {kind.structure_type} }};")
@@ -34,20 +32,18 @@ def declarations(code: str) -> str:
 
 
 def _with_parts(kind: Any) -> Iterator[Any]:
-    for _, field in kind._fields_:
-        element = field._type_ if issubclass(field, ctypes.Array) else field
-        if issubclass(element, structs.Struct):
-            yield from _with_parts(element)
+    for _, base, _ in kind.members:
+        if base not in _C_TYPES:
+            yield from _with_parts(getattr(structs, base))
     yield kind
 
 
-def _member(name: str, type: Any) -> str:
-    if issubclass(type, ctypes.Array):
-        return _member(f"{name}[{type._length_}]", type._type_)
-    return f"{_C_TYPES.get(type, type.__name__)} {name};"
+def _member(name: str, base: str, count: str) -> str:
+    return f"{_C_TYPES.get(base, base)} {name}{f'[{count}]' if count else ''};"
 
 
 def _pointer(name: str, letters: str) -> str:
-    types = ({"P": "void *", "I": "uint32_t", "Q": "uint64_t"}[x] for x in letters.lstrip("!@"))
+    """A driver writes through some pointers, so none is const."""
+    types = (_C_TYPES[letter].removeprefix("const ") for letter in letters.lstrip("!@"))
     result = {"!": "int32_t ", "@": "void *"}.get(letters[0], "void ")
     return f"{result}(*{name})({', '.join(types)});"

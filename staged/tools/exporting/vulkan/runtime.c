@@ -1,8 +1,10 @@
 /* Runs the tables of one export. Every number in them that may vary is a position in `values`. */
 
 #ifdef _WIN32
-#include <windows.h>
-#define find_function(library, name) GetProcAddress(library, name)
+/* windows.h would take many of the names below. */
+__declspec(dllimport) void *__stdcall LoadLibraryA(const char *);
+__declspec(dllimport) void *__stdcall GetProcAddress(void *, const char *);
+#define find_function GetProcAddress
 static void *load_loader(void) { return LoadLibraryA("vulkan-1.dll"); }
 #else
 #include <dlfcn.h>
@@ -65,7 +67,7 @@ static int lists(const ExtensionProperties *offered, uint32_t count, const char 
 static int32_t start_vulkan(Session *s) {
     void *library = load_loader();
     for (size_t at = 0; at != COUNT(functions); at++) {
-        void *function = library ? (void *)find_function(library, functions[at]) : NULL;
+        void *function = library ? find_function(library, functions[at]) : NULL;
         if (!function)
             return STAGED_NO_DEVICE;
         memcpy((void **)&s->api + at, &function, sizeof function);

@@ -123,7 +123,7 @@ def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
         is_narrow = (profile.matrix_subgroup_size or profile.subgroup_size) < 32
         size = _WIDEST_WORKGROUP if is_narrow else _WIDEST_WORKGROUP // 2
         found += [_cooperative(profile, side, side, size) for side in (64, 32)[::order]]
-    found += [SharedTile(8, 16, 8, 1), SharedTile(8, 8, 4, 1)][::order]
+    found += [SharedTile(16, 8, 4, 2), SharedTile(8, 8, 4, 1)][::order]
     return [
         tile
         for tile in (*found, SharedTile(16, 16, 8, 2))

@@ -111,6 +111,7 @@ class SharedTile(WorkgroupTile):
         builder = product.builder
         rows = [self._place(builder, at * self.vectors)[0] for at in range(self.rows)]
         columns = [self._place(builder, at)[1] for at in range(self.vectors)]
+        # Written out, as Mesa would move the next slab's loads to after a loop.
         for first in range(0, self.shape(left.dtype).depth, LANES):
             quads = [builder.load(left.memory, left.at(row, first), LANES) for row in rows]
             for lane in range(LANES):

@@ -1,5 +1,6 @@
 """Times contenders fairly: a process each, one at a time, in interleaved rounds."""
 
+import itertools
 import multiprocessing
 import os
 import re
@@ -77,6 +78,15 @@ def _peak_megabytes():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
+def _pin_lavapipe():
+    """After a pause, Linux may keep all its threads on one core for the whole of a short call."""
+    names = {int(x.parent.name): x.read_text() for x in Path("/proc/self/task").glob("*/comm")}
+    if "llvmpipe-0\n" in names.values():  # Its compute threads are unnamed, but adjacent.
+        cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
+        for thread in sorted(names.keys() - {os.getpid()}):
+            os.sched_setaffinity(thread, [next(cores)])
+
+
 def _serve(pipe, contender):
     try:
         start = contender.build(*contender.arguments)
@@ -84,6 +94,7 @@ def _serve(pipe, contender):
         run = start()
         outputs = [np.asarray(leaf).ravel() for leaf in optree.tree_leaves(run())]
         cold_start = time.perf_counter() - before
+        _pin_lavapipe()
         pipe.send((cold_start, [np.float64(x[:: x.size // _SAMPLED | 1]) for x in outputs]))
         while pipe.recv():
             pipe.send(_seconds(run) if contender.in_step else median_seconds(run))

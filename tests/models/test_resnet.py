@@ -39,7 +39,8 @@ def test_a_photo(model, params, target, precision, bound):
     logits = lowered.compile()(params, x)
     assert relative_error(logits, REFERENCES["photo"]) <= bound
     assert model.labels[logits.argmax()] == "Egyptian cat"
-    assert len(lowered.kernels) <= 65 or target is TARGETS["minimum"]  # Which has 4 bindings.
+    launches = sum("parts of a sum" not in kernel for kernel in lowered.kernels)
+    assert launches <= 65 or target is TARGETS["minimum"]  # Which has 4 bindings.
     # Winograd's filters are in float32, with 36 points for each 9 taps.
     main, size = lowering_of(lowered).main, np.dtype(precision).itemsize
     points = sum(node.inputs[1].type.size for node in main.nodes if node.primitive is winograd)

@@ -120,8 +120,9 @@ def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     order = 1 if _largest(kernel.axes) >= 128 * _BUSY and min(rows, columns) >= 64 else -1
     found: list[WorkgroupTile] = []
     if _takes_matrices(kernel, profile):
-        is_narrow = (profile.matrix_subgroup_size or profile.subgroup_size) < 32
-        size = _WIDEST_WORKGROUP if is_narrow else _WIDEST_WORKGROUP // 2
+        # Four subgroups reuse the most. Narrow ones must be more, or their sums would spill.
+        subgroup = profile.matrix_subgroup_size or profile.subgroup_size
+        size = 4 * subgroup if subgroup >= 32 else _WIDEST_WORKGROUP
         found += [_cooperative(profile, side, side, size) for side in (64, 32)[::order]]
     found += [SharedTile(16, 8, 4, 2), SharedTile(8, 8, 4, 1)][::order]
     return [

@@ -80,7 +80,8 @@ def test_16_bit_floats_are_loaded_as_vectors_at_any_shape(target, width, start, 
     check(f, x, target=target)
     loops = staged.compile(f, target=target).lower(x).as_text("loops")
     loaded = re.findall(r": (\w+) = b0\[", loops)
-    assert "uint32x2" in loaded and len(loaded) - loaded.count("uint32x2") <= 1  # A lone last one.
+    whole = sum(name in ("uint32x2", "uint64") for name in loaded)
+    assert whole and len(loaded) - whole <= 1  # A lone last one.
 
 
 @on("minimum")

@@ -43,6 +43,13 @@ def test_exact_quotients_and_roots_stay_exact(target):
     check(f, x, x[::-1].copy(), np.ones(61, np.float32), target=target)
 
 
+@on("vulkan", "minimum")
+@pytest.mark.parametrize("dtype", [np.uint32, np.int32, np.uint64, np.int64])
+def test_an_integer_is_rounded_once(target, dtype):
+    x = np.random.default_rng(0).integers(0, 2**64, 4000, np.uint64).view(dtype)
+    check(lambda x: x.astype(snp.float32), x, target=target)
+
+
 def test_other_quotients_are_within_an_ulp():
     x, y = (normal(9999, seed=n) * np.float32(2) ** np.linspace(-50, 50, 9999) for n in (1, 2))
     x, y = np.float32([*x, 3e38, 1, 0, 1, np.inf]), np.float32([*y[::-1], 2e38, 0, 0, np.inf, 2])

@@ -288,6 +288,8 @@ class ShaderWriter:
                 self.module.decorate(result, "NoContraction")
             return result
         match op.code:
+            case Opcode.CONVERT if (dtype, op.result.dtype) == (UINT32, FLOAT32):
+                return self._unsigned_as_float(args[0], op.result.lanes)
             case Opcode.CONVERT:
                 return self._convert(args[0], dtype, op.result.dtype, op.result.lanes)
             case Opcode.ROUND_HALF:
@@ -344,6 +346,17 @@ class ShaderWriter:
             zero = self._convert(self._unknown_zero, UINT32, dtype, 1)
             return self._op("BitwiseXor", type, result, self.module.splat(zero, type, lanes))
         return result
+
+    def _unsigned_as_float(self, value: Id, lanes: int) -> Id:
+        """The sum of its two halves, which are exact: SwiftShader rounds twice from 2^31 on."""
+        module, halves = self.module, []
+        for mask in 0xFFFF0000, 0xFFFF:
+            bits = module.constant(mask, UINT32, lanes)
+            half = self._op("BitwiseAnd", module.type(UINT32, lanes), value, bits)
+            halves.append(self._convert(half, UINT32, FLOAT32, lanes))
+        total = self._op("FAdd", module.type(FLOAT32, lanes), *halves)
+        module.decorate(total, "NoContraction")
+        return total
 
     def _hiding_zero(self, value: Register) -> Id:
         """The id of `value`, with a constant 0 disguised: drivers fold `NaN * 0` to 0."""

@@ -101,6 +101,11 @@ class Kernel:
         """For a product of words of small integers, its `Codes`. Otherwise None."""
         return next((expr.detail for expr in self.exprs if expr.op == "dot"), None)
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it sums codes in groups, and scales each group's sum before it adds them."""
+        return bool(self.codes) and self.reductions[0].args[0].op != "dot"
+
     @cached_property
     def watched(self) -> list[int]:
         """The buffers in which it records peaks for the range guard."""

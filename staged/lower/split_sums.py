@@ -50,8 +50,7 @@ def split_sums(
 def _may_split(kernel: Kernel) -> bool:
     if not kernel.panel or kernel.measured or len(kernel.reductions) != 1:
         return False
-    is_grouped = kernel.codes and kernel.reductions[0].args[0].op != "dot"
-    return not is_grouped and not varies(volume(kernel.reductions[0].bound))
+    return not kernel.is_grouped and not varies(volume(kernel.reductions[0].bound))
 
 
 def _cuts(depth: Sequence[Axis], most_parts: int) -> list[int]:

@@ -8,7 +8,7 @@ import tempfile
 from benchmarks.targets.shaders.vendors import MESA, VENDORS
 
 
-def compiled_by(vendor, *workloads):
+def compiled_by(vendor):
     """A row for each distinct kernel."""
     if not MESA.exists():
         raise SystemExit("The shaders section needs a current Mesa. Run scripts/mesa first.")
@@ -16,7 +16,7 @@ def compiled_by(vendor, *workloads):
     with tempfile.NamedTemporaryFile() as node:
         environment["MOCK_NODE"] = node.name
         done = subprocess.run(
-            [*command, vendor, *workloads], env=environment, stdout=subprocess.PIPE, check=True
+            [*command, vendor], env=environment, stdout=subprocess.PIPE, check=True
         )
     return [json.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
 

@@ -17,7 +17,7 @@ class Vendor(NamedTuple):
     spills: tuple
     instructions: str
     waves: str | None
-    #: What one core has, from the vendor's documents: its shared memory, and its invocations.
+    #: One core's shared memory and invocations. These are assumed, not read from the driver.
     shared_bytes: int
     invocations: int
 

@@ -45,10 +45,10 @@ def _kernels(device, function, *args, precision=None):
         yield kernel, loops, shader, statistics(device, shader)
 
 
-def main(vendor, *workloads):
+def main(vendor):
     vendor, device = VENDORS[vendor], open_for_statistics(system.find_device(0))
     ((*_, trivial),) = _kernels(device, lambda x: x + 1, normal(4096))
-    for workload in workloads or WORKLOADS:
+    for workload in WORKLOADS:
         built = WORKLOADS[workload]()
         for precision in "float32", "float16":
             for kernel, loops, shader, found in _kernels(device, *built, precision=precision):
@@ -59,7 +59,6 @@ def main(vendor, *workloads):
                     "workload": f"{workload}, {precision}",
                     "kernel": kernel.summary(),
                     "registers": found[vendor.registers],
-                    "subgroup": found["Subgroup size"],
                     "spills": sum(found[name] for name in vendor.spills),
                     "shared": loops.shared_bytes,
                     "instructions": found[vendor.instructions],
@@ -70,4 +69,4 @@ def main(vendor, *workloads):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

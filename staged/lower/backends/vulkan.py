@@ -39,7 +39,7 @@ from staged.targets.vulkan_profile import FEATURES, Style, VulkanProfile
 #: Picks the name of the best tile, given a function that builds each. The default comes first.
 Tuner: TypeAlias = Callable[[Kernel, Mapping[str, Callable[[], Shader]]], str]
 
-#: Of one invocation. A tenth of a second on a GPU, which is well within a watchdog's patience.
+#: Of one invocation. An estimate of what stays well within a watchdog's patience.
 _STEPS_IN_A_LAUNCH = 2**22
 _MACHINE = Machine(
     lanes=quads.LANES,

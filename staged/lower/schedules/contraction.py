@@ -34,7 +34,7 @@ class Contraction:
         (self._total,) = writer.kernel.reductions
         self.codes: Codes | None = writer.kernel.codes
         #: Whether each segment is a group, whose integer sums are scaled before they are added.
-        self.is_grouped = bool(self.codes) and self._total.args[0].op != "dot"
+        self.is_grouped = writer.kernel.is_grouped
         summed, self._depth_axes = self._total, self._total.bound
         if self.is_grouped:
             as_float, self._group_scale = self._total.args[0].args

@@ -20,7 +20,7 @@ FORKED = (
     "Start processes with multiprocessing's 'spawn' method.",
 )
 _AFTER_A_LOSS = (
-    "A driver does this after a fault in any program on the device, or to save power. The next "
+    "A driver does this after a fault or a hang in any program on the device. The next "
     "call opens the device again and uploads its weights. DeviceArrays on it are gone."
 )
 

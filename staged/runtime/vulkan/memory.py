@@ -89,7 +89,7 @@ def memory_types(physical: PhysicalDevice, needs: Any, use: Use) -> list[int]:
         if use is Use.NONE:  # A discrete GPU may let the host see only a small part of its memory.
             return is_local, not flags & vk.MEMORY_HOST_VISIBLE
         is_near, is_cached = is_local == physical.shares_memory, bool(flags & vk.MEMORY_HOST_CACHED)
-        # The host reads uncached memory a hundred times slower, but writes it at full speed.
+        # The host reads uncached memory slowly, but writes it at full speed.
         first = (is_cached, is_near) if use is Use.READ else (is_near, is_cached)
         return *first, bool(flags & vk.MEMORY_HOST_COHERENT)
 

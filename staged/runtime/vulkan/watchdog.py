@@ -47,7 +47,8 @@ def submissions(costs: Sequence[Cost], budget: int) -> list[list[Piece]]:
             share = len(part) / len(whole) if part else 1
             cost = max(share * work / budget, min(steps, work) / MOST_STEPS)
             if found[-1] and used + cost > 1:
-                found, used = [*found, []], 0
+                found.append([])
+                used = 0
             found[-1].append(Piece(launch, part))
             used += cost
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import struct
 from collections.abc import Sequence
@@ -19,6 +20,11 @@ from staged.targets.program import ALIGNMENT
 WEIGHTS, MAGIC = "staged_weights", b"STAGEDW\0" + struct.pack("<Q", 1)
 #: Code reaches its data by signed 32-bit offsets, and Hexagon has no longer addresses.
 MOST_BYTES = 2**31 - 2**27
+
+
+def weights_opening(code: str) -> bytes:
+    """It digests the code alone, so that retrained weights fit and another function's do not."""
+    return MAGIC + hashlib.sha256(code.encode()).digest()[:16]
 
 
 def aligned(nbytes: int) -> int:

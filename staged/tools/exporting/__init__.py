@@ -54,7 +54,8 @@ def export(
     """
     function = as_compiled(fn)
     # Before the work, and again once it is known if there are weights.
-    check_replaceable(paths_at(path, target_of(function), has_weights=False))
+    planned = paths_at(path, target_of(function), has_weights=False)
+    check_replaceable(planned)
     arguments = arguments_for(function, args, kwargs)
     traced, sizes = trace_for_export(function, arguments)
     rules = platform_of(traced.target).export
@@ -66,10 +67,7 @@ def export(
     warn(widened)
 
     names = input_names(function, arguments, traced.capture), output_names(function)
-    library, tensors = (
-        paths_at(path, target, False).library,
-        _tensors(lowered, *names, rules.alignment, sizes),
-    )
+    library, tensors = planned.library, _tensors(lowered, *names, rules.alignment, sizes)
     interface = Interface(_c_name(library), sizes, tensors, rules.alignment or 8)
     build = vulkan.build if library.suffix == ".c" else native.build
     built = build(lowered, arrays, interface, target)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,8 +39,7 @@ def build(
     workspace = Workspace(*interface.sizes.restated(needed))
     weights_bytes = block.nbytes if arrays and not is_linked else 0
     interface = replace(interface, weights_bytes=weights_bytes, workspace=workspace)
-    # A digest of the code alone, so that retrained weights fit and another function's do not.
-    opening = packing.MAGIC + hashlib.sha256(text.encode()).digest()[:16]
+    opening = packing.weights_opening(text)
     text += entry.entry_point(interface, program, alarm_bytes, opening)
     weights = block.filled(arrays, opening)
     text = platform_of(target).export.standalone(text, weights.nbytes + most(workspace.nbytes))

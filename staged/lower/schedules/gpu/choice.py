@@ -121,7 +121,7 @@ def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     found: list[WorkgroupTile] = []
     if _takes_matrices(kernel, profile):
         # Four subgroups reuse the most. Narrow ones must be more, or their sums would spill.
-        subgroup = profile.matrix_subgroup_size or profile.subgroup_size
+        subgroup = _matrix_subgroup(profile)
         size = 4 * subgroup if subgroup >= 32 else _WIDEST_WORKGROUP
         found += [_cooperative(profile, side, side, size) for side in (64, 32)[::order]]
     found += [SharedTile(16, 8, 4, 2), SharedTile(8, 8, 4, 1)][::order]
@@ -133,10 +133,14 @@ def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     ]
 
 
+def _matrix_subgroup(profile: VulkanProfile) -> int:
+    return profile.matrix_subgroup_size or profile.subgroup_size
+
+
 def _cooperative(profile: VulkanProfile, height: int, width: int, size: int) -> CooperativeTile:
     """A tile of `height` by `width` for about `size` invocations, in a grid that is near square."""
     rows, columns = height // profile.matrix_shape[0], width // profile.matrix_shape[1]
-    subgroup = profile.matrix_subgroup_size or profile.subgroup_size
+    subgroup = _matrix_subgroup(profile)
     count = max(size // subgroup, 1)
     down = min(_power_of_two_within(math.isqrt(count)), rows)
     across = min(count // down, columns)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
@@ -41,8 +40,7 @@ def build(
     interface = replace(interface, weights_bytes=block.nbytes if arrays else 0)
     needs = Needs(shaders, lowering.functions, profile)
     tables = Tables(lowering.program, shaders, interface).in_c()
-    # A digest of the code alone, so that retrained weights fit and another function's do not.
-    opening = packing.MAGIC + hashlib.sha256(tables.encode()).digest()[:16]
+    opening = packing.weights_opening(tables)
     known = f"static const uint8_t weights_header[] = {{{', '.join(map(str, opening))}}};"
     head, _, tail = (
         resources.files(__name__).joinpath("runtime.c").read_text().partition("/* TABLES */")

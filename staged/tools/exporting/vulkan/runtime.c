@@ -25,7 +25,7 @@ static void *load_loader(void) {
 /* A call's own memory. The donated arrays and the weights follow. */
 enum { ARENA, TENSORS, HOST, SIZES, DONATED };
 enum { INPUT, OUTPUT, STATE, ALARMS };
-enum { MOST_LAUNCHES = 4096, SMALLEST_STAGING = 16 << 20, ALIGNMENT = 256 };
+enum { MOST_LAUNCHES = 4096, STAGING_BYTES = 16 << 20, ALIGNMENT = 256 };
 
 typedef struct { const uint32_t *code; uint32_t words, bindings, has_sizes, whole_subgroups, subgroup; } Shader;
 /* A part of a tensor, which is cut to that tensor's bytes in each call. */
@@ -378,7 +378,7 @@ static int32_t set_up(Session *s, const char *weights, const char *name) {
     for (size_t at = 0; at != COUNT(chunks); at++) {
         int region = DONATED + 1 + (int)at;
         PASS_ON(reserve(s, region, chunks[at].bytes + ALIGNMENT)); /* An empty weight is bound too. */
-        PASS_ON(reserve(s, HOST, lesser(chunks[at].bytes, SMALLEST_STAGING)));
+        PASS_ON(reserve(s, HOST, lesser(chunks[at].bytes, STAGING_BYTES)));
         for (int64_t done = 0; done < chunks[at].bytes; done += s->regions[HOST].bytes) {
             int64_t bytes = lesser(chunks[at].bytes - done, s->regions[HOST].bytes);
             memcpy(s->regions[HOST].mapped, weights + chunks[at].start + done, (size_t)bytes);

@@ -4,7 +4,7 @@ The public interface is what `__all__` lists here and in the modules that it nam
 module is internal.
 """
 
-from staged import errors, models, nn, numpy, onnx, stages
+from staged import debug, errors, models, nn, numpy, onnx, random, stages
 from staged.jit.function import compile, mixed_precision
 from staged.jit.placing import device_put
 from staged.jit.platforms import devices
@@ -19,7 +19,10 @@ from staged.tools.profiling import profile
 from staged.tools.report import precision_report
 from staged.transforms.autodiff import grad, jvp, stop_gradient, value_and_grad, vjp
 from staged.transforms.batching import vmap
-from staged.transforms.control_flow import cond, fori_loop, scan, while_loop
+from staged.transforms.control_flow import cond, fori_loop, scan, switch, while_loop
+from staged.transforms.custom import checkpoint, custom_jvp, custom_vjp
+from staged.transforms.jacobians import hessian, jacfwd, jacrev
+from staged.transforms.prefixes import associative_scan
 
 __version__ = "0.1.0"
 
@@ -27,9 +30,14 @@ __all__ = [
     "DeviceArray",
     "Policy",
     "Target",
+    "associative_scan",
     "calibrate",
+    "checkpoint",
     "compile",
     "cond",
+    "custom_jvp",
+    "custom_vjp",
+    "debug",
     "device_put",
     "devices",
     "errors",
@@ -38,6 +46,9 @@ __all__ = [
     "freeze",
     "full_precision",
     "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jvp",
     "mixed_precision",
     "models",
@@ -47,9 +58,11 @@ __all__ = [
     "onnx",
     "precision_report",
     "profile",
+    "random",
     "scan",
     "stages",
     "stop_gradient",
+    "switch",
     "value_and_grad",
     "vjp",
     "vmap",

@@ -165,11 +165,15 @@ def assert_same(actual, expected, tolerance=0.0, terms=0.0):
     for got, wanted in zip(actual, map(np.asarray, expected), strict=True):
         assert type(got) is np.ndarray
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        if not dtypes.is_float(got.dtype):
+        if dtypes.is_complex(got.dtype):  # Each part is held to the size of the whole.
+            kind = np.complex128
+        elif dtypes.is_float(got.dtype):
+            kind = np.float64
+        else:
             np.testing.assert_array_equal(got, wanted)
             continue
         with np.errstate(invalid="ignore"):
-            got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+            got, wanted = got.astype(kind), wanted.astype(kind)
         sizes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
         allowed = tolerance * np.maximum(sizes, min(terms, sizes.max(initial=0)))
         is_wrong = ~np.isclose(got, wanted, rtol=0, atol=allowed, equal_nan=True)

@@ -30,20 +30,25 @@ UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 
 #: Sets of dtypes, by NumPy's letters for their kinds.
 Kinds: TypeAlias = str
-BOOLS, INTEGERS, FLOATS = "b", "iu", "fV"
-NUMBERS = INTEGERS + FLOATS
+BOOLS, INTEGERS, FLOATS, COMPLEX = "b", "iu", "fV", "c"
+INEXACT, REALS = FLOATS + COMPLEX, INTEGERS + FLOATS
+NUMBERS, ORDERED = REALS + COMPLEX, BOOLS + REALS
 ALL = BOOLS + NUMBERS
 
+#: The dtypes that a kernel can hold, but for bfloat16.
 NUMPY_OWN = (
     BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT16, FLOAT32, FLOAT64
 )  # fmt: skip
-_NAMES = {dtype: dtype.name for dtype in NUMPY_OWN}  # NumPy computes `name` slowly, in Python.
+# NumPy computes `name` slowly, in Python.
+_NAMES = {dtype: dtype.name for dtype in (*NUMPY_OWN, COMPLEX64, COMPLEX128)}
 _BY_NAME = {name: dtype for dtype, name in _NAMES.items()}
-_CANONICAL = {dtype: dtype for dtype in NUMPY_OWN}
-_PYTHON_TYPES = {bool: BOOL, int: INT32, float: FLOAT32}
+_CANONICAL = {dtype: dtype for dtype in _NAMES}
+_PYTHON_TYPES = {bool: BOOL, int: INT32, float: FLOAT32, complex: COMPLEX64}
 
 
 def ml_dtypes() -> Any:
@@ -93,6 +98,35 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind in FLOATS
 
 
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == COMPLEX
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is a float or a complex dtype: one that rounds, and has derivatives."""
+    return dtype.kind in INEXACT
+
+
+def real_part(dtype: DType) -> DType:
+    """The dtype of a complex number's parts. Any other dtype is its own."""
+    return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(dtype, dtype)
+
+
+def complex_of(dtype: DType) -> DType:
+    """The complex dtype in which values of `dtype` are computed."""
+    return COMPLEX128 if real_part(dtype).itemsize == 8 else COMPLEX64
+
+
+def in_64_bits(dtype: DType) -> DType:
+    """float64 or complex128: what the oracle computes an inexact dtype in."""
+    return COMPLEX128 if is_complex(dtype) else FLOAT64
+
+
+def in_32_bits(dtype: DType) -> DType:
+    """What any `precision` computes `dtype` in."""
+    return {FLOAT64: FLOAT32, COMPLEX128: COMPLEX64}.get(dtype, dtype)
+
+
 def is_bfloat16(dtype: DType) -> bool:
     return dtype.kind == "V"
 
@@ -118,9 +152,19 @@ def extremes(dtype: DType) -> tuple[Any, Any]:
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
 
 
+def float_info(dtype: DType) -> Any:
+    """NumPy's `finfo`, for bfloat16 too."""
+    return (ml_dtypes() if is_bfloat16(dtype) else np).finfo(dtype)
+
+
 def cast(array: NDArray, dtype: DType) -> NDArray:
-    """NumPy's `astype`, except where that is undefined: floats saturate, and NaN becomes 0."""
+    """NumPy's `astype`, except where that is undefined: floats saturate, and NaN becomes 0.
+
+    A complex number that becomes a real one loses its imaginary part, without a warning.
+    """
     with np.errstate(all="ignore"):
+        if is_complex(array.dtype) and dtype.kind in REALS:
+            array = array.real
         if is_float(array.dtype) and is_integer(dtype):
             low, high = extremes(dtype)
             wide = np.nan_to_num(array.astype(FLOAT64), nan=0.0)

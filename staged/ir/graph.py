@@ -8,9 +8,10 @@ from types import MappingProxyType
 from typing import Any
 
 from staged.errors.source import SourceLine
-from staged.ir.primitive import Primitive
+from staged.ir.primitive import Kind, Primitive
 from staged.ir.scope import OUTERMOST, Scope
 from staged.ir.tensor_type import TensorType
+from staged.support.locks import cached_property
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -56,6 +57,13 @@ class Node:
         return *(var.type for var in (*self.inputs, *self.outputs)), *self.params.values()
 
     @property
+    def has_effect(self) -> bool:
+        kind = self.primitive.kind
+        return kind is Kind.EFFECT or (
+            kind is Kind.CALL and any(x.has_effect for x in self.subgraphs.values())
+        )
+
+    @property
     def subgraphs(self) -> dict[str, Graph]:
         if not self.params:
             return {}
@@ -71,15 +79,31 @@ class Graph:
     outputs: tuple[Var, ...]
 
     @staticmethod
-    def pruned(inputs: Iterable[Var], nodes: Sequence[Node], outputs: Iterable[Var]) -> Graph:
-        """A graph of those `nodes` that the outputs need."""
+    def pruned(
+        inputs: Iterable[Var],
+        nodes: Sequence[Node],
+        outputs: Iterable[Var],
+        keeps_effects: bool = True,
+    ) -> Graph:
+        """A graph of those `nodes` that the outputs need, and the effects."""
         outputs = tuple(outputs)
         needed, kept = set(outputs), []
         for node in reversed(nodes):
-            if not needed.isdisjoint(node.outputs):
+            if not needed.isdisjoint(node.outputs) or (keeps_effects and node.has_effect):
                 kept.append(node)
                 needed.update(node.inputs)
         return Graph(tuple(inputs), tuple(reversed(kept)), outputs)
+
+    @cached_property
+    def has_effect(self) -> bool:
+        return any(node.has_effect for node in self.nodes)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its nodes, and those of its nested graphs."""
+        for node in self.nodes:
+            yield node
+            for nested in node.subgraphs.values():
+                yield from nested.all_nodes()
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -127,7 +151,8 @@ def _lines(graph: Graph, title: str) -> Iterator[str]:
     for node in graph.nodes:
         operands = [names[var] for var in node.inputs]
         operands += [f"{k}={v}" for k, v in node.params.items() if not isinstance(v, Graph)]
-        line = f"  {', '.join(declare(node.outputs))} = {node.primitive}({', '.join(operands)})"
+        results = f"{', '.join(declare(node.outputs))} = " * bool(node.outputs)
+        line = f"  {results}{node.primitive}({', '.join(operands)})"
         remark = f"{node.source or ''} {node.scope}".strip()
         yield f"{line}  # {remark}" if remark else line
         for name, subgraph in node.subgraphs.items():

@@ -17,10 +17,14 @@ def interpret(
     graph: Graph,
     arguments: Sequence[Argument],
     inspect: Callable[[Node, list[NDArray]], None] | None = None,
+    run: Callable[[Node, list[NDArray]], list[NDArray]] = lambda node, x: node.primitive.run(
+        x, node.params
+    ),
 ) -> list[NDArray]:
     """The graph's results. `inspect` is shown each node's, but not those within nested graphs.
 
-    A deferred argument is in memory only from the first node that reads it to the last.
+    `run` gives a node's results. A deferred argument is in memory only from the first node that
+    reads it to the last.
     """
     values: dict[Var, Any] = dict(zip(graph.inputs, arguments, strict=True))
     last_use = {var: node for node in graph.nodes for var in (*node.inputs, *node.outputs)}
@@ -29,7 +33,7 @@ def interpret(
     for node in graph.nodes:
         for var in node.inputs:
             values[var] = fetched(values[var])
-        results = node.primitive.run([values[var] for var in node.inputs], node.params)
+        results = run(node, [values[var] for var in node.inputs])
         if inspect is not None:
             inspect(node, results)
         values.update(zip(node.outputs, results, strict=True))

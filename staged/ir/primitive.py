@@ -30,10 +30,12 @@ class Kind(enum.Enum):
     ELEMENTWISE = "combines the elements at one position; scalar operands apply everywhere"
     VIEW = "picks elements of its operands without arithmetic"
     REDUCTION = "combines elements along axes"
-    SORT = "orders the elements along the last axis"
+    LINE = "computes a whole line along an axis at once, as a sort does"
     MIXING = "combines the elements within each block of the last axis"
     CONTRACTION = "sums products of two operands"
     UPDATE = "changes some elements of its first operand"
+    COMPOUND = "is an algorithm, which lowering writes out in other primitives"
+    EFFECT = "has no result, and runs for the sake of what it prints"
     CALL = "runs nested graphs"
     CONTROL = "marks a loop or a branch whose nested graphs have been inlined"
 
@@ -108,9 +110,11 @@ class Primitive:
     factors: Callable[..., Sequence[tuple[int, Role]]] | None = None
     #: (xp, position, tangent, result, *operands) -> what the tangent of the operand at `position`
     #: adds to the result's. `xp` is `staged.numpy`. None where the derivative is zero, and for
-    #: an update, whose one rule takes all the tangents.
+    #: an update, whose one rule takes all the tangents. With several results, `result` is a list,
+    #: and so is what it returns.
     derivative: Callable[..., Any] | None = None
     #: (xp, position, cotangent, result, *operands) -> the cotangent of the operand at `position`.
+    #: Without it, `derivative` is transposed.
     pullback: Callable[..., Any] | None = None
     #: (xp, batched, *operands) -> the result, with a batch axis first. `batched` says which
     #: operands have one.

@@ -27,8 +27,9 @@ class Expr:
         position   the value of `index`
         within     whether `0 <= index < detail`
         reduce     `args[0]` over all of `bound`, combined by the elementwise op `detail`
-        order      the place along `bound[0]` of the `index`-th least of `args[0]`, or with `detail`
-                   of the `index`-th greatest
+        sorted     the `index`-th least of `args[0]` along `bound[0]`. `detail` says it is bitonic
+        fourier    the real part, or with `detail` the imaginary one, of the frequency `index` of
+                   `args[:2]` along `bound[0]`. `args[2:]` are the roots of unity along `bound[1]`
         hadamard   `args[0]`, transformed in blocks of `detail` along the kernel's last axis
         dot        the sum of products of the small integers in two words, as `detail` describes
         bitcast    the bits of `args[0]`

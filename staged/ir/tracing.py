@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -137,6 +138,13 @@ def is_plain_tracer(value: Any) -> bool:
     return type(value) is Tracer and value._in_dtype is None
 
 
+class Mode(enum.Enum):
+    """The direction in which a function is differentiated."""
+
+    FORWARD = "jvp"
+    REVERSE = "vjp"
+
+
 class _Current(threading.local):
     """The trace that is running on this thread, if any."""
 
@@ -163,6 +171,10 @@ class Trace:
                 f"the limit is {DEEPEST_NESTING} levels",
                 "Both sides of a cond are traced, so a recursion never ends. Write a loop.",
             )
+        #: Those that will act on its graph, the innermost last.
+        self.differentiations: tuple[Mode, ...] = (
+            self.parent.differentiations if self.parent else ()
+        )
         self.inputs: list[Var] = []
         self.captured: dict[Var, Array] = {}
         #: For each argument of the call, a function that reads its value and so makes it static.
@@ -228,6 +240,16 @@ def is_tracing() -> bool:
     return _current.trace is not None
 
 
+@contextmanager
+def not_tracing() -> Iterator[None]:
+    """Within it, `bind` evaluates with NumPy."""
+    interrupted, _current.trace = _current.trace, None
+    try:
+        yield
+    finally:
+        _current.trace = interrupted
+
+
 def current_trace() -> Trace:
     assert _current.trace is not None
     return _current.trace
@@ -251,14 +273,20 @@ def leave_scope() -> None:
 
 
 @contextmanager
-def on_behalf_of(node: Node, derivative: bool = False) -> Iterator[None]:
-    """Within it, new nodes take the source line and scope of `node`, which is being transformed."""
-    enter_scope(node.scope.for_derivatives() if derivative else node.scope)
+def in_scope(scope: Scope) -> Iterator[None]:
+    enter_scope(scope)
     try:
-        with attributed_to(node.source):
-            yield
+        yield
     finally:
         leave_scope()
+
+
+@contextmanager
+def on_behalf_of(node: Node, derivative: bool = False) -> Iterator[None]:
+    """Within it, new nodes take the source line and scope of `node`, which is being transformed."""
+    scope = node.scope.for_derivatives() if derivative else node.scope
+    with in_scope(scope), attributed_to(node.source):
+        yield
 
 
 def trace_function(

@@ -152,7 +152,7 @@ def _in_words(leaf: Any) -> str:
         return str(type_of(leaf))
     if isinstance(leaf, Frozen):
         return repr(leaf)
-    if isinstance(leaf, int | float):
+    if is_number(leaf):
         return f"a Python {type(leaf).__name__}"
     return reprlib.repr(leaf.value if isinstance(leaf, Static) else leaf)
 

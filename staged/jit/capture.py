@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from staged.ir.tracing import Trace, Tracer
 from staged.jit.arguments import Arguments, Feed, Static
 from staged.jit.coverage import Coverage
 from staged.ops.operands import is_weak, number_as, number_dtype
+from staged.passes.printing import with_printed_results
 from staged.pytrees import trees
 from staged.pytrees.frozen import Frozen, contents, freeze
 from staged.pytrees.leaves import is_static
@@ -135,6 +136,9 @@ def capture(
         )
         results, arrays = Results.flatten(function(*args, **kwargs))
         graph = trace.finish(arrays)
+    if graph.has_effect:
+        graph, printer = with_printed_results(graph)
+        results = replace(results, show=printer.show, printed=printer.length)
     if kept := {s for s in symbols_in(graph) if s.limit is None} - {
         *symbols_in((*shapes.values(),))
     }:

@@ -21,6 +21,7 @@ from staged.pytrees.objects import (
     items_of,
     keeps_books,
     package_of,
+    rules_of,
     wrapped_by,
 )
 from staged.support.internals import names_used
@@ -78,7 +79,7 @@ class Reach:
         elif kind is Frozen:
             self._pending += [(leaf, is_passed) for leaf in contents(value).leaves]
         elif keeps_books(kind):
-            self._pending.append((wrapped_by(value), is_passed))
+            self._pending.append(((wrapped_by(value), rules_of(value)), is_passed))
         else:
             items = items_of(value) or ()
             self._pending += [(item, is_passed) for item in items if type(item) not in _LEAVES]

@@ -20,9 +20,8 @@ from staged.ir.primitive import Kind, Primitive, no_meaning
 from staged.ir.sizes import Symbol, substituted, symbols_in
 from staged.lower.measuring import Measures, after, measure
 from staged.ops import control, elementwise, indexing, views
-from staged.passes.fold import fold
+from staged.passes.pipeline import optimised
 from staged.passes.rewrite import Rewriter, rewrite
-from staged.passes.simplify import simplify
 
 #: Three operands, a result and the size. With fewer, a measured size is taken at its limit.
 _BINDINGS_TO_MEASURE = 5
@@ -42,7 +41,7 @@ def flatten(graph: Graph, bindings: int) -> Graph:
     if not any(node.subgraphs for node in graph.nodes):
         return graph
     # Simplified again, now that a nested graph can see the literals and views that it was passed.
-    return fold(simplify(rewrite(graph, _Flattener(bindings >= _BINDINGS_TO_MEASURE).rule)))
+    return optimised(rewrite(graph, _Flattener(bindings >= _BINDINGS_TO_MEASURE).rule))
 
 
 def parts(marker: Node) -> list[tuple[Var, Var]]:

@@ -17,7 +17,8 @@ from staged.ops.elementwise import COSTS
 from staged.support.locks import cached_property
 
 #: The operations in one element of each op, where that is more than one.
-_COSTS = {**COSTS, "order": 256, "hadamard": 8, "dot": 8}
+_COSTS = {**COSTS, "sorted": 64, "fourier": 16, "hadamard": 8, "dot": 8}
+_LINE_OPS = {"sorted": "sort", "fourier": "Fourier transform"}
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Kernel:
                 return f"int{self.codes.bits} product {sizes(self.axes)} over {depth}"
             return f"{name} {sizes(self.axes)} over {sizes(self.reductions[0].bound)}"
         kind = "update" if self.is_update else "reduction" if self.reductions else "pointwise"
-        kind = "sort" if self.is_sort else "rotation" if self.mixes else kind
+        kind = _LINE_OPS.get(self.line_op) or ("rotation" if self.mixes else kind)
         over = f" over {sizes(self.reductions[0].bound)}" if self.reductions else ""
         return f"{kind} {sizes(self.axes + self.inner)}{over}"
 
@@ -183,9 +184,9 @@ class Kernel:
         return self.stores[0].value.op == "update"
 
     @property
-    def is_sort(self) -> bool:
-        """Whether it orders each row along the last of `axes`."""
-        return any(expr.op == "order" for expr in self.exprs)
+    def line_op(self) -> str:
+        """The op that it computes a whole line of at once, if it has one."""
+        return next((expr.op for expr in self.exprs if expr.op in _LINE_OPS), "")
 
     @property
     def mixes(self) -> bool:
@@ -396,7 +397,9 @@ def _lines(kernel: Kernel) -> Iterator[str]:
             "position": f"{expr.index}",
             "within": f"0 <= {expr.index} < {expr.detail}",
             "reduce": f"{expr.detail} of {''.join(args)} over [{_declare(expr.bound)}]",
-            "order": f"place {expr.index} in the order of {''.join(args)} over "
+            "sorted": f"place {expr.index} in the order of {''.join(args)} over "
+            f"[{_declare(expr.bound)}]",
+            "fourier": f"part {expr.detail} of frequency {expr.index} of ({', '.join(args)}) over "
             f"[{_declare(expr.bound)}]",
             "lookup": f"{''.join(args[1:])} where [{_declare(expr.bound)}] is {''.join(args[:1])}",
             "update": f"update({', '.join(args)}) by {expr.detail or 'replacing'}",

@@ -42,7 +42,7 @@ class Layouts:
     def _infer(self, node: Node, shape: Shape) -> _Preference | None:
         kind = node.primitive.kind
         if (
-            kind in (Kind.CONTRACTION, Kind.UPDATE, Kind.SORT, Kind.MIXING)
+            kind in (Kind.CONTRACTION, Kind.UPDATE, Kind.LINE, Kind.MIXING)
             or node.primitive is views.store
             or node.primitive.pinned
         ):

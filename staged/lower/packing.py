@@ -15,7 +15,6 @@ from staged.ir.graph import Graph, Node, Var
 from staged.ir.literal import literal_value
 from staged.ir.primitive import Kind
 from staged.ir.sizes import most, round_up
-from staged.lower.integers.words import bitcast
 from staged.lower.kernel import Panel
 from staged.lower.layout import Layouts
 from staged.ops import contractions, indexing, views
@@ -118,7 +117,7 @@ def _stored(new: Rewriter, arrays: Sequence[Var], reason: str) -> list[Var]:
     arrays = [new.convert(x, FLOAT32 if is_float(x.type.dtype) else INT32) for x in arrays]
 
     def cast(x: Var, dtype: DType) -> Var:
-        return x if x.type.dtype == dtype else new.emit(bitcast, x, dtype=dtype)
+        return x if x.type.dtype == dtype else new.emit(views.bitcast, x, dtype=dtype)
 
     flat = [new.reshape(cast(x, INT32), (x.type.size,)) for x in arrays]
     whole = new.emit(views.store, new.emit(views.concatenate, *flat, axis=0), reason=reason)

@@ -11,8 +11,10 @@ from staged.ir.graph import Graph, Node, Var
 from staged.ir.primitive import Kind
 from staged.ir.sizes import Symbol
 from staged.ir.verify import verify
+from staged.lower.algorithms import write_out
 from staged.lower.backends.base import Backend
 from staged.lower.coalescing import Buffers, remove_copies
+from staged.lower.complex_pairs import in_real_pairs
 from staged.lower.emptiness import store_what_may_be_empty
 from staged.lower.few_rows import split_depths
 from staged.lower.flattening import flatten
@@ -70,6 +72,11 @@ def lower(
     `donations` gives, by a result's position, the input whose buffer is to hold it. A call gives
     values to `symbols`. If it `is_undoable`, an alarm loses none of those inputs.
     """
+    # Algorithms come first, as they may be complex.
+    types = [var.type for var in graph.outputs]
+    graph, in_memory = in_real_pairs(write_out(graph, frozen, backend.lines), frozen)
+    as_given = {new: old for old, new in in_memory.items()}
+    donations = {at: in_memory.get(var, var) for at, var in donations.items()}
     graph, logged, waiting = with_undo_log(graph, donations) if is_undoable else (graph, (), ())
     # Axes are divided first, since the parts of a long dot product are packed like any other.
     graph = flatten(divide_long_axes(graph, backend.bindings.most), backend.bindings.most)
@@ -128,6 +135,14 @@ def lower(
         Space.DONATED: list(donated),
     }
     program = plan_program(steps, external, buffers, numbers, guard, symbols, backend.aliases)
+    arguments = [as_given.get(var, var) for var in arguments]
+    types = [type for at, type in enumerate(types) if at not in donations]
+    program = replace(  # A call passes and gets complex arrays as such.
+        program,
+        arguments=tuple(var.type for var in arguments),
+        results=(*types, *program.results[len(types) :]),
+        donated=tuple(as_given.get(var, var).type for var in donated),
+    )
     return Lowering(
         parts.prepare,
         main,

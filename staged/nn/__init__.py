@@ -32,7 +32,7 @@ from staged.nn._activations import (
 from staged.nn._attention import dot_product_attention
 from staged.nn._norms import batch_norm, group_norm, layer_norm, rms_norm
 from staged.nn._resize import resize
-from staged.nn._selection import one_hot, top_k
+from staged.nn._selection import one_hot, segment_sum, top_k
 from staged.nn._spatial import avg_pool, conv, conv_transpose, max_pool
 from staged.numpy import tanh
 from staged.ops.refusal import refuse
@@ -68,6 +68,7 @@ __all__ = [
     "relu6",
     "resize",
     "rms_norm",
+    "segment_sum",
     "selu",
     "sigmoid",
     "silu",

@@ -1,16 +1,25 @@
-"""Encoding and picking classes."""
+"""Encoding, picking and summing by class."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 import staged.numpy as snp
 from staged.errors import ShapeError
 from staged.ir import dtypes
-from staged.ir.sizes import ceil_div, minimum, most, varies
-from staged.ir.tracing import Array, type_of
+from staged.ir.sizes import minimum, most
+from staged.ir.tracing import Array, bind, type_of
+from staged.numpy._indexing import from_start
+from staged.numpy._sets import known
+from staged.numpy._shapes import slice_axes
+from staged.ops import indexing
 from staged.ops.operands import as_axis, as_shape
-from staged.ops.sorting import LONGEST_ROW
+from staged.ops.runs import Run
+
+#: Sorting so few costs less than the steps that would avoid it.
+_SHORT_ROW, _NARROWEST_GROUP = 128, 4
 
 
 def one_hot(x: Array, num_classes: int, *, dtype: Any = float, axis: int = -1) -> Array:
@@ -38,19 +47,49 @@ def top_k(x: Array, k: int, *, axis: int = -1) -> tuple[Array, Array]:
 def _top_positions(x: Array, count: int) -> Array:
     """The positions of each row's `count` largest values.
 
-    A long row is cut into parts that one kernel can sort, and the best of each part are then
-    ranked.
+    A long row is cut into groups. Those values all lie in the `count` groups with the largest
+    maxima, so only these are ranked.
     """
     *batch, size = x.shape
-    if most(size) <= LONGEST_ROW or 4 * most(count) > LONGEST_ROW:
-        return snp.argsort(x, descending=True)[..., :count]
-    parts = ceil_div(size, LONGEST_ROW)
-    width = minimum(size, LONGEST_ROW) if varies(size) else ceil_div(size, parts)
-    least, _ = dtypes.extremes(x.dtype)
-    # The padding comes last, and so loses every tie.
-    padding = [(0, 0)] * len(batch) + [(0, parts * width - size)]
-    x = snp.reshape(snp.pad(x, padding, constant_values=least), (*batch, parts, width))
-    within, shape = _top_positions(x, count), (*batch, parts * count)
-    winners = snp.reshape(snp.take_along_axis(x, within, -1), shape)
-    positions = snp.reshape(within + snp.arange(parts)[:, None] * width, shape)
-    return snp.take_along_axis(positions, _top_positions(winners, count), -1)
+    width = 2 ** ((most(size) // max(most(count), 1)).bit_length() // 2)
+    if most(size) <= _SHORT_ROW or width < _NARROWEST_GROUP or not count:
+        return slice_axes(snp.argsort(x, descending=True), {len(batch): Run.whole(count)})
+    whole, chosen = size // width, minimum(count, size // width + 1)
+    in_groups = slice_axes(x, {len(batch): Run.whole(whole * width)}).reshape(*batch, whole, width)
+
+    def members(groups: Array) -> tuple[Array, Array]:
+        """What lies past the end comes last, and so loses every tie."""
+        positions = (groups[..., None] * width + snp.arange(width)).reshape(
+            *batch, groups.shape[-1] * width
+        )
+        found = bind(indexing.take, x, positions, axis=len(batch), batch=len(batch))
+        return snp.where(positions < size, found, dtypes.extremes(x.dtype)[0]), positions
+
+    rest, _ = members(snp.full((*batch, 1), whole))
+    maxima = snp.concatenate([in_groups.max(-1), rest.max(-1, keepdims=True)], -1)
+    values, positions = members(snp.sort(_top_positions(maxima, chosen)))
+    return snp.take_along_axis(positions, _top_positions(values, count), -1)
+
+
+def segment_sum(
+    data: Array, segment_ids: Array, num_segments: int | None = None,
+    indices_are_sorted: bool = False, unique_indices: bool = False, bucket_size: int | None = None,
+    mode: str | None = None,
+) -> Array:  # fmt: skip
+    """For each segment, the sum of the rows of `data` that have its id, as in `jax.ops`.
+
+    `num_segments` is needed if the ids are traced. Ids that are negative or too large are dropped,
+    unless `mode` is "clip". float16 and bfloat16 accumulate in float32. The hints are ignored.
+    """
+    if num_segments is None:
+        num_segments = (
+            int(np.max(known("segment_sum", "num_segments", segment_ids), initial=-1)) + 1
+        )
+    data, ids, (count,) = snp.asarray(data), snp.asarray(segment_ids), as_shape(num_segments)
+    if not ids.ndim or data.shape[: ids.ndim] != ids.shape:
+        raise ShapeError(
+            f"segment_sum needs an id for each row of {type_of(data)}, got {type_of(ids)}"
+        )
+    ids = snp.where(snp.less(ids, 0), 0 if mode == "clip" else count, from_start(ids, count))
+    sums = snp.zeros((count, *data.shape[ids.ndim :]), dtypes.accumulator(data.dtype))
+    return snp.astype(snp.at(sums)[ids].add(data, mode=mode), data.dtype)

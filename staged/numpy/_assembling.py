@@ -168,7 +168,9 @@ def linspace(
     start, stop = operand(start, wide), operand(stop, wide)
     values = add(start, multiply(operand(steps, wide), divide(subtract(stop, start), last)))
     values = where(equal(steps, last), stop, values)
-    return operand(moveaxis(values if dtypes.is_float(result) else floor(values), 0, axis), result)
+    return operand(
+        moveaxis(values if dtypes.is_inexact(result) else floor(values), 0, axis), result
+    )
 
 
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:

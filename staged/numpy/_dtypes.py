@@ -21,7 +21,7 @@ _KINDS = {
     "unsigned integer": "u",
     "integral": dtypes.INTEGERS,
     "real floating": dtypes.FLOATS,
-    "complex floating": "",
+    "complex floating": dtypes.COMPLEX,
     "numeric": dtypes.NUMBERS,
 }
 
@@ -50,7 +50,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
     """Whether `dtype` is of `kind`: a dtype, the name of a kind, or a tuple of those.
 
     The kinds are "bool", "signed integer", "unsigned integer", "integral", "real floating",
-    "complex floating" (which nothing is) and "numeric".
+    "complex floating" and "numeric".
     """
     if isinstance(kind, tuple):
         return any(isdtype(dtype, one) for one in kind)

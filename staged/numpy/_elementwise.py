@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from staged.errors import UnsupportedError
 from staged.ir import dtypes
 from staged.ir.primitive import Primitive
-from staged.ir.tracing import Array
+from staged.ir.tracing import Array, bind
+from staged.ops import complex_parts
 from staged.ops import elementwise as ops
 from staged.ops.operands import bind_broadcast, broadcast, is_number, operand, promote
-from staged.ops.refusal import refuse
 
 _Function = Callable[..., Array]
 _BROADCASTS = "The operands broadcast against each other, and promote by JAX's rules."
@@ -49,7 +50,6 @@ divide = _float_binary("divide", ops.div, "`x / y`, which is always a float.")
 maximum = _binary("maximum", ops.maximum, "The larger of `x` and `y`, or NaN where either is NaN.")
 minimum = _binary("minimum", ops.minimum, "The smaller of `x` and `y`, or NaN where either is NaN.")
 negative = _unary("negative", ops.neg, "`-x`. Unsigned integers wrap around. Booleans are refused.")
-absolute = _unary("absolute", ops.absolute, "`abs(x)`, in the dtype of `x`. Its slope at 0 is 1.")
 
 bitwise_and = _binary("bitwise_and", ops.bitwise_and, "`x & y`, for integers and booleans.")
 bitwise_or = _binary("bitwise_or", ops.bitwise_or, "`x | y`, for integers and booleans.")
@@ -83,6 +83,20 @@ nextafter = _float_binary("nextafter", ops.nextafter, "The float next to `x`, on
 def _as_numbers(*values: Array) -> list[Array]:
     """In their common dtype, which is int32 in place of bool."""
     return [operand(x, dtypes.INT32) if x.dtype == dtypes.BOOL else x for x in promote(*values)]
+
+
+def absolute(x: Array, /) -> Array:
+    """`abs(x)`, in the dtype of `x` or of its parts. Its slope at 0 is 1, or 0 if complex."""
+    x = operand(x)
+    if dtypes.is_complex(x.dtype):
+        return bind_broadcast("absolute", complex_parts.modulus, x)
+    return bind_broadcast("absolute", ops.absolute, x)
+
+
+def _parts(x: Array) -> list[Array]:
+    if not dtypes.is_complex((x := operand(x)).dtype):
+        return [x]
+    return [bind(part, x) for part in (complex_parts.real, complex_parts.imag)]
 
 
 def floor_divide(x: Array, y: Array, /) -> Array:
@@ -127,24 +141,24 @@ def isnan(x: Array, /) -> Array:
 
 def isinf(x: Array, /) -> Array:
     """Whether each element is inf or -inf."""
-    return equal(absolute(x), math.inf)
+    return functools.reduce(bitwise_or, (equal(absolute(part), math.inf) for part in _parts(x)))
 
 
 def isfinite(x: Array, /) -> Array:
     """Whether each element is neither infinite nor NaN."""
-    return less(absolute(x), math.inf)
+    return functools.reduce(bitwise_and, (less(absolute(part), math.inf) for part in _parts(x)))
 
 
 def floor(x: Array, /) -> Array:
     """Rounds each element down to a whole number, in the dtype of `x`."""
     x = operand(x)
-    return bind_broadcast("floor", ops.floor, x) if dtypes.is_float(x.dtype) else x
+    return bind_broadcast("floor", ops.floor, x) if dtypes.is_inexact(x.dtype) else x
 
 
 def ceil(x: Array, /) -> Array:
     """Rounds each element up to a whole number, in the dtype of `x`."""
     x = operand(x)
-    return negative(floor(negative(x))) if dtypes.is_float(x.dtype) else x
+    return negative(floor(negative(x))) if dtypes.is_inexact(x.dtype) else x
 
 
 def square(x: Array, /) -> Array:
@@ -164,7 +178,10 @@ def where(condition: Array, x: Array = None, y: Array = None, /) -> Array:
     NumPy's form with one argument is refused, since its result's shape depends on the data.
     """
     if x is None or y is None:
-        refuse("staged.numpy", "nonzero (where with one argument)", ())
+        raise UnsupportedError(
+            "where with one argument is not supported, as its result's shape depends on the data",
+            "Write snp.nonzero(condition, size=...).",
+        )
     return bind_broadcast("where", ops.select, operand(condition, dtypes.BOOL), *promote(x, y))
 
 
@@ -180,9 +197,11 @@ def clip(x: Array, /, min: Array = None, max: Array = None) -> Array:
 def power(x: Array, y: Array, /) -> Array:
     """`x ** y`. An integer to a negative power is 0, unless it is 1 or -1. Booleans give int32."""
     base, exponent = _as_numbers(x, y)
-    if dtypes.is_float(base.dtype):
-        # Each multiplication rounds, so only short chains stay within 4 ulp.
-        if is_number(y) and y in range(-2, 5) and not dtypes.is_narrow(base.dtype):
+    if dtypes.is_inexact(base.dtype):
+        # Each multiplication rounds, so only short chains stay within 4 ulp. A complex
+        # logarithm would lose more.
+        short = range(-100, 101) if dtypes.is_complex(base.dtype) else range(-2, 5)
+        if isinstance(y, int | float) and y in short and not dtypes.is_narrow(base.dtype):
             return _repeated_product(reciprocal(base) if y < 0 else base, abs(int(y)))
         return bind_broadcast("power", ops.power, base, exponent)
     if is_number(y) and y >= 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,17 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from staged.errors import ArgumentError, DTypeError, ShapeError, TracerError
+from staged.errors import ArgumentError, DTypeError, ShapeError, TracerError, check_choice
 from staged.ir import dtypes
 from staged.ir.dtypes import Shape
 from staged.ir.sizes import Size, maximum
 from staged.ir.tracing import Array, Tracer, bind, type_of
 from staged.numpy._creation import arange
-from staged.numpy._elementwise import add, clip, less, multiply, where
+from staged.numpy._elementwise import (
+    add,
+    clip,
+    less,
+    less_equal,
+    logical_and,
+    multiply,
+    remainder,
+    where,
+)
 from staged.numpy._shapes import moveaxis, ravel, reshape, slice_axes, squeeze
 from staged.ops import indexing, runs
 from staged.ops.operands import as_axis, as_shape, as_size, broadcast, common_shape, operand
 from staged.ops.runs import Run
+
+_FILLING = "fill", "drop"
 
 
 def _position_dtype(size: int) -> dtypes.DType:
@@ -39,30 +51,74 @@ def from_start(indices: Array, size: int) -> Array:
 
 
 def check_mode(mode: str | None) -> None:
-    if mode not in (None, "clip", "promise_in_bounds"):
-        raise ArgumentError(f"mode={mode!r} is not supported", "Indices out of range are clipped.")
+    if mode is not None:
+        check_choice("mode", mode, ("clip", "wrap", "fill", "drop", "promise_in_bounds"))
 
 
-def take(a: Array, indices: Array, axis: int | None = None, *, mode: str | None = None) -> Array:
+def brought_inside(position: Any, size: int, mode: str | None) -> Any:
+    """An array of positions or a single one, under the mode "wrap" or "clip"."""
+    is_array = hasattr(position, "shape")
+    if mode == "wrap":
+        return remainder(position, maximum(size, 1)) if is_array else position % maximum(size, 1)
+    if mode == "clip":
+        return (clip if is_array else runs.clipped)(position, 0, maximum(size - 1, 0))
+    return position
+
+
+def is_inside(position: Any, size: int) -> Array:
+    return logical_and(less_equal(0, position), less(position, size))
+
+
+def _filled(x: Array, is_valid: Array, fill_value: Any) -> Array:
+    if fill_value is None:
+        low, high = dtypes.extremes(x.dtype)
+        fill_value = (
+            math.nan if dtypes.is_inexact(x.dtype) else low if x.dtype.kind == "i" else high
+        )
+    return where(is_valid, x, operand(fill_value, x.dtype))
+
+
+def take(
+    a: Array, indices: Array, axis: int | None = None, *, mode: str | None = None,
+    unique_indices: bool = False, indices_are_sorted: bool = False, fill_value: Any = None,
+) -> Array:  # fmt: skip
     """The elements of `a` at `indices` along `axis`, which gives way to the axes of `indices`.
 
-    With `axis=None`, `a` is flattened first. Negative indices count from the end. Those out of
-    range are clamped, where NumPy raises and JAX fills, and so `mode` may only be None, "clip" or
-    "promise_in_bounds", which all do the same.
+    With `axis=None`, `a` is flattened first. By default, negative indices count from the end, and
+    those out of range are clamped, where JAX fills. `mode` may be:
+
+    "fill": those out of range give `fill_value`: by default NaN, the least signed integer, the
+        greatest unsigned one, or True.
+    "wrap": indices are taken modulo the size.
+    "clip": as in NumPy, negative ones too are clamped, to 0.
     """
     check_mode(mode)
-    a = ravel(a) if axis is None else operand(a)
+    a, indices = ravel(a) if axis is None else operand(a), operand(indices)
     axis = as_axis(axis or 0, a.ndim)
-    return bind(indexing.take, a, from_start(indices, a.shape[axis]), axis=axis, batch=0)
+    positions = from_start(indices, size := a.shape[axis])
+    positions = indices if mode == "clip" else brought_inside(positions, size, mode)
+    found = bind(indexing.take, a, positions, axis=axis, batch=0)
+    if mode not in _FILLING:
+        return found
+    return _filled(
+        found,
+        reshape(is_inside(positions, size), indices.shape + (1,) * (a.ndim - axis - 1)),
+        fill_value,
+    )
 
 
 def take_along_axis(
-    arr: Array, indices: Array, axis: int | None = -1, *, mode: str | None = None
+    arr: Array,
+    indices: Array,
+    axis: int | None = -1,
+    *,
+    mode: str | None = None,
+    fill_value: Any = None,
 ) -> Array:
     """For each line of `arr` along `axis`, the elements at that line's own `indices`.
 
-    Both have the same rank, and their other axes broadcast. `axis=None`, indices out of range and
-    `mode` are treated as in `take`.
+    Both have the same rank, and their other axes broadcast. The options are those of `take`, but
+    negative indices count from the end in every mode.
     """
     check_mode(mode)
     arr, indices = ravel(arr) if axis is None else operand(arr), operand(indices)
@@ -70,11 +126,13 @@ def take_along_axis(
         raise ShapeError(
             f"take_along_axis needs equal ranks, got {type_of(arr)} and {type_of(indices)}"
         )
-    axis = as_axis(axis or 0, arr.ndim)
-    lines = [moveaxis(x, axis, -1) for x in (arr, from_start(indices, arr.shape[axis]))]
+    size = arr.shape[axis := as_axis(axis or 0, arr.ndim)]
+    positions = brought_inside(from_start(indices, size), size, mode)
+    lines = [moveaxis(x, axis, -1) for x in (arr, positions)]
     shared = common_shape("take_along_axis", (arr, indices), [x.shape[:-1] for x in lines])
     lines = [broadcast(x, (*shared, x.shape[-1])) for x in lines]
-    return moveaxis(bind(indexing.take, *lines, axis=len(shared), batch=len(shared)), -1, axis)
+    found = moveaxis(bind(indexing.take, *lines, axis=len(shared), batch=len(shared)), -1, axis)
+    return _filled(found, is_inside(positions, size), fill_value) if mode in _FILLING else found
 
 
 def window_positions(x: Array, start: Array, size: int, axis: int) -> Array:
@@ -142,6 +200,20 @@ class Key:
     #: Whether the index arrays' axes stay where they are. By NumPy's rule they go first, unless the
     #: arrays and the integers are all adjacent.
     in_place: bool
+
+    def positions(self, shape: Shape) -> dict[int, int]:
+        """For each item that is an integer or an array, by its number, the size of its axis."""
+        named = [at for at, item in enumerate(self.items) if item is not None]
+        return {
+            at: n for at, n in zip(named, shape, strict=True) if not isinstance(self.items[at], Run)
+        }
+
+    def in_mode(self, shape: Shape, mode: str | None) -> Key:
+        check_mode(mode)
+        moved = {
+            at: brought_inside(self.items[at], n, mode) for at, n in self.positions(shape).items()
+        }
+        return Key([moved.get(at, item) for at, item in enumerate(self.items)], self.in_place)
 
 
 def _is_advanced(item: Any) -> bool:
@@ -246,6 +318,17 @@ def read(x: Array, key: Key) -> Array:
             shape.append(size)
     x = reshape(slice_axes(x, taken), shape)
     return _take_several(x, arrays, min(arrays) if key.in_place else 0) if arrays else x
+
+
+def read_in_mode(x: Array, key: Key, mode: str | None, fill_value: Any) -> Array:
+    found = read(x, key.in_mode(x.shape, mode))
+    if mode not in _FILLING or not (sizes := key.positions(x.shape)):
+        return found
+    is_valid = functools.reduce(
+        logical_and, (is_inside(key.items[at], n) for at, n in sizes.items())
+    )
+    after = found.ndim - is_valid.ndim - (min(sizes) if key.in_place else 0)
+    return _filled(found, reshape(is_valid, is_valid.shape + (1,) * after), fill_value)
 
 
 def merged_positions(positions: Sequence[Array], sizes: Shape) -> Array:

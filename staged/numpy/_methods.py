@@ -33,7 +33,8 @@ _OPERATOR_OF = {name: special for special, name in (_BINARY_OPERATORS | _OTHER_O
 _METHODS = (
     "all", "any", "argmax", "argmin", "astype", "clip", "dot", "max", "mean", "min", "prod",
     "ravel", "repeat", "squeeze", "std", "sum", "swapaxes", "take", "var", "argsort", "conj",
-    "cumprod", "cumsum", "diagonal", "round", "searchsorted", "sort", "trace",
+    "cumprod", "cumsum", "diagonal", "round", "searchsorted", "sort", "trace", "conjugate",
+    "nonzero",
 )  # fmt: skip
 _UFUNC_METHODS = {
     "add.reduce": "sum", "multiply.reduce": "prod", "maximum.reduce": "max",
@@ -92,7 +93,9 @@ def install(namespace: ModuleType) -> None:
 
     def counterpart(owner: str, name: str, args: Any, options: dict[str, Any]) -> Array:
         """Runs our function in place of NumPy's."""
-        module = namespace.linalg if owner == "numpy.linalg" else namespace
+        module = {"numpy.linalg": namespace.linalg, "numpy.fft": namespace.fft}.get(
+            owner, namespace
+        )
         if not owner.startswith("numpy") or name not in module.__all__:
             refuse(owner, name, module.__all__)
         if options.pop("out", None) is not None:
@@ -132,6 +135,7 @@ def install(namespace: ModuleType) -> None:
         "at": property(functions["at"]),
         "copy": functions["positive"],
         "real": property(functions["real"]),
+        "imag": property(functions["imag"]),
         "__setitem__": _assign,
         "__len__": _length,
         "__iter__": _rows,

@@ -8,6 +8,7 @@ from typing import Any
 from staged.errors import ShapeError
 from staged.ir import dtypes
 from staged.ir.tracing import Array, bind, name_arguments, type_of
+from staged.numpy._complex import conj
 from staged.numpy._elementwise import multiply
 from staged.numpy._shapes import expand_dims, moveaxis, ravel, reshape, squeeze
 from staged.ops import contractions
@@ -114,14 +115,14 @@ def inner(a: Array, b: Array, /) -> Array:
 
 
 def vdot(a: Array, b: Array, /) -> Array:
-    """The inner product of two arrays of equal size, both flattened."""
-    return matmul(ravel(a), ravel(b))
+    """The inner product of two arrays of equal size, both flattened. `a` is conjugated."""
+    return matmul(conj(ravel(a)), ravel(b))
 
 
 def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
-    """Inner products along `axis`, broadcasting over the others."""
+    """Inner products along `axis`, broadcasting over the others. `x1` is conjugated."""
     a, b = (moveaxis(x, axis, -1) for x in promote(x1, x2))
-    return squeeze(matmul(expand_dims(a, -2), expand_dims(b, -1)), (-2, -1))
+    return squeeze(matmul(expand_dims(conj(a), -2), expand_dims(b, -1)), (-2, -1))
 
 
 def outer(a: Array, b: Array, /) -> Array:

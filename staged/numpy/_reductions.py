@@ -12,6 +12,7 @@ from staged.ir.primitive import Primitive
 from staged.ir.sizes import Symbolic, least, same
 from staged.ir.tracing import Array, bind
 from staged.numpy import _elementwise as elementwise
+from staged.numpy._complex import squared_modulus
 from staged.numpy._creation import arange
 from staged.numpy._shapes import expand_dims, pad, ravel, reshape
 from staged.numpy._special import isclose
@@ -166,7 +167,8 @@ def var(
     The dtypes are those of `mean`.
     """
     a, result = widened(a, dtype)
-    squares = elementwise.square(elementwise.subtract(a, mean(a, axis, keepdims=True)))
+    squares = squared_modulus(elementwise.subtract(a, mean(a, axis, keepdims=True)))
+    result = dtypes.real_part(result)
     freedom = _count(a, axis) - (ddof or correction)
     total = sum(squares, axis, keepdims=keepdims)
     if isinstance(freedom, Symbolic):
@@ -187,7 +189,7 @@ def std(
     """The standard deviation along `axis`: the square root of `var`, with the same options."""
     a, result = widened(a, dtype)
     variance = var(a, axis, ddof=ddof or correction, keepdims=keepdims)
-    return operand(elementwise.sqrt(variance), result)
+    return operand(elementwise.sqrt(variance), dtypes.real_part(result))
 
 
 def _first_position(extreme: Callable[..., Array], a: Array, axis: Any, keepdims: bool) -> Array:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from staged.errors import ArgumentError, ShapeError
 from staged.ir import dtypes
-from staged.ir.sizes import doublings, most
-from staged.ir.tensor_type import TensorType
-from staged.ir.tracing import Array, bind, trace_function, type_of
-from staged.numpy._creation import arange, zeros
+from staged.ir.primitive import Primitive
+from staged.ir.sizes import most
+from staged.ir.tracing import Array, bind, type_of
+from staged.numpy._creation import zeros
 from staged.numpy._elementwise import (
     add,
     invert,
@@ -21,11 +19,10 @@ from staged.numpy._elementwise import (
     where,
 )
 from staged.numpy._indexing import take_along_axis
-from staged.numpy._shapes import moveaxis, ravel, slice_axes
-from staged.ops import control, elementwise, indexing, sorting
+from staged.numpy._shapes import moveaxis, ravel
+from staged.ops import indexing, sorting
 from staged.ops.calls import composite
-from staged.ops.operands import as_axis, broadcast, operand, promote
-from staged.ops.runs import Run
+from staged.ops.operands import promote
 
 
 def _precedes(a: Array, b: Array) -> Array:
@@ -34,18 +31,11 @@ def _precedes(a: Array, b: Array) -> Array:
     return logical_or(less(a, b), logical_and(isnan(b), invert(isnan(a))))
 
 
-def _network(size: int) -> list[int]:
-    """A bitonic sorter. In each step, position i is compared with `i ^ mask`.
-
-    The smaller always goes to the lower position, so partners past the end can be left out.
-    """
-    masks = []
-    for level in range(1, (size - 1).bit_length() + 1):
-        masks += [2**level - 1, *(2**bit for bit in reversed(range(level - 1)))]
-    return masks
+def _along(primitive: Primitive, a: Array, axis: int | None, descending: bool) -> Array:
+    a, axis = (ravel(a), 0) if axis is None else (a, axis)
+    return moveaxis(bind(primitive, moveaxis(a, axis, -1), descending=bool(descending)), -1, axis)
 
 
-@composite
 def argsort(
     a: Array, axis: int | None = -1, *, stable: bool = True, descending: bool = False
 ) -> Array:
@@ -54,41 +44,7 @@ def argsort(
     NaN is larger than everything. Equal elements keep their order, even when `descending`, and so
     `stable` is ignored.
     """
-    a = ravel(a) if axis is None else operand(a)
-    axis = as_axis(-1 if axis is None else axis, a.ndim)
-    keys = bind(elementwise.stop_gradient, moveaxis(a, axis, -1))
-    if not 1 < most(keys.shape[-1]) <= sorting.LONGEST_ROW or not a.size:
-        return moveaxis(_order_by_network(keys, descending), -1, axis)
-    keys = keys.astype(dtypes.UINT8) if keys.dtype == dtypes.BOOL else keys
-    return moveaxis(bind(sorting.argsort, keys, descending=bool(descending)), -1, axis)
-
-
-def _order_by_network(keys: Array, descending: bool) -> Array:
-    """`argsort` for rows of any length: a `scan`, with a pass over all rows for each step."""
-    size, last = keys.shape[-1], keys.ndim - 1
-    order = broadcast(arange(size), keys.shape)
-
-    def exchange(keys: Array, order: Array, mask: Array) -> list[Array]:
-        own = arange(size)
-        partner = where((own ^ mask) < size, own ^ mask, own)
-        other_keys, other_order = (
-            bind(indexing.take, x, partner, axis=last, batch=0) for x in (keys, order)
-        )
-        first, second = (keys, other_keys) if descending else (other_keys, keys)
-        other_first = _precedes(first, second) | (~_precedes(second, first) & (other_order < order))
-        swaps = other_first == (own < partner)
-        return [where(swaps, other_keys, keys), where(swaps, other_order, order)]
-
-    if most(size) > 1 and keys.size:
-        # The network for a shorter row is the start of that for a longer one.
-        steps = sum(level * is_needed for level, is_needed in enumerate(doublings(size), 1))
-        masks = slice_axes(np.array(_network(most(size)), order.dtype), {0: Run.whole(steps)})
-        body, _ = trace_function(
-            exchange, [type_of(keys), type_of(order), TensorType((), order.dtype)]
-        )
-        counts = {"carried": 2, "sliced": 1, "length": steps}
-        _, order = bind(control.scan, keys, order, masks, body=body, **counts, reverse=False)
-    return order
+    return _along(sorting.argsort, a, axis, descending)
 
 
 def sort(
@@ -98,7 +54,7 @@ def sort(
 
     NaN is larger than everything. The sort is always stable, and so `stable` is ignored.
     """
-    return take_along_axis(a, argsort(a, axis, descending=descending), axis)
+    return _along(sorting.sort, a, axis, descending)
 
 
 @composite

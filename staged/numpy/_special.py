@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from staged.errors import DTypeError
 from staged.ir import dtypes
 from staged.ir.tracing import Array, with_weak_type
+from staged.numpy._complex import from_parts, imag, iscomplexobj, real
 from staged.numpy._elementwise import (
     absolute,
     add,
     atan2,
     bitwise_xor,
+    cos,
     divide,
     equal,
     exp,
@@ -40,11 +43,13 @@ from staged.numpy._elementwise import (
     power,
     rint,
     signbit,
+    sin,
     sqrt,
     where,
 )
-from staged.ops.operands import as_integer, broadcast, is_weak, operand, promote
+from staged.ops.operands import as_integer, is_weak, operand, promote
 
+_TAKE_COMPLEX = "exp2", "sinh", "cosh"
 _LARGE = 1e9  # Beyond this, x * x + 1 rounds to x * x even in float64.
 
 
@@ -53,6 +58,8 @@ def _of_floats(function: Callable[..., Array]) -> Callable[..., Array]:
     def rounded_once(*arguments: Array) -> Array:
         values = promote(*arguments, to_float=True)
         dtype, weak = values[0].dtype, is_weak(values[0])
+        if dtypes.is_complex(dtype) and function.__name__ not in _TAKE_COMPLEX:
+            raise DTypeError(f"{function.__name__} does not take complex numbers")
         with np.errstate(all="ignore"):  # Outside a trace, the operators are NumPy's.
             result = function(*(operand(x, dtypes.accumulator(dtype)) for x in values))
         return with_weak_type(operand(result, dtype), weak)
@@ -63,16 +70,9 @@ def _of_floats(function: Callable[..., Array]) -> Callable[..., Array]:
 def positive(x: Array, /) -> Array:
     """`x`, unchanged, as an array. Outside a trace, a NumPy array is not copied.
 
-    With no complex numbers, `real`, `conj` and `conjugate` are this function too. So is `x.copy()`
-    on a traced array, since that never changes.
+    `x.copy()` on a traced array is this function too, since that never changes.
     """
     return operand(x)
-
-
-def imag(x: Array, /) -> Array:
-    """Zeros in the shape and dtype of `x`, since there are no complex numbers."""
-    x = operand(x)
-    return broadcast(operand(0, x.dtype), x.shape)
 
 
 def logical_xor(x: Array, y: Array, /) -> Array:
@@ -83,9 +83,10 @@ def logical_xor(x: Array, y: Array, /) -> Array:
 def sign(x: Array, /) -> Array:
     """-1, 0 or 1 by the sign of each element, in the dtype of `x`, or int32 for booleans.
 
-    NaN stays NaN.
+    NaN stays NaN. A complex number is divided by its modulus.
     """
-    x = operand(x)
+    if iscomplexobj(x := operand(x)):
+        return divide(x, where(equal(x, 0), 1, absolute(x)))
     below = 0 if x.dtype.kind in "ub" else -1
     # floor keeps zeros and NaN, and has no derivative.
     return where(greater(x, 0), 1, where(less(x, 0), below, floor(x)))
@@ -94,7 +95,7 @@ def sign(x: Array, /) -> Array:
 def trunc(x: Array, /) -> Array:
     """Rounds each element towards 0 to a whole number, in the dtype of `x`."""
     x = operand(x)
-    return copysign(floor(absolute(x)), x) if dtypes.is_float(x.dtype) else x
+    return copysign(floor(absolute(x)), x) if dtypes.is_inexact(x.dtype) else x
 
 
 def round(a: Array, decimals: int = 0) -> Array:
@@ -103,6 +104,8 @@ def round(a: Array, decimals: int = 0) -> Array:
     A negative `decimals` rounds to tens, hundreds and so on. It must be known while tracing.
     """
     a, decimals = operand(a), as_integer(decimals, "decimals")
+    if iscomplexobj(a):
+        return from_parts(round(real(a), decimals), round(imag(a), decimals))
     if not dtypes.is_float(a.dtype) and decimals >= 0:
         return a
     scale, wide = 10.0 ** abs(decimals), operand(a, dtypes.accumulator(a.dtype))
@@ -117,10 +120,13 @@ def nan_to_num(
 
     The last two default to the dtype's extreme finite values. `copy` is ignored: `x` never changes.
     """
-    x = operand(x)
+    if iscomplexobj(x := operand(x)):
+        return from_parts(
+            *(nan_to_num(part(x), copy, nan, posinf, neginf) for part in (real, imag))
+        )
     if not dtypes.is_float(x.dtype):
         return x
-    largest = float((dtypes.ml_dtypes() if dtypes.is_bfloat16(x.dtype) else np).finfo(x.dtype).max)
+    largest = float(dtypes.float_info(x.dtype).max)
     posinf, neginf = largest if posinf is None else posinf, -largest if neginf is None else neginf
     ends = where(greater(x, 0), operand(posinf, x.dtype), neginf)
     return where(isnan(x), nan, where(isinf(x), ends, x))
@@ -204,6 +210,10 @@ def _odd(function: Callable[[Array], Array], x: Array) -> Array:
     return where(flip, -result, result)
 
 
+def _exchanged(z: Array) -> Array:
+    return from_parts(imag(z), real(z))
+
+
 def _half_exp(size: Array) -> Array:
     """exp(size) / 2, which is finite a little beyond where exp is."""
     smaller = exp(size - 1)
@@ -213,6 +223,8 @@ def _half_exp(size: Array) -> Array:
 @_of_floats
 def sinh(x: Array, /) -> Array:
     """The hyperbolic sine, `(exp(x) - exp(-x)) / 2`."""
+    if iscomplexobj(x):
+        return _exchanged(sin(_exchanged(x)))
 
     def of_size(size: Array) -> Array:
         grown = expm1(minimum(size, 81))
@@ -224,6 +236,8 @@ def sinh(x: Array, /) -> Array:
 @_of_floats
 def cosh(x: Array, /) -> Array:
     """The hyperbolic cosine, `(exp(x) + exp(-x)) / 2`."""
+    if iscomplexobj(x):
+        return cos(from_parts(-imag(x), real(x)))
     grown = exp(minimum(abs(x), 81))
     return where(abs(x) > 80, _half_exp(abs(x)), 0.5 * grown + 0.5 / grown)
 

@@ -6,18 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from staged.errors import ArgumentError
 from staged.ir.sizes import Size, indicator
 from staged.ir.tracing import Array, bind
 from staged.numpy._creation import arange
-from staged.numpy._elementwise import greater_equal, less, logical_and, negative, where
+from staged.numpy._elementwise import negative, where
 from staged.numpy._indexing import (
     Key,
-    check_mode,
+    is_inside,
     merged_positions,
     one_per_axis,
     parse_key,
     read,
+    read_in_mode,
     window_positions,
 )
 from staged.numpy._shapes import expand_dims, pad, reshape
@@ -44,7 +44,7 @@ class _Place:
     """`x.at[index]`: some elements of an array, to read or to update. `x` itself never changes.
 
     An update converts `values` to the dtype of `x`, and broadcasts them to the shape of `x[index]`.
-    Updates out of range are dropped, and so `mode` may only be None, "drop" or "promise_in_bounds".
+    Updates out of range are dropped, unless `mode` is "clip" or "wrap", as in `take_along_axis`.
     JAX's hints `indices_are_sorted` and `unique_indices` are ignored.
     """
 
@@ -56,10 +56,10 @@ class _Place:
         mode: str | None = None,
         indices_are_sorted: bool = False,
         unique_indices: bool = False,
+        fill_value: Any = None,
     ) -> Array:
-        """`x[index]`. Indices out of range are clamped, and `mode` is as in `take`."""
-        check_mode(mode)
-        return read(self._x, self._key)
+        """`x[index]`, with the options of `take_along_axis` for indices that are out of range."""
+        return read_in_mode(self._x, self._key, mode, fill_value)
 
     def set(self, values: Array, **hints: Any) -> Array:
         """A copy of `x` with `values` at the index. Where a position repeats, the last wins."""
@@ -95,11 +95,7 @@ class _Place:
         indices_are_sorted: bool = False,
         unique_indices: bool = False,
     ) -> Array:
-        if mode not in (None, "drop", "promise_in_bounds"):
-            raise ArgumentError(
-                f"mode={mode!r} is not supported", "Updates out of range are dropped."
-            )
-        x, items = self._x, self._key.items
+        x, items = self._x, self._key.in_mode(self._x.shape, mode).items
         # Axes taken whole at either end are not flattened, so they can be vectorised or threaded.
         before = _whole_axes(items, x.shape) if self._key.in_place else 0
         after = _whole_axes(items[before:][::-1], x.shape[before:][::-1])
@@ -129,7 +125,7 @@ def _positions(sizes: tuple[int, ...], key: Key) -> Array:
         if isinstance(item, int | Size):
             item = size + (item - size) * indicator(item + 1) * indicator(size - item)
         elif hasattr(item, "shape"):
-            item = where(logical_and(greater_equal(item, 0), less(item, size)), item, size)
+            item = where(is_inside(item, size), item, size)
         items.append(item)
     return read(table, Key(items, key.in_place))
 

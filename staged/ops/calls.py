@@ -1,4 +1,9 @@
-"""Composites, such as softmax: one named `call` node, whose nested graph defines its meaning."""
+"""Composites, such as softmax: one named `call` node, whose nested graph defines its meaning.
+
+A call may also say how it is differentiated. With `recomputed`, its pullback runs the body again.
+A custom rule takes the first `given` operands, then what it is to push or pull, and then the other
+operands. Only the first `varied` are differentiated, and the `closed` after `given` must not be.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +13,7 @@ from typing import Any, ParamSpec
 
 from staged.errors import InternalError
 from staged.errors.source import user_line
-from staged.ir.graph import Graph, Var
+from staged.ir.graph import Graph, Node, Var
 from staged.ir.interpreter import interpret
 from staged.ir.primitive import Kind, Primitive
 from staged.ir.tensor_type import TensorType
@@ -23,9 +28,11 @@ from staged.ir.tracing import (
 )
 
 _Params = ParamSpec("_Params")
+#: The params that hold a custom rule's graph.
+RULES = "tangent", "cotangent"
 
 
-def _call_type(*types: TensorType, name: str, body: Graph) -> list[TensorType]:
+def _call_type(*types: TensorType, name: str, body: Graph, **_: Any) -> list[TensorType]:
     if list(types) != [var.type for var in body.inputs]:
         raise InternalError(f"the operands of {name} do not match its body")
     return [var.type for var in body.outputs]
@@ -35,9 +42,14 @@ call = Primitive(
     "call",
     Kind.CALL,
     _call_type,
-    lambda *arrays, name, body: interpret(body, arrays),
+    lambda *arrays, name, body, **_: interpret(body, arrays),
     several_results=True,
 )
+
+
+def is_plain_call(node: Node) -> bool:
+    """Whether it is a call that means no more than its body, even to a derivative."""
+    return node.primitive is call and node.params.keys() == {"name", "body"}
 
 
 def composite(function: Callable[_Params, Array]) -> Callable[_Params, Array]:

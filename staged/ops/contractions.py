@@ -63,8 +63,9 @@ def _sum_of_products(depth: Sequence[Axis], lhs: Expr, rhs: Expr) -> Expr:
 
 def _widened(array: NDArray, wide: DType) -> NDArray:
     # Any order of summation is allowed, so the oracle takes the most accurate result.
-    wide = max(wide, array.dtype, key=lambda dtype: dtype.itemsize)
-    return array.astype(wide, copy=False) if dtypes.is_float(array.dtype) else array
+    if not dtypes.is_inexact(array.dtype):
+        return array
+    return array.astype(np.promote_types(wide, dtypes.accumulator(array.dtype)), copy=False)
 
 
 def _as_floats_if_exact(lhs: NDArray, rhs: NDArray, depth: int) -> tuple[NDArray, NDArray]:

@@ -15,6 +15,8 @@ from staged.ir.sizes import Symbol, most, substituted, symbols_in
 from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, bind, is_tracing, trace_function
 
+#: What evaluates a nested graph.
+_Run = Callable[[Graph, Sequence[NDArray]], list[NDArray]]
 _FLAG = TensorType((), BOOL)
 
 
@@ -42,7 +44,9 @@ cond = Primitive(
     "cond",
     Kind.CALL,
     _cond_type,
-    lambda flag, *arrays, on_true, on_false: interpret(on_true if flag else on_false, arrays),
+    lambda flag, *arrays, on_true, on_false, run=interpret: run(
+        on_true if flag else on_false, arrays
+    ),
     several_results=True,
 )
 
@@ -62,10 +66,10 @@ def _while_type(*types: TensorType, test: Graph, body: Graph) -> Sequence[Tensor
     return carried
 
 
-def _while(*arrays: NDArray, test: Graph, body: Graph) -> list[NDArray]:
+def _while(*arrays: NDArray, test: Graph, body: Graph, run: _Run = interpret) -> list[NDArray]:
     values, count = list(arrays), len(body.outputs)
-    while interpret(test, values)[0]:
-        values[:count] = interpret(body, values)
+    while run(test, values)[0]:
+        values[:count] = run(body, values)
     return values[:count]
 
 
@@ -90,13 +94,19 @@ def _scan_type(
 
 
 def _scan(
-    *arrays: NDArray, body: Graph, carried: int, sliced: int, length: int, reverse: bool
+    *arrays: NDArray,
+    body: Graph,
+    carried: int,
+    sliced: int,
+    length: int,
+    reverse: bool,
+    run: _Run = interpret,
 ) -> list[NDArray]:
     state, stop = list(arrays[:carried]), carried + sliced
     stacks = [np.empty((length, *v.type.shape), v.type.dtype) for v in body.outputs[carried:]]
     for step in range(length)[:: -1 if reverse else 1]:
         slices = [array[step, ...] for array in arrays[carried:stop]]
-        results = interpret(body, [*state, *slices, *arrays[stop:]])
+        results = run(body, [*state, *slices, *arrays[stop:]])
         state = results[:carried]
         for stack, result in zip(stacks, results[carried:], strict=True):
             stack[step] = result
@@ -114,8 +124,10 @@ def _sized_type(count: TensorType, *types: TensorType, size: int, body: Graph) -
     return _types(body.outputs)
 
 
-def _sized(count: NDArray, *arrays: NDArray, size: int, body: Graph) -> list[NDArray]:
-    return interpret(substituted(body, dict.fromkeys(symbols_in(size), int(count))), arrays)
+def _sized(
+    count: NDArray, *arrays: NDArray, size: int, body: Graph, run: _Run = interpret
+) -> list[NDArray]:
+    return run(substituted(body, dict.fromkeys(symbols_in(size), int(count))), arrays)
 
 
 sized = Primitive("sized", Kind.CALL, _sized_type, _sized, several_results=True)

@@ -18,10 +18,12 @@ from staged.ir.dtypes import (
     ALL,
     BOOL,
     BOOLS,
-    FLOAT64,
     FLOATS,
+    INEXACT,
     INTEGERS,
     NUMBERS,
+    ORDERED,
+    REALS,
     DType,
     Kinds,
     NDArray,
@@ -39,14 +41,14 @@ Partial = Callable[..., Array]
 COSTS: dict[str, int] = {}
 
 
-def _common_shape(name: str, types: Sequence[TensorType]) -> Shape:
+def common_shape(name: str, types: Sequence[TensorType]) -> Shape:
     first, *others = [type.shape for type in types if type.shape] or [()]
     if any(shape != first for shape in others):
         raise ShapeError(f"{name} needs equal shapes, got {' and '.join(map(str, types))}")
     return first
 
 
-def _common_dtype(name: str, types: Sequence[TensorType], allowed: Kinds) -> DType:
+def common_dtype(name: str, types: Sequence[TensorType], allowed: Kinds) -> DType:
     dtype = types[0].dtype
     if dtype.kind not in allowed or any(type.dtype != dtype for type in types):
         raise DTypeError(
@@ -56,13 +58,16 @@ def _common_dtype(name: str, types: Sequence[TensorType], allowed: Kinds) -> DTy
     return dtype
 
 
-def _elementwise(
+def elementwise_primitive(
     name: str,
     infer: Callable[..., TensorType],
     evaluate: Callable[..., Any],
     cost: int = 1,
     partials: Sequence[Partial | None] = (),
+    transposes: Sequence[Partial] = (),
 ) -> Primitive:
+    """`transposes` are the pullbacks of a function that is not holomorphic."""
+
     def index(element: Element, *operands: Operand, **params: Any) -> scalar.Expr:
         args = [operand.at(element.coords if operand.type.shape else ()) for operand in operands]
         return scalar.make(name, element.type.dtype, *args)
@@ -71,6 +76,9 @@ def _elementwise(
     def scale(xp: Any, position: int, t: Array, *values: Array, **params: Any) -> Array:
         partial = partials[position] if partials else None
         return None if partial is None else partial(xp, t, *values)
+
+    def pullback(xp: Any, position: int, t: Array, *values: Array) -> Array:
+        return transposes[position](xp, t, *values)
 
     def batching(xp: Any, batched: Batched, *operands: Array, **params: Any) -> Array:
         shapes = [x.shape[flag:] for x, flag in zip(operands, batched, strict=True)]
@@ -84,7 +92,8 @@ def _elementwise(
         )
 
     COSTS[name] = cost
-    rules: dict[str, Any] = {"derivative": scale, "pullback": scale, "batching": batching}
+    rules: dict[str, Any] = {"derivative": scale, "batching": batching}
+    rules["pullback"] = pullback if transposes else scale
     primitive = Primitive(name, Kind.ELEMENTWISE, infer, evaluate, index, cost=cost, **rules)
     return primitive
 
@@ -98,7 +107,7 @@ def _arithmetic(
     widens: bool = True,
 ) -> Primitive:
     def infer(*types: TensorType) -> TensorType:
-        return TensorType(_common_shape(name, types), _common_dtype(name, types, allowed))
+        return TensorType(common_shape(name, types), common_dtype(name, types, allowed))
 
     def evaluate(*arrays: NDArray) -> NDArray:
         dtype = arrays[0].dtype
@@ -107,32 +116,36 @@ def _arithmetic(
         ]
         return np.asarray(function(*wide)).astype(dtype, copy=False)
 
-    return _elementwise(name, infer, evaluate, cost, partials)
+    return elementwise_primitive(name, infer, evaluate, cost, partials)
 
 
 def _transcendental(
-    name: str, function: Callable[..., Any], *partials: Partial, cost: int = 20
+    name: str,
+    function: Callable[..., Any],
+    *partials: Partial,
+    cost: int = 20,
+    allowed: Kinds = INEXACT,
 ) -> Primitive:
     # Computed in float64, so that the oracle does not carry the error of NumPy's float32 routines.
     def precisely(*arrays: NDArray) -> NDArray:
-        result = function(*(array.astype(FLOAT64, copy=False) for array in arrays))
+        result = function(*(x.astype(dtypes.in_64_bits(x.dtype), copy=False) for x in arrays))
         return np.asarray(result).astype(arrays[0].dtype, copy=False)
 
-    return _arithmetic(name, precisely, FLOATS, *partials, cost=cost)
+    return _arithmetic(name, precisely, allowed, *partials, cost=cost)
 
 
-def _comparison(name: str, function: Callable[..., Any]) -> Primitive:
+def _comparison(name: str, function: Callable[..., Any], allowed: Kinds) -> Primitive:
     def infer(*types: TensorType) -> TensorType:
-        _common_dtype(name, types, ALL)
-        return TensorType(_common_shape(name, types), BOOL)
+        common_dtype(name, types, allowed)
+        return TensorType(common_shape(name, types), BOOL)
 
-    return _elementwise(name, infer, function)
+    return elementwise_primitive(name, infer, function)
 
 
 def _select_type(condition: TensorType, *choices: TensorType) -> TensorType:
-    _common_dtype("select", [condition], BOOLS)
-    shape = _common_shape("select", [condition, *choices])
-    return TensorType(shape, _common_dtype("select", choices, ALL))
+    common_dtype("select", [condition], BOOLS)
+    shape = common_shape("select", [condition, *choices])
+    return TensorType(shape, common_dtype("select", choices, ALL))
 
 
 def _power(base: NDArray, exponent: NDArray) -> NDArray:
@@ -170,20 +183,20 @@ mul = _arithmetic(
     "mul", np.multiply, ALL, lambda xp, t, out, x, y: t * y, lambda xp, t, out, x, y: t * x
 )
 div = _arithmetic(
-    "div", np.divide, FLOATS,
+    "div", np.divide, INEXACT,
     lambda xp, t, out, x, y: t / y, lambda xp, t, out, x, y: -t * out / y, cost=4,
 )
-floor_div = _arithmetic("floor_div", np.floor_divide, NUMBERS, cost=12)
+floor_div = _arithmetic("floor_div", np.floor_divide, REALS, cost=12)
 mod = _arithmetic(
-    "mod", np.remainder, NUMBERS, _unchanged, lambda xp, t, out, x, y: -t * (x // y), cost=12
+    "mod", np.remainder, REALS, _unchanged, lambda xp, t, out, x, y: -t * (x // y), cost=12
 )
 neg = _arithmetic("neg", np.negative, NUMBERS, _negated)
-absolute = _arithmetic("abs", np.abs, ALL, lambda xp, t, out, x: xp.where(x >= 0, t, -t))
-maximum = _arithmetic("max", np.maximum, ALL, *_EXTREME)
-minimum = _arithmetic("min", np.minimum, ALL, *_EXTREME)
+absolute = _arithmetic("abs", np.abs, ORDERED, lambda xp, t, out, x: xp.where(x >= 0, t, -t))
+maximum = _arithmetic("max", np.maximum, ORDERED, *_EXTREME)
+minimum = _arithmetic("min", np.minimum, ORDERED, *_EXTREME)
 floor = _arithmetic("floor", np.floor, FLOATS, cost=4)
 rint = _arithmetic("rint", np.rint, FLOATS, cost=4)
-sqrt = _arithmetic("sqrt", np.sqrt, FLOATS, lambda xp, t, out, x: t * (0.5 / out), cost=8)
+sqrt = _arithmetic("sqrt", np.sqrt, INEXACT, lambda xp, t, out, x: t * (0.5 / out), cost=8)
 nextafter = _arithmetic("nextafter", np.nextafter, FLOATS, cost=10, widens=False)
 stop_gradient = _arithmetic("stop_gradient", np.asarray, ALL, cost=0)
 
@@ -200,11 +213,13 @@ log = _transcendental("log", np.log, lambda xp, t, out, x: t / x)
 log2 = _transcendental("log2", np.log2, lambda xp, t, out, x: t / (x * math.log(2)), cost=100)
 log10 = _transcendental("log10", np.log10, lambda xp, t, out, x: t / (x * math.log(10)), cost=100)
 log1p = _transcendental("log1p", np.log1p, lambda xp, t, out, x: t / (x + 1))
-logistic = _transcendental("logistic", _logistic, lambda xp, t, out, x: t * (out * (1 - out)))
+logistic = _transcendental(
+    "logistic", _logistic, lambda xp, t, out, x: t * (out * (1 - out)), allowed=FLOATS
+)
 tanh = _transcendental("tanh", np.tanh, lambda xp, t, out, x: t * ((1 + out) * (1 - out)))
 erf = _transcendental(
     "erf", np.frompyfunc(math.erf, 1, 1),
-    lambda xp, t, out, x: t * (xp.exp(-x * x) * (2 / math.sqrt(math.pi))), cost=40,
+    lambda xp, t, out, x: t * (xp.exp(-x * x) * (2 / math.sqrt(math.pi))), cost=40, allowed=FLOATS,
 )
 sin = _transcendental("sin", np.sin, lambda xp, t, out, x: t * xp.cos(x), cost=80)
 cos = _transcendental("cos", np.cos, lambda xp, t, out, x: -t * xp.sin(x), cost=80)
@@ -212,7 +227,7 @@ tan = _transcendental("tan", np.tan, lambda xp, t, out, x: t * (1 + out * out), 
 atan2 = _transcendental(
     "atan2", np.arctan2,
     lambda xp, t, out, y, x: t * (x / (x * x + y * y)),
-    lambda xp, t, out, y, x: -t * (y / (x * x + y * y)), cost=40,
+    lambda xp, t, out, y, x: -t * (y / (x * x + y * y)), cost=40, allowed=FLOATS,
 )
 power = _transcendental(
     "pow", _power,
@@ -220,22 +235,22 @@ power = _transcendental(
     lambda xp, t, out, x, y: t * (out * xp.log(xp.where(x == 0, 1, x))), cost=150,
 )
 
-equal = _comparison("eq", np.equal)
-not_equal = _comparison("ne", np.not_equal)
-less = _comparison("lt", np.less)
-less_equal = _comparison("le", np.less_equal)
-signbit = _comparison("signbit", np.signbit)
+equal = _comparison("eq", np.equal, ALL)
+not_equal = _comparison("ne", np.not_equal, ALL)
+less = _comparison("lt", np.less, ORDERED)
+less_equal = _comparison("le", np.less_equal, ORDERED)
+signbit = _comparison("signbit", np.signbit, ORDERED)
 
-select = _elementwise("select", _select_type, np.where, partials=(
+select = elementwise_primitive("select", _select_type, np.where, partials=(
     None,
     lambda xp, t, out, condition, x, y: xp.where(condition, t, 0),
     lambda xp, t, out, condition, x, y: xp.where(condition, 0, t),
 ))
-convert = _elementwise(
+convert = elementwise_primitive(
     "convert", lambda type, dtype: TensorType(type.shape, dtype), dtypes.cast, partials=[_unchanged]
 )
 # fmt: on
 
 #: band(scores, first, stop): the scores, with a promise that lets attention skip keys. In each row,
 #: a softmax gives exactly 0 to every key outside `first` to `stop`.
-band = _elementwise("band", lambda x, *_: x, lambda x, *_: x, 0, (_unchanged, None, None))
+band = elementwise_primitive("band", lambda x, *_: x, lambda x, *_: x, 0, (_unchanged, None, None))

@@ -147,8 +147,10 @@ PICKING_VIEWS = frozenset({take, views.strided_slice, views.reshape, views.trans
 
 
 def _scatter_type(
-    x: TensorType, positions: TensorType, updates: TensorType, axis: int, batch: int, **_: Any
+    x: TensorType, positions: TensorType, updates: TensorType, axis: int, batch: int, **params: Any
 ) -> TensorType:
+    if dtypes.is_complex(x.dtype) and params["combiner"] not in (None, "add"):
+        raise DTypeError(f"an update of {x} can only set, add or subtract")
     if updates != _picked_type(x, positions, axis, batch):
         raise ShapeError(f"cannot write {updates} into {x} at {positions}")
     return x

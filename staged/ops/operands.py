@@ -29,14 +29,14 @@ from staged.ir.tracing import (
     type_of,
     with_weak_type,
 )
-from staged.ops import elementwise, views
+from staged.ops import complex_parts, elementwise, views
 from staged.ops.constants import size_value
 from staged.support.deferred import DeferredArray
 
 
 def is_number(value: Any) -> bool:
-    """Whether this is a Python number. NumPy's float64 scalars count, as they subclass `float`."""
-    return isinstance(value, int | float)
+    """Whether this is a Python number. NumPy's float64 and complex128 scalars subclass those."""
+    return isinstance(value, int | float | complex)
 
 
 def is_weak(value: Any) -> bool:
@@ -48,19 +48,21 @@ def is_weak(value: Any) -> bool:
     return is_number(value) and not isinstance(value, bool)
 
 
-def number_dtype(value: float) -> DType:
+def number_dtype(value: complex) -> DType:
     if isinstance(value, Formula):
         return number_dtype(np.asarray(value.kind(1)).item())
     if isinstance(value, float):
         return FLOAT32
     if isinstance(value, bool):
         return BOOL
+    if isinstance(value, complex):
+        return dtypes.COMPLEX64
     if -(2**31) <= value < 2**31:
         return INT32
     return INT64 if value < 2**63 else dtypes.UINT64
 
 
-def number_as(value: float, dtype: DType) -> dtypes.NDArray:
+def number_as(value: complex, dtype: DType) -> dtypes.NDArray:
     """A Python number as a 0-d array, rounded once."""
     if isinstance(value, int) and dtypes.is_integer(dtype):
         low, high = dtypes.extremes(dtype)
@@ -72,7 +74,7 @@ def number_as(value: float, dtype: DType) -> dtypes.NDArray:
         return np.asarray(value, dtype)
     if isinstance(value, int) and value.bit_length() > 1023:
         value = math.inf if value > 0 else -math.inf
-    return dtypes.cast(np.asarray(value, FLOAT64), dtype)
+    return dtypes.cast(np.asarray(value, None if isinstance(value, complex) else FLOAT64), dtype)
 
 
 def operand(value: Any, dtype: DType | None = None) -> Array:
@@ -120,7 +122,7 @@ def native_array(value: Any, subject: str = "an array") -> dtypes.NDArray:
     elif hasattr(value, "__dlpack__"):
         array = np.from_dlpack(value)
     else:
-        raise DTypeError(f"expected an array or a real number, got {type(value).__name__}")
+        raise DTypeError(f"expected an array or a number, got {type(value).__name__}")
     return array.astype(dtypes.canonical(array.dtype, subject), copy=False)
 
 
@@ -142,24 +144,28 @@ def _from_nested(items: Sequence[Any], dtype: DType | None) -> Array:
         first: Any = items
         while isinstance(first, list | tuple) and first:
             first = first[0]
-        fits = found == FLOAT64 or (found == INT64 and np.array_equal(array.astype(INT32), array))
-        defaults = {FLOAT64: FLOAT32, INT64: INT32}
-        dtype = defaults[found] if fits and not isinstance(first, np.ndarray) else found
+        fits = found == INT64 and np.array_equal(array.astype(INT32), array)
+        default = INT32 if fits else dtypes.in_32_bits(found)
+        dtype = found if isinstance(first, np.ndarray) else default
     return bind_constant(dtypes.cast(array, dtype))
 
 
 def convert(value: Array, dtype: DType) -> Array:
     if value.dtype == dtype:
         return with_weak_type(value, False)
+    if dtypes.is_complex(value.dtype) and dtype.kind in dtypes.REALS:
+        return convert(bind(complex_parts.real, value), dtype)
     passed = passed_in_dtype(value, dtype)
     return bind(elementwise.convert, value, dtype=dtype) if passed is None else passed
 
 
 def _rank(dtype: DType) -> int:
-    return 2 if dtypes.is_float(dtype) else int(dtype != BOOL)
+    return 2 + dtypes.is_complex(dtype) if dtypes.is_inexact(dtype) else int(dtype != BOOL)
 
 
 def _join(first: DType, second: DType) -> DType:
+    if {_rank(first), _rank(second)} == {2, 3}:
+        return dtypes.complex_of(_join(dtypes.real_part(first), dtypes.real_part(second)))
     if first == second or _rank(first) != _rank(second):
         return max(first, second, key=_rank)
     if dtypes.is_float(first):
@@ -179,12 +185,14 @@ def result_dtype(*values: Any) -> tuple[DType, bool]:
             strong = _join(strong, dtype)
     if _rank(weak) <= _rank(strong):
         return strong, False
+    if dtypes.is_complex(weak):
+        return dtypes.complex_of(strong), not dtypes.is_float(strong)
     return (inexact(strong) if dtypes.is_float(weak) else weak), True
 
 
 def inexact(dtype: DType) -> DType:
     """The float dtype in which values of `dtype` are computed where floats are needed."""
-    if dtypes.is_float(dtype):
+    if dtypes.is_inexact(dtype):
         return dtype
     return FLOAT64 if dtype.itemsize == 8 else FLOAT32
 

@@ -25,13 +25,15 @@ def _reduction(name: str, combiner: str, ufunc: np.ufunc) -> Primitive:
     def infer(x: TensorType, axes: Shape) -> TensorType:
         if rounds and dtypes.is_narrow(x.dtype):
             raise DTypeError(f"{name} of {x} must accumulate in float32")
+        if not rounds and dtypes.is_complex(x.dtype):
+            raise DTypeError(f"{x} has no {combiner}, as complex numbers have no order")
         if not rounds and not all(fits(1, x.shape[axis]) for axis in axes):
             raise ShapeError(f"{x} has no {combiner} along {axes}: there are no elements")
         return TensorType(tuple(n for axis, n in enumerate(x.shape) if axis not in axes), x.dtype)
 
     def evaluate(x: NDArray, axes: Shape) -> NDArray:
         # Any order of summation is allowed, so the oracle takes the most accurate result.
-        wide = dtypes.FLOAT64 if rounds and x.dtype == dtypes.FLOAT32 else x.dtype
+        wide = dtypes.in_64_bits(x.dtype) if rounds and dtypes.is_inexact(x.dtype) else x.dtype
         wide = dtypes.accumulator(wide)
         return np.asarray(ufunc.reduce(x, axes, wide.type)).astype(x.dtype, copy=False)
 

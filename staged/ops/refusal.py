@@ -8,22 +8,14 @@ from typing import NoReturn
 
 from staged.errors import UnsupportedError
 
-_DATA_DEPENDENT = (
-    "nonzero",
-    "argwhere",
-    "flatnonzero",
-    "unique",
-    "extract",
-    "compress",
-    "bincount",
-)
+_DATA_DEPENDENT = "unique_", "extract", "compress"
 
 
 def refuse(owner: str, name: str, supported: Iterable[str]) -> NoReturn:
     if name.startswith("_"):  # Tools probe for private names, and expect a plain AttributeError.
         raise AttributeError(name)
     if name.startswith(_DATA_DEPENDENT):
-        hint = "Its result's shape depends on the data. Keep the shape, with snp.where or snp.sort."
+        hint = "Its result's shape depends on the data. Use snp.nonzero or snp.unique, with size=."
     else:
         close = difflib.get_close_matches(name, list(supported), cutoff=0.75)
         hint = f"Close names that are: {', '.join(close)}." if close else ""

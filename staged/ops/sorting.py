@@ -1,40 +1,50 @@
-"""The order of short rows. NaN is larger than everything, and equal elements keep their order."""
+"""Sorting along the last axis. NaN comes last, and equal elements keep their order."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
-from staged.ir import dtypes, scalar
+from staged.errors import DTypeError
+from staged.ir import dtypes
 from staged.ir.dtypes import NDArray
-from staged.ir.primitive import Element, Kind, Operand, Primitive
+from staged.ir.primitive import Kind, Primitive
 from staged.ir.tensor_type import TensorType
-from staged.ir.tracing import bind
-
-#: So that a row of 64-bit keys and their positions fits in any Vulkan device's shared memory.
-LONGEST_ROW = 1024
+from staged.ir.tracing import Array, bind
 
 
-def _evaluate(x: NDArray, descending: bool) -> NDArray:
+def _ordered(x: TensorType, descending: bool) -> TensorType:
+    if dtypes.is_complex(x.dtype):
+        raise DTypeError(f"cannot sort {x}, as complex numbers have no order")
+    return x
+
+
+def _argsort(x: NDArray, descending: bool) -> NDArray:
     x = x.astype(dtypes.accumulator(x.dtype))
     if not descending:
         return np.argsort(x, kind="stable").astype(np.int32)
-    backwards = _evaluate(x[..., ::-1], descending=False)[..., ::-1]
+    backwards = _argsort(x[..., ::-1], descending=False)[..., ::-1]
     return np.asarray(x.shape[-1] - 1 - backwards)
 
 
-def _index(element: Element, x: Operand, descending: bool) -> scalar.Expr:
-    (axis,), (*row, place) = element.reduction_axes(x.type.shape[-1:]), element.coords
-    key = x.at((*row, axis.index))
-    return scalar.make("order", dtypes.INT32, key, index=place, bound=(axis,), detail=descending)
+def _in_order(xp: Any, at: int, t: Array, out: Array, x: Array, descending: bool) -> Array:
+    return xp.take_along_axis(t, bind(argsort, x, descending=descending), -1)
 
 
-#: Sorts along the last axis, which has up to `LONGEST_ROW` numbers, and may have several.
 argsort: Primitive = Primitive(
     "argsort",
-    Kind.SORT,
-    lambda x, descending: TensorType(x.shape, dtypes.INT32),
-    _evaluate,
-    _index,
-    cost=32,
+    Kind.COMPOUND,
+    lambda x, descending: TensorType(_ordered(x, descending).shape, dtypes.INT32),
+    _argsort,
     batching=lambda xp, batched, x, descending: bind(argsort, x, descending=descending),
+)
+
+sort: Primitive = Primitive(
+    "sort",
+    Kind.COMPOUND,
+    _ordered,
+    lambda x, descending: np.take_along_axis(x, _argsort(x, descending), -1),
+    derivative=_in_order,
+    batching=lambda xp, batched, x, descending: bind(sort, x, descending=descending),
 )

@@ -360,6 +360,24 @@ windows = _view(
 )
 
 
+# anew: the same value, as one that is new. So what is computed from it is not shared.
+anew: Primitive = _view(
+    "anew",
+    lambda x: x,
+    lambda x: x,
+    lambda element, x: x.at(element.coords),
+    pullback=lambda xp, at, t, out, x: t,
+    batching=lambda xp, batched, x: bind(anew, x),
+)
+
+# bitcast: the same bits as another dtype of that size, 32 or 64 bits. Only lowering introduces it.
+bitcast = _view(
+    "bitcast",
+    lambda x, dtype: TensorType(x.shape, dtype),
+    lambda x, dtype: x.view(dtype),
+    lambda element, x, dtype: scalar.make("bitcast", dtype, x.at(element.coords)),
+)
+
 # store: the same value, kept in memory in row-major order. Only lowering introduces it.
 
 store = _view(

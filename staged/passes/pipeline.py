@@ -13,3 +13,10 @@ PASSES: dict[str, Callable[[Graph], Graph]] = {
     "simplify": simplify,
     "fold": fold,
 }
+
+
+def optimised(graph: Graph) -> Graph:
+    """The graph after all of them, for a stage of lowering that has written new nodes."""
+    for run_pass in PASSES.values():
+        graph = run_pass(graph)
+    return graph

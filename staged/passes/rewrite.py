@@ -11,7 +11,7 @@ from staged.errors.source import SourceLine
 from staged.ir.dtypes import DType, Shape
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.literal import Literal, literal
-from staged.ir.primitive import Primitive
+from staged.ir.primitive import Kind, Primitive
 from staged.ir.scope import OUTERMOST, Scope
 from staged.ir.sizes import varies
 from staged.ir.tensor_type import broadcast_shapes
@@ -40,7 +40,8 @@ class Rewriter:
         like: Node | None = None,
     ) -> tuple[Var, ...]:
         """`like` is a node with this primitive and these params, which saves inferring types."""
-        key = (primitive, inputs, tuple(params.items()), self.scope)
+        key: tuple[Any, ...] = (primitive, inputs, tuple(params.items()), self.scope)
+        key += (len(self._nodes),) * (primitive.kind is Kind.EFFECT)
         node = self._nodes.get(key)
         if node is None:
             if like and [var.type for var in inputs] == [var.type for var in like.inputs]:

@@ -128,6 +128,8 @@ def _sums_of_squares(actual: NDArray, expected: NDArray) -> NDArray:
 
     A NaN may stand for an infinity, since that is what a quantised product makes of one.
     """
+    if dtypes.is_complex(expected.dtype):
+        actual, expected = (np.stack([x.real, x.imag]) for x in (actual, expected))
     totals, actual, expected = np.zeros(2), actual.reshape(-1), expected.reshape(-1)
     with np.errstate(all="ignore"):
         for start in range(0, expected.size, _AT_ONCE):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from staged.errors import PolicyError
 from staged.ir import dtypes
-from staged.ir.dtypes import FLOAT32, FLOAT64, DType
+from staged.ir.dtypes import FLOAT32, DType
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.literal import Literal, literal, literal_value
 from staged.ir.primitive import Kind
@@ -21,6 +21,7 @@ from staged.ir.scope import FULL_PRECISION, OUTERMOST, Decision, Scope
 from staged.ir.sizes import most
 from staged.ir.tensor_type import TensorType
 from staged.ops import contractions, elementwise, reductions, views
+from staged.ops.calls import RULES
 from staged.ops.quantised import coded, grouped_dot
 from staged.passes.inline import inline
 from staged.passes.rewrite import Rewriter
@@ -101,7 +102,7 @@ def decide(graph: Graph, policy: Policy, frozen: Collection[Var] | None = ()) ->
     Inputs and results keep their dtypes. In between, float64 is computed as float32. `frozen` is
     None within another trace, whose own decisions then settle which sites can be quantised.
     """
-    graph, rule, new = inline(graph), _Rule(policy), Rewriter()
+    graph, rule, new = inline(graph, frozen is None), _Rule(policy), Rewriter()
     inputs = [new.convert(var, rule.computed_in(var.type.dtype)) for var in graph.inputs]
     weights = None if frozen is None else Weights(graph, frozen, frozen)
     results = zip(rule.apply(new, graph, inputs, OUTERMOST, weights), graph.outputs, strict=True)
@@ -123,7 +124,7 @@ class _Rule:
         self.contractions = 0
 
     def computed_in(self, dtype: DType) -> DType:
-        return FLOAT32 if dtype == FLOAT64 and self._policy.dtype else dtype
+        return dtypes.in_32_bits(dtype) if self._policy.dtype else dtype
 
     def apply(
         self, new: Rewriter, graph: Graph, inputs: list[Var], outer: Scope, weights: Weights | None
@@ -151,7 +152,7 @@ class _Rule:
                 value = dtypes.cast(value, self.computed_in(value.dtype))
                 return [new.emit(literal, value=Literal.of(value))]
             nested = {
-                name: self._nested(body, scope, weights and weights.within(node, body))
+                name: self._of(name)._nested(body, scope, weights and weights.within(node, body))
                 for name, body in node.subgraphs.items()
             }
             return new.copy(node, operands, nested)
@@ -159,6 +160,10 @@ class _Rule:
         results = zip(new.apply(graph, inputs, rule), graph.outputs, strict=True)
         new.scope = OUTERMOST
         return [new.convert(var, self.computed_in(old.type.dtype)) for var, old in results]
+
+    def _of(self, nested: str) -> _Rule:
+        """The rule for a nested graph of this name. A custom derivative stays in float32."""
+        return _Rule(Policy(self._policy.dtype and "float32")) if nested in RULES else self
 
     def _beside_unrounded(self, new: Rewriter, node: Node, operands: list[Var]) -> list[Var]:
         """What follows a widened 16-bit product is in float32, until it has to have its type."""

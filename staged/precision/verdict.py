@@ -50,7 +50,7 @@ class Evidence:
     def add(self, name: str, actual: NDArray, expected: NDArray) -> float:
         """Takes note of one result. Returns its error, which is finite only if the result is."""
         error = relative_error(actual, expected)
-        if not dtypes.is_float(actual.dtype):
+        if not dtypes.is_inexact(actual.dtype):
             return error
         self.worst = max(self.worst, (error, name))
         if not (count := np.count_nonzero(~np.isfinite(actual))):

@@ -54,7 +54,7 @@ def normalised(leaf: Any, name: str) -> Any:
     if not _is_array_like(leaf):
         raise DTypeError(
             f"{name} is a {type(leaf).__name__}, which cannot be traced",
-            "Use arrays and real numbers, in tuples, lists and dicts. "
+            "Use arrays and numbers, in tuples, lists and dicts. "
             "Name any other argument in static_argnums.",
         )
     return native_array(leaf, name)

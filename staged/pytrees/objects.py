@@ -53,6 +53,11 @@ def wrapped_by(value: Any) -> Any:
     return attributes_of(value).get("__wrapped__")
 
 
+def rules_of(value: Any) -> Any:
+    """The functions that a `custom_jvp` or a `custom_vjp` is differentiated by."""
+    return attributes_of(value).get("_rules")
+
+
 def items_of(value: Any) -> Iterable[Any] | None:
     """What a container or one of Python's wrappers of a function holds. None for anything else."""
     kind = type(value)  # Not `isinstance`, which a lazy proxy would answer by loading.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import optree
 
 from staged.ir.sizes import Symbolic
@@ -22,6 +23,9 @@ class Results:
 
     structure: optree.PyTreeSpec
     static: dict[int, Any]
+    #: Prints the arrays that follow the function's own, as `staged.debug.print` asked.
+    show: Callable[[Sequence[Any]], object] | None = None
+    printed: int = 0
 
     @staticmethod
     def flatten(returned: Any) -> tuple[Results, list[Array]]:
@@ -36,9 +40,14 @@ class Results:
     def names(self) -> list[str]:
         """Those of the arrays, such as `result[0]`."""
         names = trees.leaf_names(self.structure, "result")
-        return [name for at, name in enumerate(names) if at not in self.static]
+        own = [name for at, name in enumerate(names) if at not in self.static]
+        return own + [f"printed[{at}]" for at in range(self.printed)]
 
     def unflatten(self, arrays: Sequence[Array]) -> Any:
+        if self.show:
+            count = len(arrays) - self.printed
+            self.show(list(map(np.asarray, arrays[count:])))
+            arrays = arrays[:count]
         if not self.static:
             return self.structure.unflatten(arrays)
         leaves = list(arrays)

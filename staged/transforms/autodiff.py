@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
-
-import optree
 
 import staged.numpy as snp
 from staged.errors import ArgumentError, DTypeError, ShapeError
@@ -14,9 +12,11 @@ from staged.ir import dtypes
 from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import (
     Array,
+    Mode,
     Tracer,
     as_traced,
     bind,
+    current_trace,
     outermost_trace,
     replay,
     snapshot,
@@ -24,11 +24,10 @@ from staged.ir.tracing import (
     with_weak_type,
 )
 from staged.ops import elementwise
-from staged.ops.operands import as_integers, is_several, is_weak, operand
+from staged.ops.operands import as_integers, is_several, is_weak
 from staged.pytrees import trees
-from staged.pytrees.frozen import thawed
 from staged.transforms.derivatives import push_forward, zeros_if_none
-from staged.transforms.functions import Nested, check_callable, flatten_arrays, in_a_trace
+from staged.transforms.functions import Nested, check_callable, flatten_arrays, in_a_trace, matching
 from staged.transforms.pullbacks import pull_back
 
 
@@ -49,10 +48,17 @@ class _Linearised:
     With `has_aux`, the function returns a pair (value, aux).
     """
 
-    def __init__(self, fun: Callable[..., Any], primals: Sequence[Any], has_aux: bool) -> None:
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        primals: Sequence[Any],
+        has_aux: bool,
+        mode: Mode = Mode.REVERSE,
+    ) -> None:
         leaves, self.structure = flatten_arrays(tuple(primals))
 
         def flat(*arrays: Array) -> Any:
+            current_trace().differentiations += (mode,)
             returned = fun(*self.structure.unflatten(arrays))
             if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
                 raise ArgumentError(
@@ -73,30 +79,10 @@ class _Linearised:
 
     def pull_back(self, operands: Sequence[Array], cotangent: Any) -> Any:
         graph, count = self.nested.graph, len(self.types)
-        given = _matching(cotangent, self.value_structure, self.value_types, "cotangent")
+        given = matching(cotangent, self.value_structure, self.value_types, "cotangent")
         given += [None] * (len(graph.outputs) - len(given))
         found = pull_back(graph, operands, given, [at < count for at in range(len(operands))])
         return self.structure.unflatten(map(zeros_if_none, found, self.types))
-
-
-def _matching(
-    tree: Any, structure: optree.PyTreeSpec, types: Sequence[TensorType], what: str
-) -> list[Array]:
-    """The leaves of a tangent or a cotangent, checked against the values that they belong to."""
-    try:
-        leaves = trees.flatten_up_to(structure, trees.map_leaves(thawed, tree))
-    except ValueError:
-        raise ShapeError(f"the {what} must have the structure {structure}") from None
-    found: list[Array] = []
-    for leaf, type, name in zip(leaves, types, trees.leaf_names(structure, what), strict=True):
-        if not dtypes.is_float(type.dtype):
-            found.append(None)
-            continue
-        found.append(as_traced(operand(leaf, type.dtype if is_weak(leaf) else None)))
-        if type_of(found[-1]) != type:
-            error = ShapeError if found[-1].shape != type.shape else DTypeError
-            raise error(f"{name} is {type_of(found[-1])}, but must be {type}")
-    return found
 
 
 @in_a_trace
@@ -113,8 +99,8 @@ def jvp(
     check_callable("jvp", fun)
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
         raise ArgumentError("jvp takes its primals and tangents as tuples, such as (x,) and (dx,)")
-    at = _Linearised(fun, primals, has_aux)
-    given = _matching(tuple(tangents), at.structure, at.types, "tangents")
+    at = _Linearised(fun, primals, has_aux, Mode.FORWARD)
+    given = matching(tuple(tangents), at.structure, at.types, "tangents")
     given += [None] * len(at.nested.captured)
     results, found = push_forward(at.nested.graph, at.operands, given)
     value, aux = at.nested.results.unflatten(results)
@@ -150,33 +136,60 @@ def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> Any:
     return (value, pullback, aux) if has_aux else (value, pullback)
 
 
+def chosen_arguments(
+    fun: Callable[..., Any], argnums: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """`fun` as a function of the arguments in `argnums` alone, and those."""
+    positions = as_integers(argnums, "argnums")
+    if not all(-len(args) <= at < len(args) for at in positions):
+        raise ArgumentError(f"argnums={argnums}, but there are {len(args)} positional arguments")
+    if len({at % len(args) for at in positions}) != len(positions):
+        raise ArgumentError(f"argnums={argnums} names an argument twice")
+
+    def of_chosen(*chosen: Any) -> Any:
+        full = list(args)
+        for position, value in zip(positions, chosen, strict=True):
+            full[position] = value
+        return fun(*full, **kwargs)
+
+    return of_chosen, tuple(args[position] for position in positions)
+
+
+def check_inexact(
+    name: str,
+    seeded: Iterable[TensorType],
+    others: Iterable[TensorType],
+    role: str,
+    holomorphic: bool,
+) -> None:
+    """The `seeded` side gets ones. Were it complex, those would miss its imaginary direction."""
+    for type in (*(seeded := list(seeded)), *others):
+        if not dtypes.is_inexact(type.dtype):
+            raise DTypeError(f"{name} needs float arguments and a float result, got {type}")
+        if holomorphic and not dtypes.is_complex(type.dtype):
+            raise DTypeError(f"with holomorphic=True, {name} needs complex numbers, got {type}")
+        if not holomorphic and dtypes.is_complex(type.dtype) and type in seeded:
+            raise DTypeError(
+                f"{name} needs real {role}, got {type}",
+                "Pass holomorphic=True if the function is so, or use jvp or vjp.",
+            )
+
+
 def value_and_grad(
-    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
 ) -> Callable[..., Any]:
     """As `grad`, but the function returns (value, gradient), or ((value, aux), gradient)."""
     check_callable("grad", fun)
-    positions = as_integers(argnums, "argnums")
+    as_integers(argnums, "argnums")  # Refuses a wrong one now, and not at the first call.
 
     @functools.wraps(fun, updated=())
     @in_a_trace
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= at < len(args) for at in positions):
-            raise ArgumentError(
-                f"argnums={argnums}, but there are {len(args)} positional arguments"
-            )
-        if len({at % len(args) for at in positions}) != len(positions):
-            raise ArgumentError(f"argnums={argnums} names an argument twice")
-
-        def of_chosen(*chosen: Any) -> Any:
-            full = list(args)
-            for position, value in zip(positions, chosen, strict=True):
-                full[position] = value
-            return fun(*full, **kwargs)
-
-        at = _Linearised(of_chosen, [args[position] for position in positions], has_aux)
-        for type in (*at.types, *at.value_types):
-            if not dtypes.is_float(type.dtype):
-                raise DTypeError(f"grad needs float arguments and a float result, got {type}")
+        at = _Linearised(*chosen_arguments(fun, argnums, args, kwargs), has_aux)
+        check_inexact("grad", at.value_types, at.types, "results", holomorphic)
         if not at.value_structure.is_leaf() or at.value_types[0].shape:
             found = ", ".join(map(str, at.value_types)) or "nothing"
             raise ShapeError(f"grad needs one scalar result, got {found}", "Sum it, or use vjp.")
@@ -189,18 +202,22 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    holomorphic: bool = False,
 ) -> Callable[..., Any]:
     """A function that takes the arguments of `fun`, and returns the gradient of its scalar result.
 
     `argnums` is the position of a pytree of floats, whose structure the gradient has. A sequence of
     positions gives a tuple of gradients. With `has_aux`, `fun` returns (value, aux), and the result
-    is (gradient, aux).
+    is (gradient, aux). The gradient by a complex argument is the conjugate of the steepest
+    ascent, as in JAX. A complex result needs `holomorphic`.
 
     Unlike in JAX, `fun` is always traced, so it cannot use Python's `if` on the values being
     differentiated. Outside `compile` it is traced again at each call.
     """
-    both = value_and_grad(fun, argnums, has_aux)
+    both = value_and_grad(fun, argnums, has_aux, holomorphic)
 
     @functools.wraps(fun, updated=())
     def transformed(*args: Any, **kwargs: Any) -> Any:

@@ -11,10 +11,11 @@ from staged.errors import ArgumentError, ShapeError
 from staged.ir.graph import Graph, Node
 from staged.ir.sizes import most
 from staged.ir.tensor_type import TensorType
-from staged.ir.tracing import Array, as_traced, on_behalf_of
+from staged.ir.tracing import Array, as_traced, bind, on_behalf_of, trace_function
 from staged.ops import control
-from staged.ops.calls import call
+from staged.ops.calls import call, is_plain_call
 from staged.ops.operands import as_shape, operand
+from staged.passes.printing import silenced
 from staged.pytrees import trees
 from staged.pytrees.frozen import thawed
 from staged.transforms.control_flow import cond, scan, while_loop
@@ -129,17 +130,48 @@ class _Batch:
     def _node(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
         if not any(flags):
             return bind_node(node, operands), [False] * len(node.outputs)
-        if node.primitive is call:
+        if is_plain_call(node):
             return self.graph(node.params["body"], operands, flags)
         if node.primitive.batching is not None:
-            return [node.primitive.batching(snp, flags, *operands, **node.params)], [True]
+            found = node.primitive.batching(snp, flags, *operands, **node.params)
+            return found if node.primitive.several_results else [found], [True] * len(node.outputs)
         rules = {
+            call: self._call,
             control.cond: self._cond,
             control.while_loop: self._while,
             control.scan: self._scan,
             control.sized: self._sized,
         }
         return rules[node.primitive](node, operands, flags)
+
+    def _call(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
+        """A call that matters to a derivative stays one, with each of its graphs batched."""
+        given, every = node.params.get("given", 0), [True] * len(node.outputs)
+        own = flags[: node.params.get("varied", 0)]
+
+        def batched(name: str, graph: Graph) -> Graph:
+            marks = [
+                *flags[:given],
+                *{"body": [], "tangent": own, "cotangent": every}[name],
+                *flags[given:],
+            ]
+
+            def run(*arrays: Array) -> list[Array]:
+                found = self.where([True] * len(graph.outputs), *self.graph(graph, arrays, marks))
+                if name != "cotangent":
+                    return found
+                return [
+                    x if flag else x.sum(0, x.dtype) for x, flag in zip(found, own, strict=True)
+                ]
+
+            types = [
+                TensorType((self._size,) * mark + var.type.shape, var.type.dtype)
+                for var, mark in zip(graph.inputs, marks, strict=True)
+            ]
+            return trace_function(run, types)[0]
+
+        graphs = {name: batched(name, graph) for name, graph in node.subgraphs.items()}
+        return bind(call, *operands, **{**node.params, **graphs}), every
 
     def _cond(self, node: Node, operands: Values, flags: Flags) -> tuple[Values, Flags]:
         every = [True] * len(node.outputs)
@@ -166,14 +198,14 @@ class _Batch:
         if uneven:  # The loop runs until all members are done, and finished ones keep their state.
             marks[:count] = [True] * count
 
-        def goes_on(state: Values) -> Array:
+        def goes_on(state: Values, test: Graph = test) -> Array:
             values = [*state, *operands[count:]]
             return self.where([uneven], *self.graph(test, values, marks))[0]
 
         def trip(state: Values) -> list[Array]:
             results, found = self.graph(body, [*state, *operands[count:]], marks)
             results = self.where(marks[:count], results, found)
-            return _select(goes_on(state), results, state) if uneven else results
+            return _select(goes_on(state, silenced(test)), results, state) if uneven else results
 
         initial = self.where(marks[:count], operands[:count], flags[:count])
         return while_loop(lambda state: goes_on(state).any(), trip, initial), marks[:count]

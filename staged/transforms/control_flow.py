@@ -1,4 +1,4 @@
-"""`cond`, `scan`, `while_loop` and `fori_loop`, which compile to real branches and loops."""
+"""`cond`, `switch`, `scan`, `while_loop` and `fori_loop`, which compile to real jumps."""
 
 from __future__ import annotations
 
@@ -9,32 +9,22 @@ import optree
 
 import staged.numpy as snp
 from staged.errors import ArgumentError, DTypeError, ShapeError
+from staged.ir import dtypes
 from staged.ir.dtypes import BOOL
-from staged.ir.graph import Graph, Var
+from staged.ir.graph import Graph
 from staged.ir.tensor_type import TensorType
-from staged.ir.tracing import Array, Tracer, bind, origin, type_of, with_weak_type
+from staged.ir.tracing import Array, Tracer, bind, type_of, with_weak_type
 from staged.ops import control
 from staged.ops.operands import as_shape, as_size, is_weak, operand, promote, result_dtype
 from staged.ops.runs import at_least
 from staged.pytrees import trees
-from staged.transforms.functions import Nested, check_callable, flatten_arrays, in_a_trace
-
-
-def _sharing_inputs(first: Nested, second: Nested) -> tuple[Graph, Graph, list[Array]]:
-    """Both graphs, made to take what either of them closes over, once each."""
-
-    def identity(value: Array) -> Var | int:
-        return origin(value)[1] if isinstance(value, Tracer) else id(value)
-
-    shared = {identity(value): value for value in (*first.captured, *second.captured)}
-
-    def padded(own: Nested) -> Graph:
-        inputs, count = own.graph.inputs, len(own.graph.inputs) - len(own.captured)
-        used = dict(zip(map(identity, own.captured), inputs[count:], strict=True))
-        closed = [used.get(key) or Var(type_of(value)) for key, value in shared.items()]
-        return Graph((*inputs[:count], *closed), own.graph.nodes, own.graph.outputs)
-
-    return padded(first), padded(second), list(shared.values())
+from staged.transforms.functions import (
+    Nested,
+    check_callable,
+    flatten_arrays,
+    in_a_trace,
+    sharing_inputs,
+)
 
 
 def _require_alike(
@@ -81,21 +71,53 @@ def cond(
         raise ShapeError(f"cond needs a scalar condition, got {type_of(flag)}", "Use snp.where.")
     values, structure = flatten_arrays(operands)
     calls = [lambda f=f: f(*structure.unflatten(values)) for f in (true_fun, false_fun)]
+    return _branch("cond", flag, calls)
+
+
+@in_a_trace
+def switch(index: Array, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+    """`branches[index](*operands)`, for a scalar integer that may be traced, and is clamped.
+
+    All are traced, and one runs. They must agree as the two sides of `cond` do.
+    """
+    index, branches = operand(index), list(branches)
+    check_callable("switch", *branches)
+    if not branches:
+        raise ArgumentError("switch needs at least one branch")
+    if index.shape or not dtypes.is_integer(index.dtype):
+        raise DTypeError(f"switch needs a scalar integer index, got {type_of(index)}")
+    values, structure = flatten_arrays(operands)
+
+    def among(first: int, stop: int) -> Any:
+        if stop - first == 1:
+            return branches[first](*structure.unflatten(values))
+        middle = (first + stop) // 2
+        is_early = index <= min(middle - 1, dtypes.extremes(index.dtype)[1])
+        return _branch(
+            "switch", is_early, [lambda: among(first, middle), lambda: among(middle, stop)]
+        )
+
+    return among(0, len(branches))
+
+
+def _branch(name: str, flag: Array, calls: Sequence[Callable[[], Any]]) -> Any:
     first, second = (Nested.trace(call, ()) for call in calls)
     structures = first.results.structure, second.results.structure
     if first.types != second.types and structures[0] == structures[1]:
         pairs = list(zip(_stand_ins(first), _stand_ins(second), strict=False))
         if all(a == b or is_weak(a) or is_weak(b) for a, b in pairs):
-            dtypes = [result_dtype(*pair)[0] for pair in pairs]
-            first, second = (Nested.trace(_converted(call, dtypes), ()) for call in calls)
-    _require_alike("the branches of cond", structures, first.types, second.types)
+            joined = [result_dtype(*pair)[0] for pair in pairs]
+            first, second = (Nested.trace(_converted(call, joined), ()) for call in calls)
+    _require_alike(f"the branches of {name}", structures, first.types, second.types)
     if first.results.static != second.results.static:
-        raise ArgumentError("the branches of cond return different static values")
-    on_true, on_false, captured = _sharing_inputs(first, second)
-    if not on_true.outputs:
+        raise ArgumentError(f"the branches of {name} return different static values")
+    (on_true, on_false), captured = sharing_inputs(first, second)
+    if not (on_true.outputs or on_true.has_effect or on_false.has_effect):
         return first.results.unflatten([])
     results = bind(control.cond, flag, *captured, on_true=on_true, on_false=on_false)
-    return first.results.unflatten(results)
+    # Within a switch, a Python number has yet to meet the other branches.
+    weak = [name == "switch" and a and b for a, b in zip(first.weak, second.weak, strict=True)]
+    return first.results.unflatten(list(map(with_weak_type, results, weak)))
 
 
 def _trace_body(
@@ -155,8 +177,8 @@ def while_loop(
     if test.types != [TensorType((), BOOL)]:
         found = ", ".join(map(str, test.types)) or "nothing"
         raise DTypeError(f"the condition of while_loop must give one boolean, not {found}")
-    test_graph, body_graph, captured = _sharing_inputs(test, body)
-    if not carry:
+    (test_graph, body_graph), captured = sharing_inputs(test, body)
+    if not (carry or test_graph.has_effect or body_graph.has_effect):
         return structure.unflatten([])
     results = bind(control.while_loop, *carry, *captured, test=test_graph, body=body_graph)
     return structure.unflatten(results)
@@ -208,7 +230,11 @@ def scan(
         "length": lengths.pop()[0],
         "reverse": bool(reverse),
     }
-    results = iter(bind(control.scan, *(operands[at] for at in order), **params) if outputs else ())
+    results = iter(
+        bind(control.scan, *(operands[at] for at in order), **params)
+        if outputs or graph.has_effect
+        else ()
+    )
     last, ys = nested.results.unflatten(
         [
             with_weak_type(carry[at], False) if at in fixed else next(results)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import staged.numpy as snp
+from staged.errors import TracerError
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, on_behalf_of, replay
@@ -76,7 +77,7 @@ def bind_primal(node: Node, operands: Values) -> list[Array]:
 def _push_node(node: Node, operands: Values, tangents: Values) -> Any:
     if node.subgraphs:
         rules = {
-            call: lambda node, *values: push_forward(node.params["body"], *values),
+            call: _push_call,
             control.cond: _push_cond,
             control.while_loop: _push_while,
             control.scan: _push_scan,
@@ -84,16 +85,57 @@ def _push_node(node: Node, operands: Values, tangents: Values) -> Any:
         }
         with on_behalf_of(node):
             return rules[node.primitive](node, operands, tangents)
-    (result,), rule, total = bind_primal(node, operands), node.primitive.derivative, None
+    results = bind_primal(node, operands)
     with on_behalf_of(node, derivative=True):
-        if node.primitive is indexing.scatter:
-            total = indexing.scatter_tangent(snp, tangents, result, *operands, **node.params)
-            return [result], [total]
-        for at, tangent in enumerate(tangents):
-            if tangent is not None and rule is not None:
-                term = rule(snp, at, tangent, result, *operands, **node.params)
-                total = plus(total, fitted(term, node.output.type))
-    return [result], [total]
+        return results, tangents_of(node, operands, results, tangents)
+
+
+def tangents_of(node: Node, operands: Values, results: Values, tangents: Values) -> list[Array]:
+    """Those of the results of a node without nested graphs, by its primitive's rule."""
+    if node.primitive is indexing.scatter:
+        return [indexing.scatter_tangent(snp, tangents, *results, *operands, **node.params)]
+    rule, is_list = node.primitive.derivative, node.primitive.several_results
+    totals: list[Array] = [None] * len(results)
+    for at, tangent in enumerate(tangents):
+        if tangent is not None and rule is not None:
+            found = rule(
+                snp, at, tangent, results if is_list else results[0], *operands, **node.params
+            )
+            terms = map(fitted, found if is_list else [found], (var.type for var in node.outputs))
+            totals = list(map(plus, totals, terms))
+    return totals
+
+
+def by_custom_rule(
+    node: Node, name: str, operands: Values, slopes: Values, like: Sequence[Var]
+) -> list[Array]:
+    """What a call's rule gives for `slopes`, the tangents or cotangents of the first of `like`."""
+    given, count = node.params["given"], len(node.params[name].inputs) - len(operands)
+    filled = map(zeros_if_none, slopes[:count], (var.type for var in like))
+    return replay(node.params[name], [*operands[:given], *filled, *operands[given:]])
+
+
+def check_closure(node: Node, is_differentiated: Sequence[bool]) -> None:
+    """A custom rule says nothing of what its function closes over, so that would silently get 0."""
+    if any(is_differentiated[node.params["given"] :][: node.params["closed"]]):
+        raise TracerError(
+            f"{node.params['name']} has a custom derivative, and closes over a value that is being "
+            "differentiated, or takes one in nondiff_argnums",
+            "Pass that value as an ordinary argument, or apply stop_gradient to it.",
+        )
+
+
+def _push_call(node: Node, operands: Values, tangents: Values) -> Any:
+    if "varied" not in node.params:
+        return push_forward(node.params["body"], operands, tangents)
+    check_closure(node, present(tangents))
+    if "tangent" not in node.params:
+        raise TracerError(
+            f"{node.params['name']} is a custom_vjp, and so has no forward-mode derivative",
+            "Use grad, vjp or jacrev, or define it with custom_jvp.",
+        )
+    results = bind_node(node, operands)
+    return results, by_custom_rule(node, "tangent", operands, tangents, node.inputs)
 
 
 def _push_cond(node: Node, operands: Values, tangents: Values) -> Any:

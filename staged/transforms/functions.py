@@ -9,17 +9,29 @@ from typing import Any, ParamSpec, TypeVar
 
 import optree
 
-from staged.errors import ArgumentError
-from staged.ir.graph import Graph
+from staged.errors import ArgumentError, DTypeError, ShapeError
+from staged.ir import dtypes
+from staged.ir.graph import Graph, Var
 from staged.ir.interpreter import interpret
 from staged.ir.tensor_type import TensorType
-from staged.ir.tracing import Array, Trace, as_traced, is_tracing, trace_function
-from staged.ops.operands import operand
-from staged.pytrees.frozen import flatten_thawed
+from staged.ir.tracing import (
+    Array,
+    Trace,
+    Tracer,
+    as_traced,
+    is_tracing,
+    origin,
+    trace_function,
+    type_of,
+)
+from staged.ops.operands import is_weak, operand
+from staged.pytrees import trees
+from staged.pytrees.frozen import flatten_thawed, thawed
 from staged.pytrees.results import Results
 
 _Params = ParamSpec("_Params")
 _Result = TypeVar("_Result")
+_ZERO = object()
 
 
 def flatten_arrays(tree: Any) -> tuple[list[Array], optree.PyTreeSpec]:
@@ -55,6 +67,52 @@ class Nested:
     def types(self) -> list[TensorType]:
         """The types of its results."""
         return [var.type for var in self.graph.outputs]
+
+
+def sharing_inputs(*functions: Nested) -> tuple[list[Graph], list[Array]]:
+    """Their graphs, made to take what any of them closes over, once each."""
+
+    def identity(value: Array) -> Var | int:
+        return origin(value)[1] if isinstance(value, Tracer) else id(value)
+
+    shared = {identity(value): value for own in functions for value in own.captured}
+
+    def padded(own: Nested) -> Graph:
+        inputs, count = own.graph.inputs, len(own.graph.inputs) - len(own.captured)
+        used = dict(zip(map(identity, own.captured), inputs[count:], strict=True))
+        closed = [used.get(key) or Var(type_of(value)) for key, value in shared.items()]
+        return Graph((*inputs[:count], *closed), own.graph.nodes, own.graph.outputs)
+
+    return list(map(padded, functions)), list(shared.values())
+
+
+def matching(
+    tree: Any, structure: optree.PyTreeSpec, types: Sequence[TensorType], what: str
+) -> list[Array]:
+    """The leaves of a tangent or a cotangent, checked against the values that they belong to.
+
+    None stands for zero, also in place of a whole subtree.
+    """
+    given, prefix = trees.flatten(trees.map_leaves(thawed, tree), none_is_leaf=True)
+    try:
+        parts = trees.flatten_up_to(prefix, structure.unflatten(types))
+        filled = (
+            trees.map_leaves(lambda _: _ZERO, part) if x is None else x
+            for x, part in zip(given, parts, strict=True)
+        )
+        leaves = trees.flatten_up_to(structure, prefix.unflatten(filled))
+    except ValueError:
+        raise ShapeError(f"the {what} must have the structure {structure}") from None
+    found: list[Array] = []
+    for leaf, type, name in zip(leaves, types, trees.leaf_names(structure, what), strict=True):
+        if leaf is _ZERO or not dtypes.is_inexact(type.dtype):
+            found.append(None)
+            continue
+        found.append(as_traced(operand(leaf, type.dtype if is_weak(leaf) else None)))
+        if type_of(found[-1]) != type:
+            error = ShapeError if found[-1].shape != type.shape else DTypeError
+            raise error(f"{name} is {type_of(found[-1])}, but must be {type}")
+    return found
 
 
 def check_callable(name: str, *functions: Any) -> None:

@@ -5,6 +5,7 @@ The graph is evaluated again; simplification then shares what is computed twice.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from staged.ir.primitive import Primitive
 from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import (
     Array,
+    as_traced,
     bind,
     extend_results,
     on_behalf_of,
@@ -26,15 +28,19 @@ from staged.ir.tracing import (
 )
 from staged.ops import control, indexing, views
 from staged.ops.calls import call
+from staged.passes.printing import silenced
 from staged.transforms.control_flow import cond, scan
 from staged.transforms.cotangents import Cotangents
 from staged.transforms.derivatives import (
     Values,
     bind_primal,
+    by_custom_rule,
+    check_closure,
     fitted,
     only,
     plus,
     present,
+    tangents_of,
     zeros_if_none,
 )
 from staged.transforms.saving import find_saving
@@ -54,7 +60,30 @@ def pull_back(
     graph: Graph, primals: Values, cotangents: Values, wanted: Sequence[bool]
 ) -> list[Array]:
     """The cotangents of the `wanted` inputs."""
-    return _pull_graph(graph, primals, cotangents, wanted, None)[1]
+    return _pull_graph(silenced(graph), primals, cotangents, wanted, None)[1]
+
+
+def transposed(
+    linear: Callable[..., Values], like: Sequence[TensorType], cotangents: Values
+) -> list[Array]:
+    """The transpose of a linear function of the types in `like`, applied to `cotangents`."""
+    graph, captured = trace_function(linear, like)
+    primals = [*(zeros_if_none(None, type) for type in like), *map(as_traced, captured)]
+    wanted = [at < len(like) for at in range(len(primals))]
+    return pull_back(graph, primals, cotangents, wanted)[: len(like)]
+
+
+def _transposed_rule(
+    node: Node, push: Callable[[Values], Values], cotangents: Values, wanted: Sequence[bool]
+) -> list[Array]:
+    """The cotangents of a node's operands, from the function that pushes their tangents forward."""
+    types = [var.type for var in node.outputs]
+    found = transposed(
+        lambda *tangents: list(map(zeros_if_none, push(_spread(tangents, wanted)), types)),
+        [var.type for var in itertools.compress(node.inputs, wanted)],
+        cotangents,
+    )
+    return _spread(found, wanted)
 
 
 def _pull_graph(
@@ -96,6 +125,9 @@ def _pull_graph(
                     for at, need in enumerate(needed)
                 ]
                 accumulate(node.inputs, terms)
+            elif node.primitive.derivative:
+                push = functools.partial(tangents_of, node, operands, results)
+                accumulate(node.inputs, _transposed_rule(node, push, given, needed))
     return [values[var] for var in graph.outputs], list(map(sums.total, graph.inputs))
 
 
@@ -132,7 +164,10 @@ class _Halves:
         self.saved = [var.type for var in saving.saved]
         #: From the graph's inputs to its results, followed by the saved values.
         self.forward = Graph.pruned(
-            whole.inputs[:count], whole.nodes, [*whole.outputs[:results], *saving.saved]
+            whole.inputs[:count],
+            whole.nodes,
+            [*whole.outputs[:results], *saving.saved],
+            keeps_effects=False,
         )
         inputs = (*saving.saved, *(var for var in whole.inputs if var not in saving.buffers))
         self._backward = Graph(inputs, saving.nodes, whole.outputs[results:])
@@ -160,7 +195,21 @@ def _pull_call(
     node: Node, operands: Values, results: Values, cotangents: Values, wanted: list[bool],
     outer: _Outer | None,
 ) -> list[Array]:  # fmt: skip
-    return _pull_graph(node.params["body"], operands, cotangents, wanted, outer)[1]
+    if node.params.get("recomputed"):
+        operands = [
+            bind(views.anew, x) if own else x for x, own in zip(operands, wanted, strict=True)
+        ]
+    if "varied" not in node.params:
+        return _pull_graph(node.params["body"], operands, cotangents, wanted, outer)[1]
+    check_closure(node, wanted)
+    wanted = [is_wanted and at < node.params["varied"] for at, is_wanted in enumerate(wanted)]
+    if "cotangent" in node.params:
+        found = by_custom_rule(node, "cotangent", operands, cotangents, node.outputs)
+        found += [None] * (len(operands) - len(found))
+    else:
+        push = functools.partial(by_custom_rule, node, "tangent", operands, like=node.inputs)
+        found = _transposed_rule(node, push, cotangents, wanted)
+    return list(map(plus, outer.totals, found)) if outer else found
 
 
 def _pull_sized(

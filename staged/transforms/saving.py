@@ -43,7 +43,7 @@ def find_saving(graph: Graph, primals: int, results: int, buffers: Collection[Va
         ]
         is_known = known.issuperset(node.inputs)
         known.update(node.outputs if is_known else ())
-        if large and is_known and node.primitive.kind is not Kind.CONTRACTION:
+        if large and is_known and node.outputs and node.primitive.kind is not Kind.CONTRACTION:
             sources.update(
                 dict.fromkeys(node.outputs, set().union(*map(sources.__getitem__, large)))
             )

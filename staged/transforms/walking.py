@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from staged.ir import dtypes
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.tracing import Array, bind
+from staged.ops.elementwise import stop_gradient
 
 _Filter = Callable[[Var], bool] | None
 
@@ -17,14 +18,14 @@ def bind_node(node: Node, operands: Sequence[Array]) -> list[Array]:
 
 
 def is_differentiable(var: Var) -> bool:
-    return dtypes.is_float(var.type.dtype) and var.type.size != 0
+    return dtypes.is_inexact(var.type.dtype) and var.type.size != 0
 
 
 def affected(graph: Graph, inputs: Sequence[bool], passes: _Filter = None) -> set[Var]:
     """The values that depend on the marked inputs, through those that satisfy `passes`."""
     found = set(filter(passes, (v for v, mark in zip(graph.inputs, inputs, strict=True) if mark)))
     for node in graph.nodes:
-        if not found.isdisjoint(node.inputs):
+        if not found.isdisjoint(node.inputs) and not (passes and node.primitive is stop_gradient):
             found.update(filter(passes, node.outputs))
     return found
 

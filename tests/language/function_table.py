@@ -1,8 +1,9 @@
 """Every public function, as expressions that mean the same in staged and in JAX.
 
-`m` is the numpy namespace and `nn` the other. `x` and `y` are matrices of a drawn shape and dtype,
-`z` has an axis of 3 before those two, and `i` is an int32 matrix of values from -4 to 4. `image` is
-[2, 4, height, width] and `w` is [6, 2, 3, 2], in the dtype of `x`.
+`m` is the numpy namespace, `la` its linear algebra, `r` random numbers, `t` the transforms and `nn`
+the layers. `x` and `y` are matrices of a drawn shape and dtype, `z` has an axis of 3 before those
+two, and `i` is an int32 matrix of values from -4 to 4. `image` is [2, 4, height, width] and `w` is
+[6, 2, 3, 2], in the dtype of `x`. So is `s`, two 5 x 5 matrices with well-spaced eigenvalues.
 """
 
 import math
@@ -10,6 +11,7 @@ import types
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg
 import numpy as np
 from jax import lax
 
@@ -150,9 +152,109 @@ TABLE = {
         nn.dot_product_attention(z, z, z, mask=z[:, 0, 0] > 0, scale=0.3)
         nn.dot_product_attention(z, z, z, bias=z[:, :1, 0], is_causal=True)
     """),
+    "modes": [
+        *_each("m.take(x, i, 0, mode='{}')", "wrap clip fill"),
+        *_each("m.take_along_axis(x, i, 0, mode='{}')", "clip fill"),
+        *_each("m.at(z)[i[0], :, i[-1]].get(mode='{}')", "clip fill"),
+        *_each("m.at(x)[i[:, 0]].add(y, mode='{}')", "clip drop"),
+        *_listed("""
+            m.take(z, i, 1, mode='fill', fill_value=1); m.at(z)[:, i, None].get(mode='fill')
+            m.at(z)[5, i[0]].get(mode='fill', fill_value=0); m.at(z)[7].set(y, mode='clip')
+            nn.segment_sum(x, i[:, 0], 3); nn.segment_sum(x.ravel(), i.ravel(), 2, mode='clip')
+        """),
+    ],
+    "sets": _listed("""
+        m.nonzero(x > 0, size=9); m.nonzero(i, size=60, fill_value=(-1, 7)); m.argwhere(i, size=3)
+        m.flatnonzero(x, size=4); m.unique(x, size=20); m.unique(i, True, True, True, size=12)
+        m.unique(i[:, :2] > 0, False, True, True, 0, size=4, fill_value=False)
+        m.bincount(i.ravel(), length=3); m.bincount(i[0], x[0], length=6)
+    """),
+    "quantiles": [
+        *_each("m.quantile(x, 0.3, 1, method='{}')", "linear lower higher midpoint nearest"),
+        *_listed("""
+            m.median(z, (0, 2)); m.quantile(z, m.array([0.13, 0.9]), 1, keepdims=True)
+            m.percentile(x, 37); m.nanmedian(x, 0); m.nanquantile(z, 0.3); m.nanpercentile(x, 71, 1)
+        """),
+    ],
+    "skipping": [
+        *_each("m.nan{}(z, 0)", "sum prod mean var std max min argmax argmin cumsum cumprod"),
+        *_each("m.nan{}(x, 1, keepdims=True, where=i != 0)", "sum mean var"),
+    ],
+    "signals": [
+        *_each("m.convolve(x.ravel(), w.ravel()[:4], '{}')", "full same valid"),
+        *_each("m.correlate(w.ravel()[:4], s.ravel(), '{}')", "full same valid"),
+        *_listed("""
+            m.convolve(w[0, 0, 0], s.ravel(), 'same'); m.hanning(7); m.hamming(4)
+            m.interp(y, m.sort(w.ravel()), w.ravel()[::-1]); m.interp(y, m.arange(5), s[0, 0], 1, 0)
+            m.interp(y, m.linspace(-1, 1, 5), s[0, 0], 'extrapolate', 'extrapolate')
+            m.interp(y, m.linspace(0, 1.48, 5), s[0, 0], period=1.25)
+        """),
+    ],
+    "complex": [
+        *_each("m.{}(y + 1j * y[::-1, ::-1])", "abs angle conj real imag sign exp log sqrt tanh"),
+        *_listed("""
+            y * (1 + 2j) / (y[:1] - 1j); (y + 2j) @ (y.T * 1j - 1); m.iscomplexobj(y * 1j) + i
+            m.var(y * (1 + 1j), 0); m.astype(y, m.complex64).imag; m.vdot(y * 1j, y + 1j)
+        """),
+    ],
+    "fourier": [
+        *_each("m.fft.{}(y, 12)", "fft ifft rfft irfft hfft ihfft"),
+        *_each("m.fft.{}(s)", "fft2 ifft2 rfft2 irfft2 fftn ifftn rfftn irfftn"),
+        *_listed("""
+            m.fft.fft(m.add(y, 1j), 17, 0, 'ortho'); m.fft.irfft(m.add(y, 1j), 7, norm='forward')
+            m.fft.fftn(y, (4, 3), (1, 0)); m.fft.fftshift(x); m.fft.ifftshift(z, (0, 2))
+            m.fft.fftfreq(6, 0.5); m.fft.rfftfreq(7)
+        """),
+    ],
+    "solving": _listed("""
+        la.solve(s, w[:5, 0, :, 0]); la.solve(s[0], s); la.solve(s, s[0, 0]); la.inv(s); la.det(s)
+        la.det(s[:, :3, :3]); tuple(la.slogdet(-s)); la.solve_triangular(s, s.mT, lower=True)
+        la.solve_triangular(s[0], s[1, 0], 'C'); la.cho_solve((s, True), s)
+        la.solve_triangular(s, s, 1, True, True)
+    """),
+    "decompositions": _listed("""
+        la.cholesky(s); la.cholesky(s, upper=True); tuple(la.qr(s[..., :3])); la.qr(s[:, :3], 'r')
+        tuple(la.qr(s, 'complete')); la.eigvalsh(s); projectors(la.eigh(s)[1]); la.svdvals(s[0, :2])
+        projectors(la.svd(s[..., :4], False)[0]); projectors(la.svd(s)[2].mT); la.norm(s[0], 2)
+        la.matrix_norm(s, ord='nuc')
+    """),
+    "random": [
+        *_each("r.{}(r.PRNGKey(i[0, 0]), x.shape)", "bits uniform normal gumbel exponential"),
+        *_listed("""
+            r.split(r.PRNGKey(3), 3); r.fold_in(r.PRNGKey(-3), i[0, 0]); r.bits(r.key(2**31), (3,))
+            r.uniform(r.key(1), y.shape, float, y, 9); r.bernoulli(r.key(2), m.abs(y))
+            r.truncated_normal(r.key(3), -1, m.abs(y)); r.randint(r.key(4), i.shape, i, 70)
+            r.categorical(r.key(5), y); r.permutation(r.key(6), x)
+            r.choice(r.key(7), y, (4,), axis=1)
+        """),
+    ],
+    "transforms": _listed("""
+        t.switch(i[0, 0], [m.sin, m.cos, m.exp], y); t.associative_scan(m.add, s, True, 1)
+        t.jacfwd(lambda v: m.sin(v) * v[0])(w[0, 0]); t.jacrev(lambda v: v @ v.T)(w[0, 0])
+        t.hessian(lambda v: m.cos(v @ v))(w[0, 0, 0]); t.checkpoint(lambda v: m.tanh(v) * y)(y)
+        doubled_forwards(t, m)(y); doubled_backwards(t, m, y)
+    """),
 }
 #: Written with operators and indices, which are NumPy's own outside a trace.
-TRACED_ONLY = {"indexing", "operators"}
+TRACED_ONLY = {"indexing", "operators", "complex"}
+
+
+def projectors(vectors):
+    """Each column times its own conjugate, in which its sign cancels."""
+    return vectors[..., None] * vectors.conj().mT[..., None, :, :]
+
+
+def doubled_forwards(t, m):
+    """The sine, with twice its derivative, so that a rule which is ignored shows."""
+    f = t.custom_jvp(m.sin)
+    f.defjvps(lambda tangent, _, x: 2 * m.cos(x) * tangent)
+    return f
+
+
+def doubled_backwards(t, m, y):
+    f = t.custom_vjp(m.sin)
+    f.defvjp(lambda x: (m.sin(x), x), lambda x, cotangent: (2 * m.cos(x) * cotangent,))
+    return t.grad(lambda x: f(x).sum())(y)
 
 
 def differs_by_design(expression, x):
@@ -160,6 +262,10 @@ def differs_by_design(expression, x):
         return "linspace" in expression or "bilinear" in expression
     # As in NumPy, an empty axis has no mean to pad with, and no first element.
     parts = [] if x.size else ["'mean'", "m.take(x", "z[-1, 0]", "z[:, 0", "None, 0]"]
+    # JAX ignores `fill_value` for an empty array, and loses an axis of it.
+    parts += [] if x.size else ["m.take(z, i, 1, mode", "fill_value=(-1", "m.unique(i[:, :2]"]
+    parts += ["r."] * (x.itemsize == 8)  # JAX's 64-bit mode has other seeds and default dtypes.
+    parts += ["la.solve", "la.inv", "det(", "la.ch", "la.qr", "la.eig", "la.svd", "la.norm(s", "'nuc'", "m.fft.r", "m.fft.ih"] * (x.dtype.itemsize == 2 and x.dtype.kind in "fV")  # JAX has these only in 32 and 64 bits.
     parts += {
         "bool": ["'mean'", "divide"],  # Division by False gives NaN or 0, as in NumPy.
         "uint32": ["(x, i", "[x, i"],  # With int32 it gives int64, and loses nothing.
@@ -222,16 +328,29 @@ _LAYERS = {
     ),
 }
 _DYNAMIC = {name: getattr(lax, name) for name in dir(lax) if name.startswith("dynamic_")}
-OURS = {"m": staged.numpy, "nn": staged.nn}
+OURS = {
+    "m": staged.numpy,
+    "la": staged.numpy.linalg,
+    "nn": staged.nn,
+    "r": staged.random,
+    "t": staged,
+}
 JAX = {
+    "la": types.SimpleNamespace(**{**vars(jax.scipy.linalg), **vars(jnp.linalg)}),
+    "r": jax.random,
+    "t": types.SimpleNamespace(
+        **vars(jax), switch=lax.switch, associative_scan=lax.associative_scan
+    ),
     "m": types.SimpleNamespace(**{**vars(jnp), **_DYNAMIC, "pad": _pad}, at=lambda x: x.at),
     "nn": types.SimpleNamespace(
         **{n: _floats_only(f) for n, f in {**vars(jax.nn), **_LAYERS}.items() if n != "one_hot"},
         one_hot=jax.nn.one_hot,
+        segment_sum=jax.ops.segment_sum,
         top_k=lambda x, k: tuple(lax.top_k(x, k)),
     ),
 }
 
 
 def evaluate(expression, spaces, arrays):
-    return eval(expression, {"np": np, **spaces, **arrays})
+    helpers = {f.__name__: f for f in (projectors, doubled_forwards, doubled_backwards)}
+    return eval(expression, {"np": np, **helpers, **spaces, **arrays})

@@ -34,7 +34,7 @@ fewer = settings(few, max_examples=(few.max_examples + 1) // 2)
 #: each element's own last digits, however small it is.
 _SUMS = re.compile(
     r"sum|mean|trace|var|std|_norm|matmul|dot|inner|@|conv|avg_pool|bilinear|linspace|\]\.add"
-    r"|logaddexp|log_softmax|gelu|hard_si"
+    r"|logaddexp|log_softmax|gelu|hard_si|fft|la\.|interp|quantile|percentile|median|correlate|han|hamm|t\.|r\.|1j"
 )
 SEEDS = st.integers(0, 999)
 
@@ -58,6 +58,10 @@ def draw_arrays(shape, dtype, seed, special=False):
             arrays[name] = steps > 0 if dtype.kind == "b" else (steps // 8 | 1).astype(dtype)
         if special and dtypes.is_float(dtype) and name in "xz" and steps.size:
             arrays[name].flat[random.integers(steps.size, size=4)] = np.nan, np.inf, -np.inf, 0
+    spread = 4 * np.diag(np.arange(2, 7)) + random.integers(0, 2, (2, 5, 5))
+    arrays["s"] = (
+        spread.astype(dtype) if dtype.kind != "b" else np.stack([np.eye(5, dtype=bool)] * 2)
+    )
     return {**arrays, "i": random.integers(-4, 5, shape).astype(np.int32)}
 
 
@@ -156,7 +160,7 @@ def _derivatives(framework, f, arrays):
 
     def of_floats(given):
         leaves = optree.tree_leaves(f({**arrays, **given}))
-        return [leaf for leaf in leaves if leaf.dtype == np.float32]
+        return [leaf for leaf in leaves if leaf.dtype in (np.float32, np.complex64)]
 
     values, pull = framework.vjp(of_floats, floats)
     pushed = framework.jvp(of_floats, (floats,), ({n: x * x - 1 for n, x in floats.items()},))
@@ -177,7 +181,9 @@ def test_derivatives(group, shape, seed):
 
 @pytest.mark.parametrize("group", mostly_long(TABLE, "shapes", "products", "reading", "writing"))
 @fewer
-@given(shapes(2), SEEDS, st.sets(st.sampled_from(["x", "y", "z", "i", "w", "image"]), max_size=5))
+@given(
+    shapes(2), SEEDS, st.sets(st.sampled_from(["x", "y", "z", "i", "w", "s", "image"]), max_size=6)
+)
 def test_batching(group, shape, seed, shared):
     members = [draw_arrays(shape, np.float32, seed + at) for at in range(2)]
     axes = {name: None if name in shared else 0 for name in members[0]}
@@ -194,7 +200,7 @@ def test_the_table_calls_every_function():
 
         def __getattr__(self, name):
             called.add(value := getattr(self._module, name))
-            return value
+            return Watched(value) if inspect.ismodule(value) else value
 
     def everything(floats, integers):
         spaces = {name: Watched(module) for name, module in OURS.items()}
@@ -203,7 +209,8 @@ def test_the_table_calls_every_function():
                 evaluate(text, spaces, integers if group == "logic" else floats)
 
     staged.compile(everything).trace(*(draw_arrays((3, 5), d, 0) for d in (np.float32, np.int32)))
-    public = {name: getattr(module, name) for module in OURS.values() for name in module.__all__}
+    modules = *(x for x in OURS.values() if x is not staged), staged.numpy.fft
+    public = {name: getattr(module, name) for module in modules for name in module.__all__}
     ours = {n: f for n, f in public.items() if inspect.isfunction(f) and "staged" in f.__module__}
     uncalled = {name for name, function in ours.items() if function not in called}
     assert uncalled == {"broadcast_shapes", "can_cast", "from_dlpack", "isdtype"}

@@ -14,6 +14,7 @@ from tests.varying import check_varying, compilations
 SHAPES = dict.fromkeys("xyi", "r<=9, c<=35") | {
     "z": "_, r, c",
     "w": None,
+    "s": None,
     "image": "n<=2, _, h<=12, w<=6",
 }
 SIZES = [(9, 35), (2, 2), (3, 17), (5, 16)]

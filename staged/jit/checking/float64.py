@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from staged.errors import StagedError
 from staged.errors.source import SourceLine
 from staged.ir import dtypes
-from staged.ir.dtypes import FLOAT32, FLOAT64, NDArray
+from staged.ir.dtypes import FLOAT64, NDArray
 from staged.ir.graph import Graph, Node
 from staged.ir.interpreter import Argument, interpret
 from staged.jit.checking.reference import estimate, quickened
@@ -20,7 +20,8 @@ from staged.support.deferred import fetched
 def has_float64(graph: Graph) -> bool:
     values = *graph.inputs, *(var for node in graph.nodes for var in node.outputs)
     bodies = (body for node in graph.nodes for body in node.subgraphs.values())
-    return any(var.type.dtype == FLOAT64 for var in values) or any(map(has_float64, bodies))
+    is_wide = any(dtypes.real_part(var.type.dtype) == FLOAT64 for var in values)
+    return is_wide or any(map(has_float64, bodies))
 
 
 def is_cut(sample: Sample) -> bool:
@@ -34,7 +35,7 @@ def harm_of_cutting(sample: Sample, limit: float) -> StagedError | None:
     capture, version = sample.batch.traced.capture, sample.batch.version
     written = sample.batch.at_its_sizes(inline(capture.graph))
     pairs = zip(sample.expected, sample.to_its_end(version.unnarrowed(written)), strict=True)
-    errors = [relative_error(*pair) if dtypes.is_float(pair[0].dtype) else 0 for pair in pairs]
+    errors = [relative_error(*pair) if dtypes.is_inexact(pair[0].dtype) else 0 for pair in pairs]
     if (error := max(errors, default=0)) <= limit:
         return None
     return StagedError(
@@ -54,7 +55,7 @@ def _most_sensitive_line(graph: Graph, arrays: Sequence[Argument]) -> SourceLine
     last_use = {var: at for at, node in enumerate(graph.nodes) for var in node.inputs}
 
     def cut(x: NDArray) -> NDArray:
-        return dtypes.cast(x, FLOAT32).astype(FLOAT64) if x.dtype == FLOAT64 else x
+        return dtypes.cast(x, dtypes.in_32_bits(x.dtype)).astype(x.dtype, copy=False)
 
     def inspect(node: Node, results: list[NDArray]) -> None:
         found = node.primitive.run([cut(fetched(values[var])) for var in node.inputs], node.params)

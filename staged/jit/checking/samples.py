@@ -75,7 +75,7 @@ class Version:
         self.compared = [
             at
             for at in self.decided.rounded_outputs
-            if batch.compares_integers or dtypes.is_float(outputs[at].type.dtype)
+            if batch.compares_integers or dtypes.is_inexact(outputs[at].type.dtype)
         ]
         self.open_loop = first_open_loop(self.decided.graph)
 

@@ -18,7 +18,7 @@ from staged.precision.rule import narrows
 
 
 def _floats(variables: Sequence[Var]) -> list[Var]:
-    return [var for var in variables if dtypes.is_float(var.type.dtype)]
+    return [var for var in variables if dtypes.is_inexact(var.type.dtype)]
 
 
 def _chooses(node: Node) -> bool:
@@ -49,7 +49,7 @@ def is_due_to_ties(decided: Graph, arrays: Sequence[Argument], limit: float) -> 
         node = next(nodes)
         found = _narrowed(node, {var: narrow[var] for var in node.inputs})
         for var, got, wanted in zip(node.outputs, found, wide, strict=True):
-            if not dtypes.is_float(var.type.dtype):
+            if not dtypes.is_inexact(var.type.dtype):
                 tied.update(_floats(node.inputs) if (got != wanted).any() else ())
                 got = wanted
             elif var in judged and relative_error(got, wanted) > limit:

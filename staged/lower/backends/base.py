@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from staged.ir.graph import Node
+from staged.lower.algorithms.lines import Lines
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.quantising import Threads
@@ -25,6 +26,7 @@ class Backend(Protocol):
     direct_speeds: Mapping[str, float]
     block_rows: BlockRows
     bindings: Bindings
+    lines: Lines
     #: None where a task is too small to keep anything in a cache.
     threads: Threads | None
     #: For `staged.lower.small_loops`. None where a launch costs next to nothing.

@@ -11,6 +11,7 @@ from staged.errors import TargetError
 from staged.ir import dtypes
 from staged.ir.graph import Node
 from staged.ir.sizes import most
+from staged.lower.algorithms.lines import Lines
 from staged.lower.few_rows import is_streamed
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
@@ -41,7 +42,7 @@ class SimdBackend:
     """What the CPU and Hexagon share: the tile schedules, and compiling through LLVM."""
 
     forms: tuple[str, ...] = ("llvm", "assembly")
-    bindings = Bindings()
+    bindings, lines = Bindings(), Lines()
     streams = joins = aliases = False
     most_turns: Callable[[Looped], int] | None = None
 
@@ -107,6 +108,7 @@ class CpuBackend(SimdBackend):
     """The backend for x86-64 and AArch64."""
 
     streams = joins = aliases = True
+    lines = Lines(sorted=8192, transformed=2048)
 
     def __init__(self, target: CpuTarget) -> None:
         super().__init__(target)

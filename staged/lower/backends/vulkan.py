@@ -12,6 +12,7 @@ from staged.ir import dtypes
 from staged.ir.graph import Node
 from staged.ir.index import volume
 from staged.ir.sizes import Symbol, most, room, substituted, symbols_in, varies
+from staged.lower.algorithms.lines import Lines
 from staged.lower.fusion.attention import BlockRows
 from staged.lower.fusion.bindings import Bindings
 from staged.lower.fusion.quantising import Threads
@@ -65,6 +66,7 @@ class VulkanBackend:
 
     forms: tuple[str, ...] = ("spirv",)
     threads: Threads | None = None
+    lines = Lines()
 
     streams = joins = aliases = False
 

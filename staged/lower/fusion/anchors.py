@@ -123,8 +123,8 @@ class _Search:
             self.anchors.forced.setdefault(var, "updated in place")
         elif node.primitive is measure:
             self.anchors.forced.setdefault(var, "a size that is measured")
-        elif node.primitive.kind is Kind.SORT:
-            self.anchors.forced.setdefault(var, "sorted")
+        elif node.primitive.kind is Kind.LINE:
+            self.anchors.forced.setdefault(var, "computed a line at a time")
         elif node.primitive.kind is Kind.MIXING:
             self.anchors.forced.setdefault(var, "rotated")
         elif node.primitive.kind is Kind.CONSTANT and var not in self.anchors.forced:

@@ -69,7 +69,7 @@ def _stages_before(last: Fused, writers: dict[Var, Fused], readers: Counter[Var]
         if (
             not found
             or found[0].overwrites
-            or kernel_of(found[0]).is_sort
+            or kernel_of(found[0]).line_op
             or kernel_of(found[0]).mixes
         ):
             return []

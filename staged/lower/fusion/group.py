@@ -32,6 +32,8 @@ class Group:
     overwrites: Var | None = None
     #: The values that it may need a buffer for: those it stores, and those it might only load.
     touched: set[Var] = field(default_factory=set)
+    #: If it computes a line at once, the axes along that. It reads its operands once for them all.
+    within_line: frozenset[Axis] = frozenset()
     _row_work: int = 0
 
     def compute_per_row(self, coords: Coords, size: int, work: int = 0) -> bool:

@@ -73,8 +73,12 @@ class Placement:
             demands = [self._update(node)]
         elif reason := reason or self._why_store(node, demands):
             demands = [self._store(node, reason)]
-            if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION, Kind.SORT, Kind.MIXING):
+            if node.primitive.kind in (Kind.REDUCTION, Kind.CONTRACTION, Kind.LINE, Kind.MIXING):
                 demands[0].group.compute_per_row(demands[0].coords, var.type.size, _work(node))
+            if node.primitive.kind is Kind.LINE:
+                group, coords, _ = demands[0]
+                (_, read), *_ = NodeElement(node, coords, group.pool).reads()
+                group.within_line = frozenset(group.axes) - axes_of(read)
         for demand in demands:
             if not demand.feeds_tile:  # A tile has counted what lies behind its views.
                 demand.group.touched = self._touched_if_computed(node, demand.group)
@@ -146,7 +150,9 @@ class Placement:
                 return None
             return "a reduction that is not read once per row"
         chain = self._anchors.chains[var]
-        evaluations = sum(volume(axes_of(d.coords).union(d.group.axes)) for d in demands)
+        evaluations = sum(
+            volume(axes_of(d.coords).union(d.group.axes) - d.group.within_line) for d in demands
+        )
         if len(demands) > 1 and chain.has_reduction:
             return "follows a reduction and is reused"
         if is_within(evaluations, var.type.size) or self._anchors.cost(node) <= _CHEAP:

@@ -62,7 +62,7 @@ def _chain(last: Fused, writers: Mapping[Var, Fused]) -> list[Fused]:
         for var in () if kernel_of(fused).mixes else fused.reads:
             if (writer := writers.get(var)) and writer not in chain:
                 kernel = kernel_of(writer)
-                is_statistic = most(var.type.size) < size and not (kernel.panel or kernel.is_sort)
+                is_statistic = most(var.type.size) < size and not (kernel.panel or kernel.line_op)
                 chain += [writer] * (kernel.mixes or is_statistic)
     return chain
 

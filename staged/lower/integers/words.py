@@ -64,16 +64,6 @@ def _in_words_index(element: Element, x: Operand) -> Expr:
 #: The bytes along the last axis as words. At run time its operand is a `store` or an argument.
 in_words = Primitive("in_words", Kind.VIEW, _in_words_type, _in_words, _in_words_index, cost=0)
 
-#: The same bits as another dtype of the same size.
-bitcast = Primitive(
-    "bitcast",
-    Kind.VIEW,
-    lambda x, dtype: TensorType(x.shape, dtype),
-    lambda x, dtype: x.view(dtype),
-    lambda element, x, dtype: scalar.make("bitcast", dtype, x.at(element.coords)),
-    cost=0,
-)
-
 
 def _without_parts(lhs: TensorType) -> TensorType:
     return TensorType(lhs.shape[:-1], lhs.dtype)

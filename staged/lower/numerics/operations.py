@@ -13,6 +13,7 @@ from staged.lower.numerics import bits, exponentials, trigonometry
 from staged.lower.numerics.division import floor_divmod
 from staged.lower.numerics.formats import HalfSupport, decoded, encoded, rounded
 from staged.lower.values import NeedsScalars, Value, VectorFloats
+from staged.ops.threefry import encrypted
 
 
 def _extreme(a: Value, b: Value, beats: Callable[[Value, Value], Value]) -> Value:
@@ -63,6 +64,8 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "lt": operator.lt,
     "le": operator.le,
     "select": Value.select,
+    "threefry0": lambda *words: encrypted(*words)[0],
+    "threefry1": lambda *words: encrypted(*words)[1],
 }
 
 _ROUNDED: dict[str, Callable[..., Value]] = {

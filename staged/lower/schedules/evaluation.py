@@ -16,7 +16,7 @@ from staged.ir.scalar import Expr
 from staged.ir.sizes import ceil_div, indicator, least, maximum, minimum, most, varies
 from staged.lower.builder import SCALAR, Builder, Lanes
 from staged.lower.kernel import Kernel, positions_of
-from staged.lower.loops import Memory, register_dtype
+from staged.lower.loops import Memory, Opcode, register_dtype
 from staged.lower.numerics import formats, operations
 from staged.lower.numerics.codes import Rounding
 from staged.lower.numerics.formats import HalfSupport
@@ -218,7 +218,7 @@ class Point:
         if expr.index is not None:
             index = expr.index.substitute(self.positions)
             if expr.op == "load":
-                loaded = builder.read(self.writer.buffers[expr.detail], index, lanes)
+                loaded = self._read(self.writer.buffers[expr.detail], index)
                 return formats.decoded(loaded, expr.dtype, half)
             if expr.op == "watch":
                 x, limits = self.value(expr.args[0]), range_of(expr.args[1].dtype)
@@ -235,6 +235,20 @@ class Point:
         if expr.op == "convert":
             return formats.converted(args[0], expr.args[0].dtype, expr.dtype, half)
         return operations.apply(expr.op, args, expr.dtype, half)
+
+    def _read(self, memory: Memory, index: Index) -> Value:
+        """Elements in reverse order, or every other one, are whole loads and a shuffle."""
+        builder, lanes, width = self.writer.builder, self.lanes, self.lanes.width
+        stride = index.stride(lanes.axis)
+        if not (self.writer.machine.is_simd and lanes.active == width and stride in (-1, 2)):
+            return builder.read(memory, index, lanes)
+        first = lanes.pick(index, 0)
+        starts = [first + 1 - width] if stride < 0 else [first, first + width - 1]
+        order = (
+            range(width)[::-1] if stride < 0 else (2 * n + (2 * n >= width) for n in range(width))
+        )
+        loaded = [builder.load(memory, start, width) for start in starts]
+        return builder.emit(Opcode.SHUFFLE, loaded[0].dtype, width, *loaded, detail=tuple(order))
 
     def _within(self, index: Index, size: int) -> Value:
         """One comparison of vectors where those are cheap, and otherwise one for each lane."""

@@ -16,6 +16,7 @@ from staged.lower.loops import register_dtype
 from staged.lower.numerics import formats, operations
 from staged.lower.schedules.edges import clear_of, edges_of
 from staged.lower.schedules.evaluation import Machine, Point, Schedule, Writer
+from staged.lower.schedules.fourier import fourier
 from staged.lower.schedules.mixing import mixing
 from staged.lower.schedules.sorting import sorting
 from staged.lower.schedules.transposing import crossing_loads, transposing
@@ -137,8 +138,8 @@ def ordered(writer: Writer) -> None:
 def choose(kernel: Kernel, machine: Machine) -> Schedule:
     if kernel.is_update:
         return ordered
-    if kernel.is_sort:
-        return sorting
+    if kernel.line_op:
+        return sorting if kernel.line_op == "sorted" else fourier
     if kernel.mixes:
         return mixing
     if kernel.inner or (kernel.reductions and _reads_along_reductions(kernel, machine.lanes)):

@@ -44,7 +44,7 @@ class Streamed:
             return None
         (total,), (*outer, columns) = kernel.reductions, kernel.axes
         is_sum = (total.detail, total.dtype, total.args[0].op) == ("add", FLOAT32, "mul")
-        if not is_sum or len(total.bound) != 1 or kernel.is_sort or kernel.mixes:
+        if not is_sum or len(total.bound) != 1 or kernel.line_op or kernel.mixes:
             return None
         (depth,), (left, right) = total.bound, total.args[0].args
         loads = [

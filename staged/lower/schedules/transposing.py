@@ -36,7 +36,7 @@ def crossing_loads(kernel: Kernel, lanes: int) -> tuple[Axis, list[Expr]] | None
     return None
 
 
-def _turned(builder: Builder, vectors: list[Value]) -> list[Value]:
+def turned(builder: Builder, vectors: list[Value]) -> list[Value]:
     """Transposes a square of vectors, by interleaving its halves once for each bit of its width."""
     width, half = len(vectors), len(vectors) // 2
     orders = [tuple(start + k // 2 + k % 2 * width for k in range(width)) for start in (0, half)]
@@ -75,7 +75,7 @@ def transposing(writer: Writer) -> None:
             places = (left + first + minimum(k, span - 1) for k in range(width))
             points = [writer.at({**column, last: place}, lanes) for place in places]
             for expr, memory in strips.items():
-                for row, vector in enumerate(_turned(builder, [p.value(expr) for p in points])):
+                for row, vector in enumerate(turned(builder, [p.value(expr) for p in points])):
                     builder.store(memory, first + row * pitch, vector)
 
         def sweep(row: Index) -> None:

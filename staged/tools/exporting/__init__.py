@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from staged.errors import ArgumentError
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Var
 from staged.jit.arguments import Arguments
@@ -58,6 +59,11 @@ def export(
     check_replaceable(planned)
     arguments = arguments_for(function, args, kwargs)
     traced, sizes = trace_for_export(function, arguments)
+    if traced.capture.results.show:
+        raise ArgumentError(
+            f"{traced.capture.name} calls staged.debug.print, and an export cannot print",
+            "Remove that call, or return the value.",
+        )
     rules = platform_of(traced.target).export
     traced = replace(traced, target=(target := rules.portable(traced.target)))
     if traced.widening.tolerance is not None:
@@ -115,13 +121,18 @@ def _tensors(
 ) -> tuple[Tensor, ...]:
     """The entry point's arrays, in order. `inputs` and `outputs` are a model's own names."""
     lowering, donations = lowered.lowering, lowered.donations
-    results = {v: at for at, v in enumerate(lowering.main.outputs) if at not in donations}
+    results = {Var(v.type): at for at, v in enumerate(lowered.graph.outputs) if at not in donations}
     roles = {"input": lowering.arguments, "donated": donations.values(), "output": results}
     places = {var: (role, at) for role, its in roles.items() for at, var in enumerate(its)}
     names = {var: inputs.get(var, var.name) for var in lowered.graph.inputs if var in places}
     names |= {var: outputs[at] if outputs else f"result[{at}]" for var, at in results.items()}
     return tuple(
-        Tensor(name, *places[var], sizes.restated(var.type), alignment or var.type.dtype.itemsize)
+        Tensor(
+            name,
+            *places[var],
+            sizes.restated(var.type),
+            alignment or min(var.type.dtype.itemsize, 8),
+        )
         for var, name in names.items()
     )
 

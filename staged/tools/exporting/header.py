@@ -25,7 +25,7 @@ def identifier(name: str) -> str:
 
 
 def _c_type(dtype: DType) -> str:
-    name = dtypes.name(dtype)
+    name = dtypes.name(dtypes.real_part(dtype))  # C and C++ spell complex types differently.
     return "uint16_t" if dtypes.is_narrow(dtype) else _C_TYPES.get(name, f"{name}_t")
 
 

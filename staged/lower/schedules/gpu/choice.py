@@ -15,6 +15,7 @@ from staged.lower.kernel import Blocked, Buffer, Kernel
 from staged.lower.looped import Looped
 from staged.lower.schedules import general
 from staged.lower.schedules.evaluation import Machine, Schedule, Writer
+from staged.lower.schedules.fourier import length_of, line_axes, transform_line
 from staged.lower.schedules.gpu import attention
 from staged.lower.schedules.gpu.group_tile import GroupTile
 from staged.lower.schedules.gpu.quads import LANES
@@ -24,7 +25,8 @@ from staged.lower.schedules.gpu.resident import Resident
 from staged.lower.schedules.gpu.shared_tile import CooperativeTile, SharedTile, WorkgroupTile
 from staged.lower.schedules.gpu.subgroup_tile import SubgroupTile
 from staged.lower.schedules.gpu.team import WORKGROUP, Team
-from staged.lower.schedules.sorting import sort_row
+from staged.lower.schedules.lines import Crew
+from staged.lower.schedules.sorting import sort_line
 from staged.lower.schedules.windows import has_overlapping_windows, is_wide_enough, windows
 from staged.targets.vulkan_profile import Style, VulkanProfile
 
@@ -161,9 +163,10 @@ def choose(kernel: Kernel, machine: Machine, profile: VulkanProfile, widest: int
     """The schedule for any kernel but a product. `widest` bounds the size of its workgroup."""
     widest = _power_of_two_within(min(widest or _WIDEST_WORKGROUP, profile.workgroup_size))
     usual = general.choose(kernel, machine)
-    if kernel.is_sort and _has_teams(profile):
-        size = min(_power_of_two_within(most(kernel.axes[-1].size) - 1), widest)
-        return partial(_sort_in_teams, size=size) if size > LANES else usual
+    if kernel.line_op and _has_teams(profile):
+        length = most(kernel.axes[-1].size) if kernel.line_op == "sorted" else length_of(kernel)
+        size = min(_power_of_two_within(length // 4), widest)
+        return partial(_lines_in_teams, size=size) if size > LANES else usual
     if usual is general.pointwise and has_overlapping_windows(kernel) and is_wide_enough(kernel):
         # Unrolled windows with unaligned 16-bit loads would take a driver seconds to compile.
         return usual if machine.is_ragged and kernel.axes[-1].size % LANES else windows
@@ -180,9 +183,10 @@ def choose(kernel: Kernel, machine: Machine, profile: VulkanProfile, widest: int
     return partial(team_columns, size=size, by_subgroups=by_subgroups) if size > 1 else usual
 
 
-def _sort_in_teams(writer: Writer, size: int) -> None:
-    team = Team(writer, volume(writer.kernel.axes[:-1]), size, size)
-    sort_row(writer, team.job, team.each)
+def _lines_in_teams(writer: Writer, size: int) -> None:
+    kernel, is_sort = writer.kernel, writer.kernel.line_op == "sorted"
+    team = Team(writer, volume(kernel.axes[:-1] if is_sort else line_axes(kernel)), size, size)
+    (sort_line if is_sort else transform_line)(writer, team.job, Crew(writer.builder, team.each))
 
 
 def attention_rows(
@@ -233,8 +237,8 @@ def loop_stage(kernel: Kernel, machine: Machine, profile: VulkanProfile) -> Sche
     """The schedule for a kernel in such a loop. Its products are too small to repay a tile."""
     if kernel.codes:
         return GroupTile(1) if kernel.reductions[0].dtype == FLOAT32 else RegisterTile(1)
-    if kernel.is_sort:
-        return lambda writer: _sort_in_teams(writer, writer.builder.workgroup)
+    if kernel.line_op:
+        return lambda writer: _lines_in_teams(writer, writer.builder.workgroup)
     untiled = replace(kernel, panel=None)
 
     def schedule(writer: Writer) -> None:

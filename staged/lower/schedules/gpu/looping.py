@@ -14,7 +14,7 @@ from staged.lower.values import Value
 
 
 def _is_scalar(kernel: Kernel) -> bool:
-    is_plain = not (kernel.reductions or kernel.watched or kernel.is_update or kernel.is_sort)
+    is_plain = not (kernel.reductions or kernel.watched or kernel.is_update or kernel.line_op)
     return is_plain and len(kernel.stores) == 1 and not kernel.axes and not kernel.inner
 
 

@@ -6,6 +6,7 @@ from benchmarks.lower.functions import functions
 from benchmarks.lower.growth import growth
 from benchmarks.lower.layers import layers
 from benchmarks.lower.memory import memory
+from benchmarks.lower.ported import ported
 from benchmarks.models.decoding import decoding
 from benchmarks.models.generating import generating
 from benchmarks.models.inference import models
@@ -30,6 +31,7 @@ SECTIONS = {
         varying,
         layers,
         functions,
+        ported,
         growth,
         memory,
         guard,

@@ -13,7 +13,7 @@ _MARGIN = 256
 
 
 def poison(dtype):
-    return np.nan if dtypes.is_float(dtype) else np.iinfo(dtype).max if dtype.kind != "b" else True
+    return np.nan if dtypes.is_inexact(dtype) else np.iinfo(dtype).max if dtype.kind != "b" else True
 
 
 def amid_poison(x):
@@ -44,7 +44,7 @@ def check_varying(function, shapes, calls, *, tolerance=0.0, terms=0.0, precisio
                 f(*args)
             continue
         if spoilt is None:
-            spoilt = _arrays(lambda x: x * np.nan if x.dtype.kind == "f" else x, args)
+            spoilt = _arrays(lambda x: x * np.nan if x.dtype.kind in "fc" else x, args)
         else:
             f(*spoilt)
         actual = optree.tree_map(np.asarray, f(*_arrays(amid_poison, args)))

@@ -93,6 +93,7 @@ def _serve(pipe, contender):
         before = time.perf_counter()
         run = start()
         outputs = [np.asarray(leaf).ravel() for leaf in optree.tree_leaves(run())]
+        outputs = [x.view(x.real.dtype) for x in outputs]  # A complex number is its two parts.
         cold_start = time.perf_counter() - before
         _pin_lavapipe()
         pipe.send((cold_start, [np.float64(x[:: x.size // _SAMPLED | 1]) for x in outputs]))

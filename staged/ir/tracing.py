@@ -143,6 +143,7 @@ class Mode(enum.Enum):
 
     FORWARD = "jvp"
     REVERSE = "vjp"
+    FORWARD_OVER_RULE = "jvp of what a custom_vjp's rules compute"
 
 
 class _Current(threading.local):

@@ -156,6 +156,14 @@ def _power(base: NDArray, exponent: NDArray) -> NDArray:
     return result.reshape(shape)
 
 
+def _log1p(x: NDArray) -> Any:
+    if not dtypes.is_complex(x.dtype):
+        return np.log1p(x)
+    # NumPy's complex one adds the 1 first, and so loses a small real part.
+    near = np.log1p(x.real * (x.real + 2) + x.imag**2) / 2 + 1j * np.angle(x + 1)
+    return np.where(abs(x) < 0.5, near, np.log1p(x))
+
+
 def _logistic(x: NDArray) -> Any:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
@@ -212,7 +220,7 @@ expm1 = _transcendental("expm1", np.expm1, lambda xp, t, out, x: t * (out + 1))
 log = _transcendental("log", np.log, lambda xp, t, out, x: t / x)
 log2 = _transcendental("log2", np.log2, lambda xp, t, out, x: t / (x * math.log(2)), cost=100)
 log10 = _transcendental("log10", np.log10, lambda xp, t, out, x: t / (x * math.log(10)), cost=100)
-log1p = _transcendental("log1p", np.log1p, lambda xp, t, out, x: t / (x + 1))
+log1p = _transcendental("log1p", _log1p, lambda xp, t, out, x: t / (x + 1))
 logistic = _transcendental(
     "logistic", _logistic, lambda xp, t, out, x: t * (out * (1 - out)), allowed=FLOATS
 )

@@ -103,6 +103,8 @@ def switch(index: Array, branches: Sequence[Callable[..., Any]], *operands: Any)
 def _branch(name: str, flag: Array, calls: Sequence[Callable[[], Any]]) -> Any:
     first, second = (Nested.trace(call, ()) for call in calls)
     structures = first.results.structure, second.results.structure
+    # Within a switch, a Python number has yet to meet the other branches.
+    weak = [name == "switch" and a and b for a, b in zip(first.weak, second.weak, strict=False)]
     if first.types != second.types and structures[0] == structures[1]:
         pairs = list(zip(_stand_ins(first), _stand_ins(second), strict=False))
         if all(a == b or is_weak(a) or is_weak(b) for a, b in pairs):
@@ -115,8 +117,6 @@ def _branch(name: str, flag: Array, calls: Sequence[Callable[[], Any]]) -> Any:
     if not (on_true.outputs or on_true.has_effect or on_false.has_effect):
         return first.results.unflatten([])
     results = bind(control.cond, flag, *captured, on_true=on_true, on_false=on_false)
-    # Within a switch, a Python number has yet to meet the other branches.
-    weak = [name == "switch" and a and b for a, b in zip(first.weak, second.weak, strict=True)]
     return first.results.unflatten(list(map(with_weak_type, results, weak)))
 
 

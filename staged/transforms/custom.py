@@ -179,6 +179,8 @@ class custom_vjp(_Custom):
     def _bind(self, fixed: list[Any], arrays: list[Array], structure: Any) -> Any:
         (fwd, bwd), (*modes, innermost) = self._rules, current_trace().differentiations
 
+        modes = [Mode.FORWARD_OVER_RULE if mode is Mode.FORWARD else mode for mode in modes]
+
         def forwards(*primals: Array) -> Any:
             found = fwd(*self._merged(fixed, structure.unflatten(primals)))
             return tuple(_pair(found, f"the fwd rule of {self._name}", "result, residuals"))
@@ -214,7 +216,7 @@ class custom_vjp(_Custom):
             )
             return list(map(zeros_if_none, found, body.types))
 
-        if innermost is Mode.REVERSE and Mode.FORWARD in modes:
+        if innermost is not Mode.FORWARD and Mode.FORWARD_OVER_RULE in (*modes, innermost):
             rules["tangent"] = _traced_within((), tangent, [*given, *arrays])
         return self._call(given, len(arrays), body, **rules)
 

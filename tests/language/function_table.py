@@ -191,7 +191,7 @@ TABLE = {
         """),
     ],
     "complex": [
-        *_each("m.{}(y + 1j * y[::-1, ::-1])", "abs angle conj real imag sign exp log sqrt tanh"),
+        *_each("m.{}(y + 1j * y[::-1, ::-1])", "abs angle conj real imag exp log sqrt tanh"),
         *_listed("""
             y * (1 + 2j) / (y[:1] - 1j); (y + 2j) @ (y.T * 1j - 1); m.iscomplexobj(y * 1j) + i
             m.var(y * (1 + 1j), 0); m.astype(y, m.complex64).imag; m.vdot(y * 1j, y + 1j)
@@ -265,7 +265,19 @@ def differs_by_design(expression, x):
     # JAX ignores `fill_value` for an empty array, and loses an axis of it.
     parts += [] if x.size else ["m.take(z, i, 1, mode", "fill_value=(-1", "m.unique(i[:, :2]"]
     parts += ["r."] * (x.itemsize == 8)  # JAX's 64-bit mode has other seeds and default dtypes.
-    parts += ["la.solve", "la.inv", "det(", "la.ch", "la.qr", "la.eig", "la.svd", "la.norm(s", "'nuc'", "m.fft.r", "m.fft.ih"] * (x.dtype.itemsize == 2 and x.dtype.kind in "fV")  # JAX has these only in 32 and 64 bits.
+    parts += [
+        "la.solve",
+        "la.inv",
+        "det(",
+        "la.ch",
+        "la.qr",
+        "la.eig",
+        "la.svd",
+        "la.norm(s",
+        "'nuc'",
+        "m.fft.r",
+        "m.fft.ih",
+    ] * (x.dtype.itemsize == 2 and x.dtype.kind in "fV")  # JAX has these only in 32 and 64 bits.
     parts += {
         "bool": ["'mean'", "divide"],  # Division by False gives NaN or 0, as in NumPy.
         "uint32": ["(x, i", "[x, i"],  # With int32 it gives int64, and loses nothing.

@@ -11,6 +11,8 @@ from staged.ops.solving import solve_triangle
 
 def lu(a: Array) -> list[Array]:
     size, sign = a.shape[-1], snp.ones(a.shape[0], a.dtype)
+    if not size:
+        return [a, snp.zeros(a.shape[:2], int), sign]
     if size <= BLOCK:
         return _eliminate(a, 0, sign)
     a = in_whole_blocks(a)

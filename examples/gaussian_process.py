@@ -49,4 +49,6 @@ if __name__ == "__main__":
     fitted, means, deviations = run(*arrays)
     print("length {:.2f}, height {:.2f}, noise {:.3f}".format(*fitted))
     for query, mean, deviation in zip(queries, means, deviations, strict=True):
-        print(f"sin({query:2.0f}) = {np.sin(query):5.2f} is predicted as {mean:5.2f} +- {deviation:.2f}")
+        print(
+            f"sin({query:2.0f}) = {np.sin(query):5.2f} is taken for {mean:5.2f} +- {deviation:.2f}"
+        )

@@ -7,7 +7,7 @@ import staged.numpy as snp
 
 RATE, WINDOW, HOP, BANDS = 16000, 400, 160, 80
 
-#: In hertz, evenly spaced on the mel scale. A band rises from one to the next, and falls to a third.
+#: In hertz, evenly spaced in mels. A band rises from one to the next, and falls to a third.
 EDGES = 700 * np.expm1(np.linspace(0, np.log1p(RATE / 2 / 700), BANDS + 2))
 FILTERS = np.float32(
     [np.interp(np.fft.rfftfreq(WINDOW, 1 / RATE), EDGES, peak) for peak in np.eye(BANDS + 2)[1:-1]]

@@ -13,7 +13,9 @@ _MARGIN = 256
 
 
 def poison(dtype):
-    return np.nan if dtypes.is_inexact(dtype) else np.iinfo(dtype).max if dtype.kind != "b" else True
+    return (
+        np.nan if dtypes.is_inexact(dtype) else np.iinfo(dtype).max if dtype.kind != "b" else True
+    )
 
 
 def amid_poison(x):

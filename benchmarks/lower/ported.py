@@ -49,7 +49,11 @@ def _strided_gradient(side, channels, features, window):
         options = {"stride": 2, "padding": window // 2, "layout": "NHWC"}
         return s.grad(lambda x: (s.nn.conv(x, w, **options) * t).sum())(x)
 
-    shapes = (8, side, side, channels), (window, window, channels, features), (8, side // 2, side // 2, features)
+    shapes = (
+        (8, side, side, channels),
+        (window, window, channels, features),
+        (8, side // 2, side // 2, features),
+    )
     return gradient, lambda: [normal(*shape) for shape in shapes]
 
 
@@ -57,11 +61,16 @@ def _transposed(side, channels, features, window):
     def layer(s, x, w):
         return s.nn.conv_transpose(x, w, stride=2, padding=1, layout="NHWC")
 
-    return layer, lambda: [normal(4, side, side, channels), normal(window, window, features, channels)]
+    return layer, lambda: [
+        normal(4, side, side, channels),
+        normal(window, window, features, channels),
+    ]
 
 
 def _concatenate(shape_of, axis):
-    return lambda s, *parts: s.numpy.concatenate(parts, axis), lambda: [normal(*shape_of(at)) + at for at in range(200)]
+    return lambda s, *parts: s.numpy.concatenate(parts, axis), lambda: [
+        normal(*shape_of(at)) + at for at in range(200)
+    ]
 
 
 def _lstm_gradient(steps, width):
@@ -119,14 +128,22 @@ BESIDE_JAX = {
     "Transposed convolution, 3 x 3 by 2": _transposed(32, 64, 32, 3),
     "Transposed convolution, 4 x 4 by 2": _transposed(32, 64, 32, 4),
     "Concatenating 200 of 64 x 64 by rows": _concatenate(lambda at: (64, 64), 0),
-    "Concatenating 200 of 256 x 16 to 48 by columns": _concatenate(lambda at: (256, 16 + at % 3 * 16), 1),
+    "Concatenating 200 of 256 x 16 to 48 by columns": _concatenate(
+        lambda at: (256, 16 + at % 3 * 16), 1
+    ),
     "Concatenating 200 vectors of 100 to 5,075": _concatenate(lambda at: (100 + 25 * at,), 0),
     "LSTM's gradient, 100 steps of 128": _lstm_gradient(100, 128),
     "LSTM's gradient, 200 steps of 32": _lstm_gradient(200, 32),
     "FIR filter, 101 taps on 160,000": _fir(160_000, 101),
     "FIR filter, 9 taps on 1,000,000": _fir(1_000_000, 9),
-    "Reflect padding, 8 x 3 x 224 x 224 by 3": _reflect((8, 3, 224, 224), [(0, 0), (0, 0), (3, 3), (3, 3)]),
-    "Reflect padding, 1 x 128 x 128 x 64 by 1": _reflect((1, 128, 128, 64), [(0, 0), (1, 1), (1, 1), (0, 0)]),
+    "Reflect padding, 8 x 3 x 224 x 224 by 3": _reflect(
+        (8, 3, 224, 224), [(0, 0), (0, 0), (3, 3), (3, 3)]
+    ),
+    "Reflect padding, 1 x 128 x 128 x 64 by 1": _reflect(
+        (1, 128, 128, 64), [(0, 0), (1, 1), (1, 1), (0, 0)]
+    ),
+    "Reflect padding, 256 x 256 x 3 by 4": _reflect((256, 256, 3), [(4, 4), (4, 4), (0, 0)]),
+    "Reflect padding, 16 x 16,000 by 200": _reflect((16, 16_000), [(0, 0), (200, 200)]),
     "Reflect padding, 480,000 by 200": _reflect((480_000,), 200),
     "sort, 1,000,000": _sort(1_000_000),
     "fft, 1,024": _fourier("fft", 1024),
@@ -186,7 +203,9 @@ def example(engine, name):
 
 def _rows(options, build, title, peer, tolerances):
     for name, tolerance in tolerances.items():
-        contenders = {e: Contender(build, (e, name), options.threads, tolerance) for e in (peer, "staged")}
+        contenders = {
+            e: Contender(build, (e, name), options.threads, tolerance) for e in (peer, "staged")
+        }
         theirs, ours = contest(contenders, options.rounds).values()
         label = {"jax": "jax.jit", "numpy": "NumPy"}[peer]
         times = {"staged, µs": ours.seconds * 1e6, f"{label}, µs": theirs.seconds * 1e6}

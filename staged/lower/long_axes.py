@@ -1,4 +1,4 @@
-"""Divides what is too long for one work item: reductions, dots, scatters, concatenations.
+"""Divides what is too long for one work item: reductions, dots and scatters.
 
 Parts run in parallel and round less. They also keep Mesa's lavapipe right, which silently ends
 an invocation's loops after 65,535 iterations.
@@ -7,21 +7,19 @@ an invocation's loops after 65,535 iterations.
 from __future__ import annotations
 
 import math
-from functools import partial
 
 from staged.ir.dtypes import Shape, extremes
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.primitive import Primitive
 from staged.ir.sizes import ceil_div, minimum, most, varies
 from staged.ir.tensor_type import TensorType
-from staged.ops import contractions, control, elementwise, indexing, reductions, views
+from staged.ops import contractions, control, elementwise, indexing, reductions
 from staged.ops.rules import replaced
 from staged.ops.runs import Run
 from staged.passes.rewrite import Rewriter, rewrite
 
 LONGEST_REDUCTION = 16384
 _PART = 4096
-_WIDEST_CONCATENATION = 8
 _COMBINE = {
     "add": elementwise.add,
     "mul": elementwise.mul,
@@ -30,14 +28,14 @@ _COMBINE = {
 }
 
 
-def divide_long_axes(graph: Graph, most_buffers: int) -> Graph:
-    return rewrite(graph, partial(_divide, min(_WIDEST_CONCATENATION, most_buffers - 1)))
+def divide_long_axes(graph: Graph) -> Graph:
+    return rewrite(graph, _divide)
 
 
-def _divide(widest: int, new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
+def _divide(new: Rewriter, node: Node, inputs: list[Var]) -> list[Var] | None:
     if node.primitive is indexing.scatter and not inputs[2].type.size:
         return inputs[:1]
-    if any(not var.type.size for var in inputs) and node.primitive is not views.concatenate:
+    if any(not var.type.size for var in inputs):
         return None
     if node.primitive in reductions.COMBINERS:
         return [_reduce(new, node.primitive, inputs[0], node.params["axes"])]
@@ -45,11 +43,6 @@ def _divide(widest: int, new: Rewriter, node: Node, inputs: list[Var]) -> list[V
         return [_dot_in_parts(new, inputs[0], inputs[1], node.params["batch"])]
     if node.primitive is indexing.scatter and not node.params["unique"]:
         return _scatter_in_parts(new, node, inputs)
-    if node.primitive is views.concatenate:
-        while len(inputs) > widest:
-            starts = range(0, len(inputs), widest)
-            inputs = [new.copy(node, inputs[at : at + widest])[0] for at in starts]
-        return list(new.copy(node, inputs))
     return None
 
 

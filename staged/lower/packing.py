@@ -29,7 +29,7 @@ _FEW_CHANNELS = 8
 #: A product by groups has six operands, and its result may need a measured size.
 _BINDINGS_FOR_GROUPS = 8
 _SWAPPED = 0, 2, 1
-_PACKED = "packed for a contraction"
+_PACKED, _LAID_OUT = "packed for a contraction", "laid out for a contraction"
 
 
 def is_worth_tiling(node: Node, invariant: Collection[Var]) -> bool:
@@ -77,12 +77,15 @@ def pack(
             (words,) = _in_panels(new, owner, [new.transpose(inputs[0], _SWAPPED)], chosen[owner])
             return new.copy(node, [new.transpose(words, _SWAPPED), inputs[1]])
         if node not in chosen:
-            return None
+            return (
+                _with_stored_padding(new, node, inputs)
+                if node.outputs[0] not in invariant
+                else None
+            )
         (lhs, rhs, *others), panel = inputs, chosen[node]
-        # A convolution's window is contiguous along (width, channel) only once it is padded.
-        short_runs = new.producer(lhs, views.pad) and most(lhs.type.shape[-1]) < _FEW_CHANNELS
+        short_runs = _has_short_runs(new, lhs)
         if "codes" not in node.params and (short_runs or not layouts.is_row_major(node.inputs[0])):
-            lhs = new.emit(views.store, lhs, reason="laid out for a contraction")
+            lhs = new.emit(views.store, lhs, reason=_LAID_OUT)
         if others:
             lhs, *others = _for_groups(new, node, [lhs, *others], panel, bindings)
         (result,) = new.copy(node, [lhs, *_in_panels(new, node, [rhs], panel), *others])
@@ -90,6 +93,18 @@ def pack(
         return [result]
 
     return rewrite(graph, rule), panels
+
+
+def _with_stored_padding(new: Rewriter, node: Node, inputs: list[Var]) -> Sequence[Var] | None:
+    """A filter of few channels has its vectors along the signal, where padding would break them."""
+    if node.primitive is not contractions.conv or not _has_short_runs(new, inputs[0]):
+        return None
+    return new.copy(node, [new.emit(views.store, inputs[0], reason=_LAID_OUT), inputs[1]])
+
+
+def _has_short_runs(new: Rewriter, lhs: Var) -> bool:
+    """A convolution's window is contiguous along (width, channel) only once it is padded."""
+    return bool(new.producer(lhs, views.pad)) and most(lhs.type.shape[-1]) < _FEW_CHANNELS
 
 
 def _for_groups(

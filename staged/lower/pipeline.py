@@ -15,6 +15,7 @@ from staged.lower.algorithms import write_out
 from staged.lower.backends.base import Backend
 from staged.lower.coalescing import Buffers, remove_copies
 from staged.lower.complex_pairs import in_real_pairs
+from staged.lower.concatenating import divide_concatenations, join_parts
 from staged.lower.emptiness import store_what_may_be_empty
 from staged.lower.few_rows import split_depths
 from staged.lower.flattening import flatten
@@ -32,7 +33,9 @@ from staged.lower.memory import plan_program
 from staged.lower.ordering import order_steps
 from staged.lower.overwriting import find_overwrites
 from staged.lower.packing import pack
+from staged.lower.scans import lighten_scans
 from staged.lower.small_loops import fuse_small_loops
+from staged.lower.spare_taps import drop_spare_taps
 from staged.lower.split_sums import split_sums
 from staged.lower.undo import LoggedUpdate, with_undo_log
 from staged.lower.winograd import use_winograd
@@ -79,7 +82,10 @@ def lower(
     donations = {at: in_memory.get(var, var) for at, var in donations.items()}
     graph, logged, waiting = with_undo_log(graph, donations) if is_undoable else (graph, (), ())
     # Axes are divided first, since the parts of a long dot product are packed like any other.
-    graph = flatten(divide_long_axes(graph, backend.bindings.most), backend.bindings.most)
+    graph = flatten(divide_long_axes(lighten_scans(graph)), backend.bindings.most)
+    graph = divide_concatenations(
+        drop_spare_taps(graph), frozen, backend.bindings.most, backend.joins
+    )
     graph = use_byte_dots(mask_updates(graph), frozen, backend.byte_dot)
     graph = store_what_may_be_empty(use_winograd(graph, frozen, backend.direct_speeds))
     graph = split_depths(graph, frozen) if backend.streams else graph
@@ -116,7 +122,8 @@ def lower(
     buffers = Buffers({*results, *donated}, shared)
     steps = remove_copies(steps, buffers, {*arguments, *weights}, buffers.external)
     steps = split_sums(steps, backend.depth_parts, backend.bindings)
-    steps, guard = add_guard(join_products(steps, buffers) if backend.joins else steps, verdict)
+    steps = join_parts(join_products(steps, buffers), main) if backend.joins else steps
+    steps, guard = add_guard(steps, verdict)
     if backend.most_turns:
         steps = fuse_small_loops(steps, buffers, guard, backend.most_turns)
 

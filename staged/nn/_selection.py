@@ -11,11 +11,8 @@ from staged.errors import ShapeError
 from staged.ir import dtypes
 from staged.ir.sizes import minimum, most
 from staged.ir.tracing import Array, bind, type_of
-from staged.numpy._indexing import from_start
-from staged.numpy._sets import known
-from staged.numpy._shapes import slice_axes
-from staged.ops import indexing
-from staged.ops.operands import as_axis, as_shape
+from staged.ops import indexing, views
+from staged.ops.operands import as_axis, as_shape, known
 from staged.ops.runs import Run
 
 #: Sorting so few costs less than the steps that would avoid it.
@@ -44,6 +41,11 @@ def top_k(x: Array, k: int, *, axis: int = -1) -> tuple[Array, Array]:
     return snp.take_along_axis(x, positions, axis), positions
 
 
+def _first(x: Array, count: int) -> Array:
+    """`x[..., :count]`, where that many are there, though the sizes' bounds may not show it."""
+    return bind(views.strided_slice, x, runs=tuple(map(Run.whole, (*x.shape[:-1], count))))
+
+
 def _top_positions(x: Array, count: int) -> Array:
     """The positions of each row's `count` largest values.
 
@@ -53,9 +55,9 @@ def _top_positions(x: Array, count: int) -> Array:
     *batch, size = x.shape
     width = 2 ** ((most(size) // max(most(count), 1)).bit_length() // 2)
     if most(size) <= _SHORT_ROW or width < _NARROWEST_GROUP or not count:
-        return slice_axes(snp.argsort(x, descending=True), {len(batch): Run.whole(count)})
+        return _first(snp.argsort(x, descending=True), count)
     whole, chosen = size // width, minimum(count, size // width + 1)
-    in_groups = slice_axes(x, {len(batch): Run.whole(whole * width)}).reshape(*batch, whole, width)
+    in_groups = _first(x, whole * width).reshape(*batch, whole, width)
 
     def members(groups: Array) -> tuple[Array, Array]:
         """What lies past the end comes last, and so loses every tie."""
@@ -90,6 +92,7 @@ def segment_sum(
         raise ShapeError(
             f"segment_sum needs an id for each row of {type_of(data)}, got {type_of(ids)}"
         )
-    ids = snp.where(snp.less(ids, 0), 0 if mode == "clip" else count, from_start(ids, count))
+    ids = snp.astype(ids, dtypes.INT32) if ids.dtype.kind in "iu" and ids.itemsize < 4 else ids
+    ids = snp.where(snp.less(ids, 0), 0 if mode == "clip" else count, ids)
     sums = snp.zeros((count, *data.shape[ids.ndim :]), dtypes.accumulator(data.dtype))
     return snp.astype(snp.at(sums)[ids].add(data, mode=mode), data.dtype)

@@ -6,7 +6,7 @@ import math
 
 from staged.ir import dtypes
 from staged.ir.tracing import Array
-from staged.numpy._elementwise import add, atan2, multiply, negative, square
+from staged.numpy._elementwise import atan2, multiply, negative
 from staged.ops import complex_parts
 from staged.ops.operands import bind_broadcast, broadcast, operand
 
@@ -41,7 +41,3 @@ def angle(z: Array, deg: bool = False) -> Array:
 
 def from_parts(real: Array, imag: Array) -> Array:
     return bind_broadcast("complex", complex_parts.join, real, imag)
-
-
-def squared_modulus(x: Array) -> Array:
-    return add(square(real(x)), square(imag(x))) if iscomplexobj(x) else square(x)

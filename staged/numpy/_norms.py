@@ -11,9 +11,9 @@ from staged.ir.sizes import least
 from staged.ir.tracing import Array
 from staged.numpy import _elementwise as _math
 from staged.numpy import _reductions
-from staged.numpy._complex import squared_modulus
 from staged.numpy._decompositions import svdvals
 from staged.numpy._shapes import expand_dims, moveaxis, squeeze
+from staged.ops.complex_parts import squared_modulus
 from staged.ops.operands import as_axes, operand, widened
 
 

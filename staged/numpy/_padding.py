@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from staged.errors import ArgumentError, ShapeError
-from staged.ir.sizes import maximum
+from staged.ir.sizes import is_below, maximum, most
 from staged.ir.tracing import Array, Tracer, type_of
 from staged.numpy import _reductions, _shapes
 from staged.numpy._creation import arange
@@ -15,7 +16,9 @@ from staged.numpy._elementwise import clip, minimum, remainder, rint
 from staged.numpy._indexing import take
 from staged.ops.operands import broadcast, operand
 from staged.ops.rules import replaced
+from staged.ops.runs import Run
 
+_SHORT_PIXEL = 16
 _COPYING = ("edge", "reflect", "symmetric", "wrap")
 _STATISTICS: dict[str, Any] = {
     "maximum": _reductions.max,
@@ -56,6 +59,8 @@ def pad(array: Array, pad_width: Any, mode: str = "constant", *, constant_values
 def _pad_axis(x: Array, axis: int, widths: tuple[int, ...], mode: Any, fills: Any) -> Array:
     if mode != "constant" and x.shape[axis] < 1:
         raise ShapeError(f"cannot extend the empty axis {axis} of {type_of(x)} with mode={mode!r}")
+    if mode in _COPYING and mode != "edge" and is_below(maximum(*widths), x.shape[axis]):
+        return _with_slices(x, axis, widths[0], widths[1], mode)
     if mode in _COPYING:
         return take(x, _copied_positions(x.shape[axis], widths[0], widths[1], mode), axis)
     if mode in _STATISTICS:
@@ -66,6 +71,20 @@ def _pad_axis(x: Array, axis: int, widths: tuple[int, ...], mode: Any, fills: An
         for fill, width in zip(fills, widths, strict=True)
     )
     return _shapes.concatenate([before, x, after], axis)
+
+
+def _with_slices(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
+    """For widths below the size. The middle is then a plain copy."""
+    size, skip = x.shape[axis], int(mode == "reflect")
+    runs = [Run(before - 1 + skip, before, -1), Run.whole(size), Run(size - 1 - skip, after, -1)]
+    runs = [Run(size - before, before), runs[1], Run(0, after)] if mode == "wrap" else runs
+    parts = [_shapes.slice_axes(x, {axis: run}) for run in runs if run.length]
+    pixel = math.prod(x.shape[axis + 1 :])
+    if most(pixel) < _SHORT_PIXEL:  # A vector then runs across pixels.
+        parts = [_shapes.reshape(y, (*x.shape[:axis], y.shape[axis] * pixel)) for y in parts]
+    return _shapes.reshape(
+        _shapes.concatenate(parts, axis), replaced(x.shape, axis, before + size + after)
+    )
 
 
 def _copied_positions(size: int, before: int, after: int, mode: str) -> Array:

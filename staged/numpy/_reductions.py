@@ -12,12 +12,12 @@ from staged.ir.primitive import Primitive
 from staged.ir.sizes import Symbolic, least, same
 from staged.ir.tracing import Array, bind
 from staged.numpy import _elementwise as elementwise
-from staged.numpy._complex import squared_modulus
 from staged.numpy._creation import arange
 from staged.numpy._shapes import expand_dims, pad, ravel, reshape
 from staged.numpy._special import isclose
 from staged.ops import reductions
 from staged.ops.calls import composite
+from staged.ops.complex_parts import squared_modulus
 from staged.ops.operands import as_axes, as_axis, broadcast, operand, promote, widened
 
 

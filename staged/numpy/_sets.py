@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from staged.errors import DTypeError, ShapeError, TracerError
+from staged.errors import DTypeError, ShapeError
 from staged.ir import dtypes
-from staged.ir.tracing import Array, Tracer, bind, type_of
+from staged.ir.tracing import Array, bind, type_of
 from staged.numpy import _reductions
 from staged.numpy._creation import arange, full, zeros
 from staged.numpy._cumulative import cumsum, diff
@@ -23,17 +23,7 @@ from staged.numpy._shapes import expand_dims, moveaxis, pad, ravel, reshape, sta
 from staged.numpy._sorting import argsort
 from staged.numpy._updating import at
 from staged.ops import indexing
-from staged.ops.operands import as_shape, operand
-
-
-def known(name: str, option: str, x: Array) -> Any:
-    """`x`, whose values are to decide a length that `option` has not given."""
-    if isinstance(x, Tracer):
-        raise TracerError(
-            f"the shape of {name}'s result depends on the data, which is unknown while tracing",
-            f"Give its length as {option}=.",
-        )
-    return x
+from staged.ops.operands import as_shape, known, operand
 
 
 def _placed(values: Array, places: Array, size: int, fill: Array) -> Array:

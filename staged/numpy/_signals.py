@@ -34,10 +34,15 @@ def _slid(name: str, a: Array, v: Array, mode: str, dtype: Any) -> Array:
         a, v = (v, flip(a)) if is_swapped else (a, flip(v))
     else:
         a, v, step = (conj(v), a, -1) if is_swapped else (a, conj(v), 1)
-    widths = {"full": v.size - 1, "same": (v.size // 2, (v.size - 1) // 2), "valid": 0}[mode]
+    widths = {"full": (v.size - 1,) * 2, "same": (v.size // 2, (v.size - 1) // 2), "valid": (0, 0)}[
+        mode
+    ]
     params = {"strides": (1,), "dilations": (1,), "groups": 1, "members": 1}
     found = bind(
-        contractions.conv, pad(a, widths)[None, :, None], reshape(v, (v.size, 1, 1)), **params
+        contractions.conv,
+        pad(a[None, :, None], [(0, 0), widths, (0, 0)]),
+        reshape(v, (v.size, 1, 1)),
+        **params,
     )
     return operand(found[0, ::step, 0], a.dtype)
 

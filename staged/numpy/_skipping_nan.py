@@ -11,9 +11,9 @@ import numpy as np
 from staged.ir import dtypes
 from staged.ir.tracing import Array
 from staged.numpy import _elementwise, _reductions
-from staged.numpy._complex import squared_modulus
 from staged.numpy._cumulative import cumprod, cumsum
 from staged.numpy._elementwise import isnan, logical_and, logical_not, sqrt
+from staged.ops.complex_parts import squared_modulus
 from staged.ops.operands import operand, widened
 
 

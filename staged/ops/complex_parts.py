@@ -17,6 +17,12 @@ from staged.ir.tracing import Array, bind
 from staged.ops.elementwise import common_dtype, common_shape, elementwise_primitive
 
 
+def squared_modulus(x: Array) -> Array:
+    """Of real or complex floats."""
+    with np.errstate(all="ignore"):  # Outside a trace, the operators are NumPy's.
+        return x.real * x.real + x.imag * x.imag if dtypes.is_complex(x.dtype) else x * x
+
+
 def _part_type(z: TensorType) -> TensorType:
     return TensorType(z.shape, dtypes.real_part(z.dtype))
 

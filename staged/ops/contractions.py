@@ -17,7 +17,7 @@ from staged.ir.graph import Node
 from staged.ir.index import Axis
 from staged.ir.primitive import Element, Kind, Operand, Primitive, Role
 from staged.ir.scalar import Expr
-from staged.ir.sizes import ceil_div, fits
+from staged.ir.sizes import ceil_div, fits, most, varies
 from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, bind
 from staged.ops.rules import Batched, all_batched, dilate, replaced
@@ -239,7 +239,7 @@ def conv_adjoint(
     """The transpose of `conv` on inputs of the size `space`, applied to `y`."""
     *window, channels, features = filters.shape
     sides = zip(window, strides, dilations, strict=True)
-    phases = [stride if gap == 1 and size % stride == 0 else 1 for size, stride, gap in sides]
+    phases = [stride if gap == 1 and not varies(size) else 1 for size, stride, gap in sides]
     if math.prod(phases) > 1:
         return _adjoint_by_phases(
             xp, y, filters, space, strides, dilations, groups, members, phases
@@ -258,15 +258,23 @@ def _adjoint_by_phases(
     xp: Any, y: Array, filters: Array, space: Shape, strides: Shape, dilations: Shape, groups: int,
     members: int, phases: list[int],
 ) -> Array:  # fmt: skip
-    """Each position within a stride becomes a channel, so no zeros are put between the inputs."""
+    """Each position within a stride becomes a channel, so no zeros are put between the inputs.
+
+    The window is filled up with zeros to whole strides, unless it is shorter than one.
+    """
     (*window, channels, features), rank = filters.shape, len(phases)
-    taps, rest = (tuple(map(operator.floordiv, sizes, phases)) for sizes in (window, strides))
-    coarse = tuple(map(ceil_div, space, phases))
-    split = filters.reshape(*itertools.chain(*zip(taps, phases, strict=True)), channels, features)
+    taps, coarse = (tuple(map(ceil_div, sizes, phases)) for sizes in (window, space))
+    used = [min(most(size), phase) for size, phase in zip(window, phases, strict=True)]
+    ends = [(0, count * part - size) for count, part, size in zip(taps, used, window, strict=True)]
+    filters = xp.pad(filters, [*ends, (0, 0), (0, 0)])
+    split = filters.reshape(*itertools.chain(*zip(taps, used, strict=True)), channels, features)
     split = xp.moveaxis(split, range(1, 2 * rank, 2), range(rank, 2 * rank))
-    merged = split.reshape(*taps, math.prod(phases) * channels, features)
+    merged = split.reshape(*taps, math.prod(used) * channels, features)
+    rest = tuple(map(operator.floordiv, strides, phases))
     x = conv_adjoint(xp, y, merged, coarse, rest, dilations, groups, members)
-    x = x.reshape(y.shape[0], *coarse, groups, *phases, channels)
+    x = x.reshape(y.shape[0], *coarse, groups, *used, channels)
+    gaps = [(0, phase - part) for phase, part in zip(phases, used, strict=True)]
+    x = xp.pad(x, [*[(0, 0)] * (rank + 2), *gaps, (0, 0)])
     x = xp.moveaxis(x, range(rank + 2, 2 * rank + 2), range(2, 2 * rank + 1, 2))
     x = x.reshape(y.shape[0], *map(operator.mul, coarse, phases), groups * channels)
     return x[:, *map(slice, space)]

@@ -238,6 +238,16 @@ def bind_broadcast(name: str, primitive: Primitive, *operands: Array) -> Array:
     return with_weak_type(result, is_weak(operands[-1]) and result.dtype != BOOL)
 
 
+def known(name: str, option: str, x: Array) -> Any:
+    """`x`, whose values are to decide a length that `option` has not given."""
+    if isinstance(x, Tracer):
+        raise TracerError(
+            f"the shape of {name}'s result depends on the data, which is unknown while tracing",
+            f"Give its length as {option}=.",
+        )
+    return x
+
+
 def as_integer(value: Any, subject: str) -> int:
     try:
         return operator.index(value)

@@ -10,8 +10,7 @@ from staged.errors import check_choice
 from staged.ir import dtypes
 from staged.ir.dtypes import FLOAT32, FLOATS, INEXACT
 from staged.ir.tracing import Array, bind
-from staged.numpy._complex import from_parts
-from staged.ops import elementwise
+from staged.ops import complex_parts, elementwise
 from staged.ops.operands import as_shape, operand
 from staged.random._inverse_erf import inverse_erf
 from staged.random._keys import bits, dtype_for, shape_for, split
@@ -47,7 +46,7 @@ def normal(key: Array, shape: Any = (), dtype: Any = None) -> Array:
     dtype = dtype_for("normal", dtype, FLOAT32, INEXACT)
     if dtypes.is_complex(dtype):
         parts = (normal(its, shape, dtypes.real_part(dtype)) for its in split(key))
-        return from_parts(*(snp.divide(part, math.sqrt(2)) for part in parts))
+        return bind(complex_parts.join, *(snp.divide(part, math.sqrt(2)) for part in parts))
     return _normal_at(uniform(key, shape, dtype, float(dtypes.float_info(dtype).epsneg) - 1, 1))
 
 

@@ -223,7 +223,7 @@ def test_code_that_was_compiled_ahead_sees_an_object_too():
         compiled(m, A)
 
 
-@pytest.mark.parametrize("value", [object(), {1}, 1j])
+@pytest.mark.parametrize("value", [object(), {1}, range(2)])
 def test_what_is_neither_an_array_nor_has_attributes_is_refused(value):
     with pytest.raises(DTypeError, match="the argument m is a"):
         staged.compile(lambda m: 0)(value)

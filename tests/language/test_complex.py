@@ -8,7 +8,16 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged.errors import DTypeError, StagedError
-from tests.harness import ALL_DTYPES, assert_same, check, dtypes_on, mostly_long, normal, on, on_each_target
+from tests.harness import (
+    ALL_DTYPES,
+    assert_same,
+    check,
+    dtypes_on,
+    mostly_long,
+    normal,
+    on,
+    on_each_target,
+)
 from tests.language.function_table import TABLE
 from tests.language.test_function_table import _derivatives, _value, draw_arrays, jax_takes, results
 from tests.varying import check_varying

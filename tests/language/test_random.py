@@ -13,19 +13,41 @@ from tests.varying import check_varying
 
 LOGITS, ODDS = normal(4, 7), np.float32([1, 0, 2, 5, 1, 1]) / 10
 EXACT = {
-    "keys": lambda r, k: [r.split(k), r.split(k, (2, 3)), r.fold_in(k, 2**32 - 1), r.PRNGKey(2**40 + 5)],
+    "keys": lambda r, k: [
+        r.split(k),
+        r.split(k, (2, 3)),
+        r.fold_in(k, 2**32 - 1),
+        r.PRNGKey(2**40 + 5),
+    ],
     "bits": lambda r, k: [r.bits(k, (3, 37), dtype) for dtype in ("uint8", "uint16", "uint32")],
-    "uniform": lambda r, k: [r.uniform(k, (99,), dtype) for dtype in (np.float32, np.float16, BFLOAT16)],
+    "uniform": lambda r, k: [
+        r.uniform(k, (99,), dtype) for dtype in (np.float32, np.float16, BFLOAT16)
+    ],
     "bernoulli": lambda r, k: [r.bernoulli(k, 0.3, (5, 9), mode) for mode in ("low", "high")],
     "randint": lambda r, k: [
         r.randint(k, (40,), *bounds)
-        for bounds in [(0, 10), (5, 5), (-(2**31), 2**31 - 1), (0, 256, "uint8"), (-900, 90, "int8"), (7, 10**6, "uint32")]
+        for bounds in [
+            (0, 10),
+            (5, 5),
+            (-(2**31), 2**31 - 1),
+            (0, 256, "uint8"),
+            (-900, 90, "int8"),
+            (7, 10**6, "uint32"),
+        ]
     ],
     "categorical": lambda r, k: [
-        r.categorical(k, LOGITS, 0), r.categorical(k, LOGITS, shape=(9, 4)), r.categorical(k, LOGITS, 1, (3, 4), False)
+        r.categorical(k, LOGITS, 0),
+        r.categorical(k, LOGITS, shape=(9, 4)),
+        r.categorical(k, LOGITS, 1, (3, 4), False),
     ],
-    "permutation": lambda r, k: [r.permutation(k, 2000), r.permutation(k, LOGITS, 1), r.permutation(k, LOGITS, 1, True)],
-    "choice": lambda r, k: [r.choice(k, 6, (2, 2), replace, p) for replace in (True, False) for p in (None, ODDS)],
+    "permutation": lambda r, k: [
+        r.permutation(k, 2000),
+        r.permutation(k, LOGITS, 1),
+        r.permutation(k, LOGITS, 1, True),
+    ],
+    "choice": lambda r, k: [
+        r.choice(k, 6, (2, 2), replace, p) for replace in (True, False) for p in (None, ODDS)
+    ],
 }
 
 

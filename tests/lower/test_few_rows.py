@@ -127,7 +127,7 @@ def test_joined_launches_share_no_memory():
     """The first one's bias is dead when the second one's result is born, were they in turn."""
 
     def f(w, x):
-        first = x @ w[1] + snp.sort(x)
+        first = x @ w[1] + snp.argsort(x)
         return first.max(), (x @ w[2]).min()
 
     steps = lowering_of(staged.compile(f).lower(WEIGHTS, normal(40, 64))).program.steps

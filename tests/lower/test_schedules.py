@@ -391,7 +391,7 @@ def test_sorting(target, shape, dtype):
     comparable = np.float64(x) if dtypes.is_float(x.dtype) else x
     ranks = np.unique(comparable, return_inverse=True)[1].reshape(shape)
     assert_same(f(x), tuple(np.int32(np.argsort(its, kind="stable")) for its in (ranks, -ranks)))
-    assert (len(f.lower(x).kernels) == 2) == (shape[-1] <= 1024)
+    assert ("go to" in f.lower(x).as_text("kernels")) <= (shape[-1] > 1024)
 
 
 @on("cpu", "desktop")

@@ -11,7 +11,7 @@ from staged.ir.sizes import ceil_div
 from staged.ir.tracing import Array
 from staged.lower.algorithms.loops import repeat
 from staged.lower.algorithms.matrices import BLOCK, block, line, scale_of, with_line
-from staged.numpy._complex import squared_modulus
+from staged.ops.complex_parts import squared_modulus
 from staged.ops.decompositions import adjoint
 from staged.ops.solving import solve_triangle
 

@@ -14,8 +14,8 @@ from staged.ir import dtypes
 from staged.ir.tracing import Array, bind
 from staged.lower.algorithms.loops import repeat, repeat_while
 from staged.lower.algorithms.matrices import scale_of, stored
-from staged.numpy._complex import squared_modulus
 from staged.ops import decompositions, indexing
+from staged.ops.complex_parts import squared_modulus
 from staged.ops.decompositions import adjoint
 
 #: About ten are needed. The limit is there so that no input can make a call hang.
@@ -37,7 +37,9 @@ def eigh(a: Array) -> list[Array]:
         return [upper, lower, off, abs(off) > eps * (abs(upper) + abs(lower) + 1 / size)]
 
     even = snp.pad(a / scale, [(0, 0), (0, size % 2), (0, size % 2)])
-    x, rows, lengths = _rotated(even, size, pairs, lambda turn, x: turn(adjoint(stored(turn(x)))))
+    x, rows, lengths = _rotated(
+        even, size, pairs, lambda turn, x: turn(stored(adjoint(stored(turn(x)))))
+    )
     values = snp.diagonal(x, 0, 1, 2)[:, :size].real / (lengths * lengths)
     order = snp.argsort(values)
     values = snp.take_along_axis(values, order, 1) * scale[:, 0]

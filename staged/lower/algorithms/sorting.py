@@ -14,7 +14,7 @@ import numpy as np
 import staged.numpy as snp
 from staged.ir import dtypes
 from staged.ir.dtypes import INT32, INT64, DType
-from staged.ir.sizes import ceil_div, doublings, most
+from staged.ir.sizes import ceil_div, doublings, most, varies
 from staged.ir.tracing import Array, bind
 from staged.lower.algorithms.lines import Lines, network
 from staged.lower.algorithms.loops import only_if, repeat
@@ -22,7 +22,7 @@ from staged.ops import indexing, views
 from staged.ops.runs import Run
 
 #: A merge costs the logarithm of this for each element, and a search for each block.
-_LARGEST_BLOCK = 4096
+_LARGEST_BLOCK = 2048
 
 
 def sort(lines: Lines, x: Array, descending: bool) -> Array:
@@ -106,10 +106,17 @@ def _sorted(lines: Lines, keys: Array) -> Array:
         keys.reshape(rows, size), [(0, 0), (0, (count + 1) * width - size)], constant_values=last
     )
     keys = bind(views.store, keys, reason="padded for a sort").reshape(rows, count + 1, width)
+    keys, levels = bind(network, keys, is_bitonic=False), sum(doublings(count))
+
+    def merged(level: Array, keys: Array) -> Array:
+        return _merged(keys, width << snp.minimum(level, (2**30 // width).bit_length() - 1), size)
+
+    # With two merges a trip, the second writes where the first read. One too many changes nothing.
+    done = 0 if varies(levels) else levels % 2
     (keys,) = repeat(
-        sum(doublings(count)),
-        lambda level, keys: [_merged(keys, width << level, size)],
-        bind(network, keys, is_bitonic=False),
+        ceil_div(levels - done, 2),
+        lambda at, keys: [merged(2 * at + done + 1, merged(2 * at + done, keys))],
+        merged(0, keys) if done else keys,
     )
     runs = Run.whole(rows), Run.whole(size)
     kept = bind(views.strided_slice, keys.reshape(rows, (count + 1) * width), runs=runs)

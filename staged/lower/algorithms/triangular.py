@@ -19,8 +19,8 @@ from staged.lower.algorithms.matrices import (
 )
 from staged.ops.decompositions import adjoint
 
-#: A larger matrix is halved, so that its finished part is not multiplied again and again.
-_LARGEST_STRIP = 4 * BLOCK
+#: A strip multiplies all its rows at each trip, so short ones are quicker, but each is more code.
+_SHORT_STRIP, _MOST_STRIPS = 8 * BLOCK, 8
 
 
 def substitute(a: Array, b: Array, unit: bool) -> Array:
@@ -51,23 +51,27 @@ def _substitute_rows(a: Array, b: Array, unit: bool) -> Array:
 def cholesky(a: Array) -> Array:
     """Finds the upper factor, whose rows are contiguous."""
     size = a.shape[-1]
-    upper = _factor(stored(adjoint(in_whole_blocks(a) if size > BLOCK else a)))[:, :size, :size]
+    tallest = max(_SHORT_STRIP, round_up(size // _MOST_STRIPS + 1, BLOCK))
+    upper = _factor(stored(adjoint(in_whole_blocks(a) if size > BLOCK else a)), tallest)[
+        :, :size, :size
+    ]
     is_definite = (snp.diagonal(upper, 0, 1, 2).real > 0).all(1)[:, None, None]
     return snp.where(is_definite | ~snp.tri(size, dtype=bool), adjoint(upper), math.nan)
 
 
-def _factor(a: Array) -> Array:
-    size = a.shape[-1]
-    if size <= _LARGEST_STRIP:
+def _factor(a: Array, tallest: int) -> Array:
+    """The factor's first rows, from as many of the matrix, in strips of up to `tallest`."""
+    if a.shape[1] <= tallest:
         return _factor_strip(a)
-    half = round_up(size // 2, BLOCK)
-    top = _factor_strip(a[:, :half])
-    rest = _factor(a[:, half:, half:] - adjoint(top[..., half:]) @ top[..., half:])
+    half = round_up(a.shape[1] // 2, BLOCK)
+    top = _factor(a[:, :half], tallest)
+    rest = _factor(
+        a[:, half:, half:] - adjoint(top[..., half : a.shape[1]]) @ top[..., half:], tallest
+    )
     return stored(snp.concatenate([top, snp.pad(rest, [(0, 0), (0, 0), (half, 0)])], 1))
 
 
 def _factor_strip(a: Array) -> Array:
-    """The factor's first rows, from as many of the matrix."""
     if a.shape[1] <= BLOCK:
         return _factor_rows(a, 0)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 from dataclasses import replace
 
 from staged.ir import dtypes, scalar
 from staged.ir.index import Axis, Clamp, Index
 from staged.ir.scalar import Expr
+from staged.ir.sizes import most
 from staged.lower.kernel import Kernel, rewritten_stores
+
+_MOST_EDGES = 8
 
 
 def edges_of(kernel: Kernel, axes: Collection[Axis]) -> list[Clamp]:
@@ -17,18 +21,36 @@ def edges_of(kernel: Kernel, axes: Collection[Axis]) -> list[Clamp]:
     return [x for x in dict.fromkeys(atoms) if isinstance(x, Clamp) and not x.axes.isdisjoint(axes)]
 
 
+def interiors(kernel: Kernel, width: int) -> dict[tuple[Clamp, ...], Kernel]:
+    """Sets of clamps that vectors of this width are often clear of, and the kernel for those."""
+    last, edges = kernel.axes[-1], edges_of(kernel, kernel.axes)
+    if width == 1 or any(expr.bound for expr in kernel.exprs):
+        return {}
+    along = [x for x in edges if last in x.axes]
+    wide = [x for x in along if most(x.high - x.low) + 1 >= width and x.inner.stride(last) == 1]
+    outer = sorted((x for x in edges if x not in along), key=lambda x: most(x.high - x.low))
+    sets: list[tuple[Clamp, ...]] = [(edge,) for edge in (wide if along else outer)]
+    if wide and outer:
+        middle = {x.axes: x for x in outer}.values()
+        sets.insert(0, (*middle, max(wide, key=lambda x: most(x.high - x.low))))
+    if len(along or outer) > _MOST_EDGES:
+        return {}
+    return {edges: functools.reduce(clear_of, edges, kernel) for edges in sets}
+
+
 def clear_of(kernel: Kernel, edge: Clamp) -> Kernel:
-    """The kernel as it is where the clamp has no effect."""
+    """The kernel where the clamp has no effect. Other parts of a concatenation drop out."""
+    held = Index([(edge, 1)])
 
     def rule(expr: Expr, args: list[Expr]) -> Expr:
         if (index := expr.index) and (factor := dict(index.terms).get(edge)):
-            index += (edge.inner - Index([(edge, 1)])) * factor
-        if (
-            expr.op == "within"
-            and index == edge.inner
-            and Index([(edge, 1)]).is_inside(expr.detail)
-        ):
-            return scalar.constant(True, dtypes.BOOL)
+            index += (edge.inner - held) * factor
+        if expr.op == "within" and index and not (gap := index - edge.inner).terms:
+            is_inside = (held + gap).is_inside(expr.detail)
+            if is_inside or (held + gap).is_outside(expr.detail):
+                return scalar.constant(is_inside, dtypes.BOOL)
+        if expr.op == "select" and args[0].op == "constant":
+            return args[1 if args[0].value else 2]
         return scalar.make(
             expr.op, expr.dtype, *args, index=index, bound=expr.bound, detail=expr.detail
         )

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from staged.ir import scalar
-from staged.ir.dtypes import FLOAT32, INT32, UINT32, DType
+from staged.ir.dtypes import BOOL, FLOAT32, INT32, UINT32, DType
 from staged.ir.index import ZERO, Axis, Clamp, Index, volume
 from staged.ir.scalar import Expr
 from staged.ir.sizes import ceil_div, indicator, least, maximum, minimum, most, varies
@@ -282,15 +282,43 @@ class Point:
         position = self.value(wanted)
         last = self.writer.last_position(axis, position)
         position = (position > last).select(last, (position < 0).select(0, position))
-        position = formats.converted(position, wanted.dtype, builder.index_dtype, HalfSupport.NONE)
         if position.lanes == 1:
-            return self.moved({axis: builder.as_index(position, axis.size)}).value(body)
-        values = []
+            return self.moved({axis: self._as_position(position, axis.size)}).value(body)
+        if not self._may_be_a_run(expr):
+            return self._gathered(expr, position)
+        # Positions that follow from a range mostly count up, as those of a frame or of padding do.
+        width, first = self.lanes.width, position.lane(0)
+        steps = builder.vector([position.like(lane) for lane in range(width)], width)
+        is_scattered = builder.any((position - steps).ne(first))
+        held = builder.scratch(register_dtype(expr.dtype), width)
+        with builder.when(is_scattered):
+            builder.store(held, ZERO, self._gathered(expr, position))
+        with builder.when(~is_scattered):
+            run = self._as_position(first, axis.size - width + 1) + self.lanes.axis.index
+            builder.store(held, ZERO, builder.splat(self.moved({axis: run}).value(body), width))
+        return builder.load(held, ZERO, width)
+
+    def _as_position(self, value: Value, size: int) -> Index:
+        builder = self.writer.builder
+        return builder.as_index(
+            formats.converted(value, value.dtype, builder.index_dtype, HalfSupport.NONE), size
+        )
+
+    def _may_be_a_run(self, lookup: Expr) -> bool:
+        (wanted, body), (axis,), lanes = lookup.args, lookup.bound, self.lanes
+        is_whole = self.writer.machine.is_simd and lanes.active == lanes.width <= most(axis.size)
+        loads = [x.index for x in scalar.walk([body]) if x.op == "load" and x.index]
+        is_contiguous = any(x.stride(axis) == 1 for x in loads) and body.dtype != BOOL
+        sources = {x.op for x in scalar.walk([wanted])}
+        return is_whole and is_contiguous and "position" in sources and "lookup" not in sources
+
+    def _gathered(self, lookup: Expr, position: Value) -> Value:
+        (_, body), (axis,), values = lookup.args, lookup.bound, []
         for lane in self.lanes.numbers:
             positions = {its: self.lanes.pick(at, lane) for its, at in self.positions.items()}
-            positions[axis] = builder.as_index(position.lane(lane), axis.size)
+            positions[axis] = self._as_position(position.lane(lane), axis.size)
             values.append(Point(self.writer, positions, SCALAR, self.provided, lane).value(body))
-        return builder.vector(values, self.lanes.width)
+        return self.writer.builder.vector(values, self.lanes.width)
 
     def over_window(self, reduction: Expr, axes: Sequence[Axis], total: Value) -> Value:
         """`total` with the terms along these of a reduction's axes, which are written out."""

@@ -7,20 +7,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from staged.ir import scalar
-from staged.ir.index import ZERO, Clamp, Index, ravel, unravel, volume
+from staged.ir.index import ZERO, Axis, Clamp, Index, ravel, unravel, volume
 from staged.ir.scalar import Expr
-from staged.ir.sizes import ceil_div, maximum, minimum, most, round_up
+from staged.ir.sizes import ceil_div, maximum, minimum, most, round_up, varies
 from staged.lower.builder import Lanes
-from staged.lower.kernel import Kernel, positions_of
+from staged.lower.kernel import Kernel, positions_of, reindexed
 from staged.lower.loops import register_dtype
 from staged.lower.numerics import formats, operations
-from staged.lower.schedules.edges import clear_of, edges_of
+from staged.lower.schedules.edges import interiors
 from staged.lower.schedules.evaluation import Machine, Point, Schedule, Writer
 from staged.lower.schedules.fourier import fourier
 from staged.lower.schedules.mixing import mixing
 from staged.lower.schedules.sorting import sorting
 from staged.lower.schedules.transposing import crossing_loads, transposing
 from staged.lower.schedules.windows import sliding, suits_sliding
+from staged.lower.values import Value
 from staged.ops.elementwise import COSTS
 
 _WORTH_KEEPING = 8  # The cost from which a value is kept in scratch, and not computed again.
@@ -36,35 +37,44 @@ def plain(writer: Writer) -> None:
 
 def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_results) -> None:
     """Vectors along the last axis. Any reduction runs in every lane by itself."""
-    kernel, machine = writer.kernel, writer.machine
+    kernel, machine, builder = writer.kernel, writer.machine, writer.builder
     *outer, last = kernel.axes
     width = machine.lanes_for(last.size) * _vectors_at_once(kernel, machine)
     grain = maximum(machine.grain // _work(kernel), 1)
     span = round_up(minimum(grain, last.size), width)
     parts = ceil_div(last.size, round_up(grain, width))
     # Padding is read lane by lane, so vectors that are clear of it get code of their own.
-    edge = _only_edge(kernel, width) if machine.is_simd else None
-    interior = writer if edge is None else replace(writer, kernel=clear_of(kernel, edge))
+    regions = interiors(kernel, width) if machine.is_simd else {}
+
+    def is_clear(point: Point, edge: Clamp) -> Value:
+        first = point.lanes.pick(edge.inner.substitute(point.positions), 0) - edge.low
+        return builder.within(first, edge.high - edge.low + 1 - (width - 1) * (last in edge.axes))
 
     def piece(number: Index) -> None:
         row, part = unravel(number, (volume(outer), parts))
         positions = positions_of(outer, row)
 
         def store(position: Index, lanes: Lanes) -> None:
-            point = writer.at({**positions, last: position}, lanes)
-            if edge is None or lanes.active != width:
-                body(point)
-                return
-            along = edge.inner.substitute(point.positions) - edge.low
-            inside = writer.builder.within(lanes.pick(along, 0), edge.high - edge.low + 2 - width)
-            with writer.builder.when(inside):
-                body(interior.at(point.positions, lanes))
-            with writer.builder.when(~inside):
+            point, is_left = writer.at({**positions, last: position}, lanes), builder.all_of()
+            for edges, simpler in regions.items() if lanes.active == width else ():
+                inside = builder.all_of(*(is_clear(point, edge) for edge in edges))
+                with builder.when(builder.all_of(is_left, inside)):
+                    body(replace(writer, kernel=simpler).at(point.positions, lanes))
+                is_left = builder.all_of(is_left, ~inside)
+            with builder.when(is_left):
                 body(point)
 
         writer.sweep(last.size, part * span, span, width, store)
 
     writer.in_tasks(volume(outer) * parts, grain // span, piece)
+
+
+def _across_rows(writer: Writer) -> None:
+    """`pointwise` on the last two axes as one. What is not contiguous is read lane by lane."""
+    *outer, rows, last = writer.kernel.axes
+    both = Axis("both", rows.size * last.size)
+    merged = reindexed(writer.kernel, positions_of((rows, last), both.index))
+    pointwise(replace(writer, kernel=replace(merged, axes=(*outer, both))))
 
 
 def rows(writer: Writer) -> None:
@@ -148,6 +158,8 @@ def choose(kernel: Kernel, machine: Machine) -> Schedule:
         return transposing
     if machine.is_simd and suits_sliding(kernel):
         return sliding
+    if machine.is_simd and _is_costly_and_narrow(kernel, machine.lanes):
+        return _across_rows
     return pointwise if kernel.axes else plain
 
 
@@ -159,20 +171,21 @@ def _reads_along_reductions(kernel: Kernel, lanes: int) -> bool:
     for reduction in kernel.reductions:
         for expr in scalar.walk(reduction.args):
             if expr.op == "load" and expr.index is not None:
+                # A window runs along both, and along the results needs no sum across lanes.
                 for sign, axis in ((1, reduction.bound[-1]), (-1, kernel.axes[-1])):
                     if expr.index.stride(axis) == 1 and 2 * most(axis.size) >= lanes:
                         balance += sign * most(kernel.buffers[expr.detail].size)
+                        slides = sign < 0 and expr.index.stride(reduction.bound[-1]) == 1
+                        balance -= slides * most(axis.size)
     return balance > 0
 
 
-def _only_edge(kernel: Kernel, width: int) -> Clamp | None:
-    """The kernel's clamp along its last axis, if it has just one and a vector fits within it."""
-    edges = edges_of(kernel, kernel.axes[-1:])
-    if len(edges) != 1 or width == 1 or any(expr.bound for expr in kernel.exprs):
-        return None
-    (edge,) = edges
-    is_wide = most(edge.high - edge.low) >= width
-    return edge if is_wide and edge.inner.stride(kernel.axes[-1]) == 1 else None
+def _is_costly_and_narrow(kernel: Kernel, lanes: int) -> bool:
+    """Whether most lanes would be idle, in arithmetic that costs more than filling them."""
+    if len(kernel.axes) < 2 or kernel.reductions or kernel.watched:
+        return False
+    size, cost = kernel.axes[-1].size, sum(COSTS.get(expr.op, 0) for expr in kernel.exprs)
+    return not varies(size) and 2 * size <= lanes and cost >= 2 * lanes
 
 
 def _vectors_at_once(kernel: Kernel, machine: Machine) -> int:

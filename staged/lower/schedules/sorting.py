@@ -151,12 +151,20 @@ class _Line:
         self._crew.deal(spare, lambda at: builder.store(self._keys, (at + used) * width, last))
         self._sweep(load)
 
-    def _inversion(self, group: Index, level: Index) -> Value:
-        """-1 if this group's run is to fall, `level` levels above those within a group, or 0."""
-        builder = self._builder
-        return -(builder.value_of(group) >> builder.value_of(level) & 1).convert(self._result.dtype)
-
     def _pass(
+        self,
+        group: Index,
+        level: Index,
+        places: list[Index],
+        work: Callable[[list[Value]], list[Value]],
+    ) -> None:
+        """For a group, `level` levels above those within one. A run that is all filling is left."""
+        builder, size = self._builder, self._builder.value_of(self._axis.size)
+        run = builder.value_of(group) >> builder.value_of(level)
+        with builder.when(run << builder.value_of(level + self._bits) < size):
+            self._update(places, -(run & 1).convert(self._result.dtype), work)
+
+    def _update(
         self, places: list[Index], sign: Value, work: Callable[[list[Value]], list[Value]]
     ) -> None:
         keys = [self._builder.load(self._keys, place, self._width) for place in places]
@@ -179,7 +187,7 @@ class _Line:
                 keys.merge(range(level))
             return keys.in_order()
 
-        self._pass(self._neighbours(group), self._inversion(group, ZERO), work)
+        self._pass(group, ZERO, self._neighbours(group), work)
 
     def _level(self, level: Index) -> None:
         builder, steps, width = self._builder, self._steps, self._width
@@ -203,14 +211,12 @@ class _Line:
                 places = [
                     builder.as_index(first + stride * at, count) * width for at in range(2**steps)
                 ]
-                self._pass(places, self._inversion(group, level), between)
+                self._pass(group, level, places, between)
 
             self._crew.each(self._groups, one)
 
         builder.loop((level + steps - 1) // steps, far)
         self._crew.each(
             self._groups,
-            lambda group: self._pass(
-                self._neighbours(group), self._inversion(group, level), within
-            ),
+            lambda group: self._pass(group, level, self._neighbours(group), within),
         )

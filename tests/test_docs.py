@@ -1,5 +1,6 @@
 """The docs' code runs and prints what they show, and the reference lists every public name."""
 
+import importlib
 import re
 
 import pytest
@@ -28,7 +29,7 @@ def test_a_page(page, capsys):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.parametrize("name", ["numpy", "nn", "errors", "models", "onnx", "stages"])
+@pytest.mark.parametrize("name", ["numpy", "numpy.fft", "numpy.linalg", "nn", "random", "debug", "errors", "models", "onnx", "stages"])
 def test_the_reference_lists_every_public_name(name):
     words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
-    assert {*staged.__all__, *getattr(staged, name).__all__} <= words
+    assert {*staged.__all__, *importlib.import_module(f"staged.{name}").__all__} <= words

@@ -29,7 +29,21 @@ def test_a_page(page, capsys):
         assert (page.parent / link).exists(), link
 
 
-@pytest.mark.parametrize("name", ["numpy", "numpy.fft", "numpy.linalg", "nn", "random", "debug", "errors", "models", "onnx", "stages"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "numpy",
+        "numpy.fft",
+        "numpy.linalg",
+        "nn",
+        "random",
+        "debug",
+        "errors",
+        "models",
+        "onnx",
+        "stages",
+    ],
+)
 def test_the_reference_lists_every_public_name(name):
     words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
     assert {*staged.__all__, *importlib.import_module(f"staged.{name}").__all__} <= words

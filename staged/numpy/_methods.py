@@ -83,7 +83,7 @@ def _ufunc_of_sizes(_: Any, ufunc: np.ufunc, method: str, *inputs: Any, **option
             return getattr(operator, f"__{_OPERATOR_OF[ufunc.__name__]}__")(*numbers)
         return Formula(ufunc, numbers)
     kinds = [x.kind if isinstance(x, Symbolic) else np.asarray(x).dtype for x in inputs]
-    kinds = [np.dtype(kind) if kind not in (int, float) else kind for kind in kinds]
+    kinds = [np.dtype(kind) if kind not in (int, float, complex) else kind for kind in kinds]
     resolved = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout))
     return ufunc(*map(operand, inputs, resolved))
 

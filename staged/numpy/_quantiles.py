@@ -67,9 +67,9 @@ def quantile(
 ) -> Array:  # fmt: skip
     """The value below which the share `q` of the elements along `axis` lies. NaN wins.
 
-    `q` may be traced, and may be a vector, whose axis then comes first. Between two elements,
-    `method` is "linear", "lower", "higher", "midpoint" or "nearest". The dtypes are those of
-    `mean`.
+    `q` is clamped to [0, 1], may be traced, and may be a vector, whose axis comes first. Between
+    two elements, `method` is "linear", "lower", "higher", "midpoint" or "nearest". The dtypes are
+    those of `mean`.
     """
     return _quantile(a, q, axis, out, method, keepdims, skips_nan=False)
 

@@ -73,7 +73,7 @@ def unique(
     return_counts: bool = False, axis: int | None = None, *, equal_nan: bool = True,
     size: int | None = None, fill_value: Array = None, sorted: bool = True,
 ) -> Any:  # fmt: skip
-    """The least `size` distinct elements in order, or the distinct slices along `axis`.
+    """The least `size` distinct elements in order, or slices of a fixed size along `axis`.
 
     After those comes `fill_value`, or the least again. The options add, in this order: where each
     first appears, which of them each element is, and how often each appears. `sorted` is ignored.

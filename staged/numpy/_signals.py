@@ -9,17 +9,18 @@ import numpy as np
 
 from staged.errors import ArgumentError, ShapeError, check_choice
 from staged.ir import dtypes
-from staged.ir.sizes import maximum
+from staged.ir.sizes import indicator, maximum, minimum, most
 from staged.ir.tracing import Array, bind, type_of
 from staged.numpy._complex import conj
 from staged.numpy._creation import arange, ones
 from staged.numpy._elementwise import clip, cos, remainder, where
 from staged.numpy._indexing import take
 from staged.numpy._products import in_preferred_dtype
-from staged.numpy._shapes import concatenate, flip, pad, reshape
+from staged.numpy._shapes import concatenate, flip, pad, reshape, slice_axes
 from staged.numpy._sorting import argsort, searchsorted
 from staged.ops import contractions
 from staged.ops.operands import as_shape, operand, promote
+from staged.ops.runs import Run
 
 
 def _slid(name: str, a: Array, v: Array, mode: str, dtype: Any) -> Array:
@@ -29,22 +30,20 @@ def _slid(name: str, a: Array, v: Array, mode: str, dtype: Any) -> Array:
         raise ShapeError(
             f"{name} needs two vectors that are not empty, got {type_of(a)} and {type_of(v)}"
         )
-    is_swapped, step = a.size < v.size, 1
-    if name == "convolve":
-        a, v = (v, flip(a)) if is_swapped else (a, flip(v))
-    else:
-        a, v, step = (conj(v), a, -1) if is_swapped else (a, conj(v), 1)
-    widths = {"full": (v.size - 1,) * 2, "same": (v.size // 2, (v.size - 1) // 2), "valid": (0, 0)}[
-        mode
-    ]
-    params = {"strides": (1,), "dilations": (1,), "groups": 1, "members": 1}
-    found = bind(
-        contractions.conv,
-        pad(a[None, :, None], [(0, 0), widths, (0, 0)]),
-        reshape(v, (v.size, 1, 1)),
-        **params,
-    )
-    return operand(found[0, ::step, 0], a.dtype)
+    shorter, longer = minimum(a.size, v.size), maximum(a.size, v.size)
+    # NumPy's correlation rounds the middle the other way where it exchanges its operands.
+    middle = (shorter - 1 + indicator(v.size - a.size) * (name == "correlate")) // 2
+    start, length = {
+        "full": (0, a.size + v.size - 1),
+        "same": (middle, longer),
+        "valid": (shorter - 1, longer - shorter + 1),
+    }[mode]
+    v = v if name == "convolve" else flip(conj(v))
+    a, v = (v, a) if most(a.size) < most(v.size) else (a, v)
+    widths = maximum(v.size - 1 - start, 0), maximum(start + length - a.size, 0)
+    operands = pad(a[None, :, None], [(0, 0), widths, (0, 0)]), reshape(flip(v), (v.size, 1, 1))
+    found = bind(contractions.conv, *operands, strides=(1,), dilations=(1,), groups=1, members=1)
+    return operand(slice_axes(found[0, :, 0], {0: Run.whole(length)}), a.dtype)
 
 
 def convolve(

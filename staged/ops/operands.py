@@ -107,8 +107,9 @@ def _from_sizes(value: Any, dtype: DType | None) -> Array:
             raise DTypeError(f"the size {value} does not fit in {dtypes.name(dtype)}")
         return convert(bind(size_value, size=value, dtype=number_dtype(value)), dtype)
     kinds = [number_dtype(x) for x in (value, *value.operands)]
-    wide = next((kind for kind in kinds if kind == FLOAT32), INT32)
-    wide = FLOAT64 if (wide, dtype) == (FLOAT32, FLOAT64) else wide
+    wide = next((kind for kind in (dtypes.COMPLEX64, FLOAT32) if kind in kinds), INT32)
+    if wide != INT32 and dtypes.real_part(dtype) == FLOAT64:
+        wide = dtypes.in_64_bits(wide)
     operands = [_from_sizes(x, wide) if isinstance(x, Symbolic) else x for x in value.operands]
     return convert(value.function(*operands), dtype)
 

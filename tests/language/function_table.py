@@ -166,7 +166,7 @@ TABLE = {
     "sets": _listed("""
         m.nonzero(x > 0, size=9); m.nonzero(i, size=60, fill_value=(-1, 7)); m.argwhere(i, size=3)
         m.flatnonzero(x, size=4); m.unique(x, size=20); m.unique(i, True, True, True, size=12)
-        m.unique(i[:, :2] > 0, False, True, True, 0, size=4, fill_value=False)
+        m.unique(i[:, [0, -1]] > 0, False, True, True, 0, size=4, fill_value=False)
         m.bincount(i.ravel(), length=3); m.bincount(i[0], x[0], length=6)
     """),
     "quantiles": [
@@ -263,7 +263,7 @@ def differs_by_design(expression, x):
     # As in NumPy, an empty axis has no mean to pad with, and no first element.
     parts = [] if x.size else ["'mean'", "m.take(x", "z[-1, 0]", "z[:, 0", "None, 0]"]
     # JAX ignores `fill_value` for an empty array, and loses an axis of it.
-    parts += [] if x.size else ["m.take(z, i, 1, mode", "fill_value=(-1", "m.unique(i[:, :2]"]
+    parts += [] if x.size else ["m.take(z, i, 1, mode", "fill_value=(-1", "m.unique(i[:, "]
     parts += ["r."] * (x.itemsize == 8)  # JAX's 64-bit mode has other seeds and default dtypes.
     parts += [
         "la.solve",

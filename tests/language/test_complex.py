@@ -40,6 +40,17 @@ def complex_arrays():
     return {n: x if n == "i" else np.complex64(x + 1j * imag[n]) for n, x in real.items()}
 
 
+def from_jax(text, transform, arrays):
+    run = jax.jit(lambda x: results([text], transform, jax, x))
+    found = run(arrays)
+    if transform is not _derivatives or "la." not in text:
+        return found
+    # JAX's own derivatives of factors are off by up to 4e-4 in complex64.
+    with jax.enable_x64():
+        exact = run({n: x if n == "i" else np.complex128(x) for n, x in arrays.items()})
+        return optree.tree_map(lambda x, like: np.asarray(x, like.dtype), exact, found)
+
+
 @pytest.mark.filterwarnings("ignore:Casting from complex:DeprecationWarning")  # JAX's.
 @pytest.mark.parametrize("transform", mostly_long([_value, _derivatives], _value))
 @pytest.mark.parametrize("group", [group for group in TABLE if group != "random"])
@@ -56,7 +67,7 @@ def test_the_table_gives_the_result_of_jax_or_refuses(group, transform):
             is_known = isinstance(error, DTypeError) and any(part in text for part in REFUSED)
             failures += [] if is_known else [f"{text}: {error}"]
             continue
-        wanted = jax.jit(lambda x, text=text: results([text], transform, jax, x))(arrays)
+        wanted = from_jax(text, transform, arrays)
         try:
             assert_same(optree.tree_leaves(found), optree.tree_leaves(wanted), 2e-5, terms=50)
         except AssertionError as error:
@@ -133,6 +144,18 @@ def test_frozen_strided_and_varying_arguments():
     check_varying(
         lambda z: (snp.exp(z) @ w, z.prod(0)), ("n<=20, _",), calls, tolerance=1e-4, terms=8
     )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-13)])
+def test_a_varying_size_makes_complex_numbers(dtype, tolerance):
+    def f(x):
+        n = x.shape[0]
+        return x * (1j * n) + 2j / n, x * abs(n - 3j), x * (n * np.complex64(2j)) ** 2
+
+    compiled = staged.compile(f, shapes=("n<=20",))
+    for x in (normal(n).astype(dtype) for n in (5, 7, 20)):
+        assert_same(compiled(x), f(x), tolerance, terms=1)
+    assert compiled.cache_info().misses == 1
 
 
 def test_promotion_follows_jax():

@@ -160,7 +160,7 @@ def _derivatives(framework, f, arrays):
 
     def of_floats(given):
         leaves = optree.tree_leaves(f({**arrays, **given}))
-        return [leaf for leaf in leaves if leaf.dtype in (np.float32, np.complex64)]
+        return [leaf for leaf in leaves if leaf.dtype in map(np.dtype, "fdFD")]
 
     values, pull = framework.vjp(of_floats, floats)
     pushed = framework.jvp(of_floats, (floats,), ({n: x * x - 1 for n, x in floats.items()},))

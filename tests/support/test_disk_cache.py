@@ -62,6 +62,21 @@ def test_a_hit_generates_no_code_and_serves_other_weights(target, root, monkeypa
     assert [path.name for path in root.iterdir()] == [str(target).split()[0]]
 
 
+def test_algorithms_complex_numbers_and_prints_come_back_from_disk(capsys):
+    def f(w, z):
+        staged.debug.print("{}", snp.sort(z.real[0]))
+        return snp.linalg.solve(snp.fft.fft(w) + 99 * snp.eye(8), snp.fft.fft(z, 37)[:, :8].T)
+
+    for seed, counts in enumerate([(0, 0, 1), (0, 1, 0)]):
+        w, z = (np.complex64(x + 1j * seed) for x in (W, X + seed))
+        compiled = staged.compile(f)
+        found = compiled(staged.freeze(w), z)
+        assert compiled.cache_info() == counts
+        assert capsys.readouterr().out == f"{np.sort(z.real[0])}\n"
+        assert_same(found, f(w, z), 1e-5, terms=1)
+        capsys.readouterr()
+
+
 def test_the_driver_is_given_its_pipeline_cache_back(monkeypatch):
     given, real = [], pipelines._PipelineCache
     monkeypatch.setattr(pipelines, "_PipelineCache", lambda d, x: given.append(x) or real(d, x))

@@ -67,6 +67,15 @@ def test_a_shared_library_and_its_manifest(tmp_path, link_params):
     assert command("nm", "-D", exported.library).split()[1:] == [b"T", b"my_layer_run"]
 
 
+def test_complex_tensors_have_numpy_s_layout(tmp_path):
+    z = np.complex64(X + 1j * X[::-1])
+    exported = staged.export(lambda z: snp.fft.fft(z) * 2j, z, path=tmp_path / "spectrum.so")
+    status, (spectrum,) = call(exported, z)
+    assert status == 0
+    assert_same(spectrum, np.fft.fft(z) * 2j, 1e-6, terms=100)
+    command("gcc", "-std=c99", "-Wall", "-Wpedantic", "-Werror", "-fsyntax-only", exported.header)
+
+
 def test_each_status(tmp_path):
     f = staged.compile(snp.matmul, precision="float16")
     exported = staged.export(f, X, staged.freeze(W), path=tmp_path / "a.so")

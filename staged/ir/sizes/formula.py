@@ -12,7 +12,7 @@ from staged.ir.sizes.asking import asked, is_user_asking
 
 def _lazy(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Symbolic, *others: Any) -> Any:
-        if not all(isinstance(other, int | float | Symbolic) for other in others):
+        if not all(isinstance(other, int | float | complex | Symbolic) for other in others):
             return NotImplemented
         return Formula(function, (*others, self) if reflected else (self, *others))
 

@@ -17,7 +17,8 @@ from staged.ir.graph import Graph, Node
 from staged.ir.primitive import Kind, Primitive
 from staged.ir.sizes import most
 from staged.lower.numerics.exponentials import ERFC_EXPONENT
-from staged.ops import contractions, control, elementwise, indexing
+from staged.ops import contractions, control, elementwise, indexing, sorting
+from staged.ops.fourier import dft
 
 #: Rough rates of an ordinary processor, for each second. They decide nothing about a result.
 _FLOPS, _ELEMENTS, _COMPILED_ELEMENTS, _NODES = 1e11, 1e9, 1e10, 5e4
@@ -26,6 +27,7 @@ _LONGEST_OVERHEAD = 0.5
 #: Compiled code may never store a tensor that the interpreter would.
 _MOST_BYTES = 1 << 28
 _AT_ONCE = 1 << 14
+_STEPS_OF_A_LINE = 32
 
 
 def _erf(x: NDArray) -> NDArray:
@@ -85,11 +87,19 @@ def estimate(graph: Graph) -> Estimate:
             # Of a table, only the rows that are taken are touched.
             read = () if node.primitive is indexing.take else node.inputs[:1]
             types = [var.type for var in (*read, *node.outputs)]
-            elements += trips * max(most(type.size) for type in types)
+            elements += trips * _steps(node) * max(most(type.size) for type in types)
             is_interpreted &= all(most(type.nbytes) <= _MOST_BYTES for type in types)
     is_interpreted &= repeats / _NODES <= _LONGEST_OVERHEAD
     slow, quick = (flops / _FLOPS + elements / rate for rate in (_ELEMENTS, _COMPILED_ELEMENTS))
     return Estimate(is_interpreted, slow if is_interpreted else quick, quick)
+
+
+def _steps(node: Node) -> int:
+    """About how many elementwise ops the interpreter spends on each element."""
+    if node.primitive.kind is not Kind.COMPOUND:
+        return 1
+    is_along_lines = node.primitive in (dft, sorting.sort, sorting.argsort)
+    return _STEPS_OF_A_LINE if is_along_lines else most(node.inputs[0].type.shape[-1]) // 4 + 1
 
 
 def _runs(graph: Graph, trips: int) -> Iterator[tuple[Node, int]]:

@@ -7,7 +7,6 @@ ranges, so the prepare graph makes them once, and no device needs that dtype.
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import numpy as np
@@ -80,7 +79,8 @@ def _in_two_steps(lines: Lines, x: Array, axis: int, length: int, kept: int) -> 
 def _by_convolution(lines: Lines, x: Array, axis: int, length: int, kept: int) -> Array:
     """jk = (j^2 + k^2 - (k - j)^2) / 2."""
     count = x.shape[axis]
-    size = next(n for n in itertools.count(round_up(count + kept - 1, 16), 16) if radices_of(n))
+    # Every number up to 16 has only small factors, so this wastes an eighth at most.
+    size = round_up(count + kept - 1, 2 ** max((count + kept).bit_length() - 4, 1))
 
     def chirp(positions: Array, dtype: DType) -> Array:
         return _roots(snp.square(positions.astype(INT64)), 2 * length, dtype)

@@ -94,6 +94,7 @@ def _positions(dtype):
 CASES = {
     "scalar": (lambda x, at: x[at] + 1, (zeros(5), np.int32(0)), None),
     "pointwise": (_padded, (zeros(3, 37),), None),
+    "pointwise in stretches": (_padded, (zeros(2, 5000),), None),
     "pointwise bytes": (_padded, (zeros(3, 37, dtype=np.int8),), None),
     "pointwise halves": (_padded, (zeros(3, 37, dtype=np.float16),), None),
     "transpose": (lambda x: x.T + 1, (zeros(19, 35),), None),

@@ -76,6 +76,17 @@ def test_padding(target, mode, axes):
     )
 
 
+@on("cpu", long=["avx2", "hexagon"])
+@pytest.mark.parametrize("mode", ["reflect", "edge", "constant"])
+def test_padding_long_rows(target, mode):
+    def f(x):
+        padded = snp.pad(x, [(1, 1), (511, 700)], mode)
+        return padded, padded[1, 3:-1001] * 2, snp.concatenate([x[:, :5], x, x[:, 7:] + 1], 1)
+
+    check(f, normal(3, 9003), target=target)
+    check_varying(f, ("_, n<=20000",), [(normal(3, n),) for n in (9001, 800, 1025, 20000)])
+
+
 @on("cpu", long=["avx2", "baseline"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int8, np.float64])
 def test_gathers_that_mostly_count_up(target, dtype):

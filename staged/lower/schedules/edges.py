@@ -21,18 +21,26 @@ def edges_of(kernel: Kernel, axes: Collection[Axis]) -> list[Clamp]:
     return [x for x in dict.fromkeys(atoms) if isinstance(x, Clamp) and not x.axes.isdisjoint(axes)]
 
 
+def runs_along(kernel: Kernel, length: int) -> list[Clamp]:
+    """The clamps that `length` neighbours on the last axis may be clear of, the widest first."""
+    last = kernel.axes[-1]
+    along = (x for x in edges_of(kernel, [last]) if x.inner.stride(last) == 1)
+    wide = (x for x in along if most(x.high - x.low) + 1 >= length)
+    return sorted(wide, key=lambda x: -most(x.high - x.low))
+
+
 def interiors(kernel: Kernel, width: int) -> dict[tuple[Clamp, ...], Kernel]:
     """Sets of clamps that vectors of this width are often clear of, and the kernel for those."""
     last, edges = kernel.axes[-1], edges_of(kernel, kernel.axes)
     if width == 1 or any(expr.bound for expr in kernel.exprs):
         return {}
     along = [x for x in edges if last in x.axes]
-    wide = [x for x in along if most(x.high - x.low) + 1 >= width and x.inner.stride(last) == 1]
+    wide = runs_along(kernel, width)
     outer = sorted((x for x in edges if x not in along), key=lambda x: most(x.high - x.low))
     sets: list[tuple[Clamp, ...]] = [(edge,) for edge in (wide if along else outer)]
     if wide and outer:
         middle = {x.axes: x for x in outer}.values()
-        sets.insert(0, (*middle, max(wide, key=lambda x: most(x.high - x.low))))
+        sets.insert(0, (*middle, wide[0]))
     if len(along or outer) > _MOST_EDGES:
         return {}
     return {edges: functools.reduce(clear_of, edges, kernel) for edges in sets}

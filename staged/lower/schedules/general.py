@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from staged.ir import scalar
@@ -14,7 +14,7 @@ from staged.lower.builder import Lanes
 from staged.lower.kernel import Kernel, positions_of, reindexed
 from staged.lower.loops import register_dtype
 from staged.lower.numerics import formats, operations
-from staged.lower.schedules.edges import interiors
+from staged.lower.schedules.edges import interiors, runs_along
 from staged.lower.schedules.evaluation import Machine, Point, Schedule, Writer
 from staged.lower.schedules.fourier import fourier
 from staged.lower.schedules.mixing import mixing
@@ -26,6 +26,7 @@ from staged.ops.elementwise import COSTS
 
 _WORTH_KEEPING = 8  # The cost from which a value is kept in scratch, and not computed again.
 _LONG_COLUMN = 32  # In terms of a reduction.
+_STRETCH = 32  # In vectors.
 _MOST_EXPRS_TO_WIDEN = 32  # The longest body that takes several vectors at once.
 
 
@@ -41,14 +42,22 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
     *outer, last = kernel.axes
     width = machine.lanes_for(last.size) * _vectors_at_once(kernel, machine)
     grain = maximum(machine.grain // _work(kernel), 1)
-    span = round_up(minimum(grain, last.size), width)
-    parts = ceil_div(last.size, round_up(grain, width))
     # Padding is read lane by lane, so vectors that are clear of it get code of their own.
     regions = interiors(kernel, width) if machine.is_simd else {}
+    # In a long row, one test serves a whole stretch of them.
+    has_stretches = bool(regions and runs_along(kernel, 8 * _STRETCH * width))
+    longest = minimum(grain, _STRETCH * width) if has_stretches else grain
+    span = round_up(minimum(longest, last.size), width)
+    parts = ceil_div(last.size, round_up(longest, width))
 
-    def is_clear(point: Point, edge: Clamp) -> Value:
-        first = point.lanes.pick(edge.inner.substitute(point.positions), 0) - edge.low
-        return builder.within(first, edge.high - edge.low + 1 - (width - 1) * (last in edge.axes))
+    def are_clear(positions: Mapping[Axis, Index], edges: Iterable[Clamp], count: int) -> Value:
+        """Whether that many points are, from these positions along the last axis."""
+        room = {
+            edge: edge.high - edge.low + 1 - (count - 1) * (last in edge.axes) for edge in edges
+        }
+        return builder.all_of(
+            *(builder.within(x.inner.substitute(positions) - x.low, room[x]) for x in room)
+        )
 
     def piece(number: Index) -> None:
         row, part = unravel(number, (volume(outer), parts))
@@ -57,14 +66,25 @@ def pointwise(writer: Writer, body: Callable[[Point], None] = Point.store_result
         def store(position: Index, lanes: Lanes) -> None:
             point, is_left = writer.at({**positions, last: position}, lanes), builder.all_of()
             for edges, simpler in regions.items() if lanes.active == width else ():
-                inside = builder.all_of(*(is_clear(point, edge) for edge in edges))
+                inside = are_clear({**positions, last: lanes.pick(position, 0)}, edges, width)
                 with builder.when(builder.all_of(is_left, inside)):
                     body(replace(writer, kernel=simpler).at(point.positions, lanes))
                 is_left = builder.all_of(is_left, ~inside)
             with builder.when(is_left):
                 body(point)
 
-        writer.sweep(last.size, part * span, span, width, store)
+        is_mixed = builder.all_of()
+        if has_stretches:
+            edges, simpler = next(iter(regions.items()))
+            clear = replace(writer, kernel=simpler)
+            is_mixed = ~are_clear({**positions, last: part * span}, edges, span)
+            with builder.when(~is_mixed):
+                writer.sweep(
+                    last.size, part * span, span, width,
+                    lambda at, lanes: body(clear.at({**positions, last: at}, lanes)),
+                )  # fmt: skip
+        with builder.when(is_mixed):
+            writer.sweep(last.size, part * span, span, width, store)
 
     writer.in_tasks(volume(outer) * parts, grain // span, piece)
 

@@ -186,9 +186,10 @@ def result_dtype(*values: Any) -> tuple[DType, bool]:
             strong = _join(strong, dtype)
     if _rank(weak) <= _rank(strong):
         return strong, False
-    if dtypes.is_complex(weak):
-        return dtypes.complex_of(strong), not dtypes.is_float(strong)
-    return (inexact(strong) if dtypes.is_float(weak) else weak), True
+    if dtypes.is_float(strong):
+        return dtypes.complex_of(strong), False
+    # A weak value has 64 bits where it came from a 64-bit integer, and it keeps them.
+    return (_join(inexact(strong), weak) if dtypes.is_inexact(weak) else weak), True
 
 
 def inexact(dtype: DType) -> DType:

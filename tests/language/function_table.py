@@ -172,7 +172,7 @@ TABLE = {
     "quantiles": [
         *_each("m.quantile(x, 0.3, 1, method='{}')", "linear lower higher midpoint nearest"),
         *_listed("""
-            m.median(z, (0, 2)); m.quantile(z, m.array([0.13, 0.9]), 1, keepdims=True)
+            m.median(z, (0, 2)); m.quantile(z, m.array([0.140625, 0.90625]), 1, keepdims=True)
             m.percentile(x, 37); m.nanmedian(x, 0); m.nanquantile(z, 0.3); m.nanpercentile(x, 71, 1)
         """),
     ],
@@ -187,7 +187,7 @@ TABLE = {
             m.convolve(w[0, 0, 0], s.ravel(), 'same'); m.hanning(7); m.hamming(4)
             m.interp(y, m.sort(w.ravel()), w.ravel()[::-1]); m.interp(y, m.arange(5), s[0, 0], 1, 0)
             m.interp(y, m.linspace(-1, 1, 5), s[0, 0], 'extrapolate', 'extrapolate')
-            m.interp(y, m.linspace(0, 1.48, 5), s[0, 0], period=1.25)
+            m.interp(y, m.linspace(0, 1.484375, 5, dtype=m.sin(y).dtype), s[0, 0], period=1.25)
         """),
     ],
     "complex": [
@@ -279,8 +279,13 @@ def differs_by_design(expression, x):
         "m.fft.ih",
     ] * (x.dtype.itemsize == 2 and x.dtype.kind in "fV")  # JAX has these only in 32 and 64 bits.
     parts += {
-        "bool": ["'mean'", "divide"],  # Division by False gives NaN or 0, as in NumPy.
-        "uint32": ["(x, i", "[x, i"],  # With int32 it gives int64, and loses nothing.
+        # Division by False gives NaN or 0, as in NumPy. JAX adds no bools, unless there are none.
+        "bool": ["'mean'", "divide", "bincount(i[0], x"],
+        "uint32": [
+            "(x, i",
+            "[x, i",
+            "(y, m.arange",
+        ],  # With int32 it gives int64, and loses nothing.
         "float16": ["attention"],  # JAX has none on a CPU.
         "float64": ["attention"],  # JAX's softmax there is in float32.
     }.get(x.dtype.name, [])

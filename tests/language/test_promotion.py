@@ -30,3 +30,11 @@ def test_64_bit_arrays_are_honoured():
     x, big = np.array([1 + 2.0**-40]), np.array([2**40 + 1])
     actual = staged.compile(lambda x, n, step: (x * 0.1 + step, n + 1, n / 1))(x, big, 0.1)
     assert_same(actual, (x * 0.1 + 0.1, big + 1, big / 1))
+
+
+def test_a_64_bit_integer_times_a_python_number_keeps_its_64_bits():
+    def f(i, j):
+        return -(i * 1.0), i * 1.0 + 1, i * 1.0 + j, (i * 1j).conj()
+
+    i, j = np.int64([2**40 + 1]), np.int32([3])
+    assert_same(staged.compile(f)(i, j), f(i, j))

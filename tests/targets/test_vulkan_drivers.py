@@ -50,6 +50,15 @@ def test_an_integer_is_rounded_once(target, dtype):
     check(lambda x: x.astype(snp.float32), x, target=target)
 
 
+@on("vulkan", "minimum")
+def test_a_count_of_nothing_is_a_zero_like_any_other(target):
+    def f(x):
+        count = (x[:0] > 0).sum()
+        return x[:0].sum() / count, x / count, x * count
+
+    check(f, np.float32([0, 1, -1, np.inf, np.nan]), target=target)
+
+
 def test_other_quotients_are_within_an_ulp():
     x, y = (normal(9999, seed=n) * np.float32(2) ** np.linspace(-50, 50, 9999) for n in (1, 2))
     x, y = np.float32([*x, 3e38, 1, 0, 1, np.inf]), np.float32([*y[::-1], 2e38, 0, 0, np.inf, 2])

@@ -287,7 +287,10 @@ class ShaderWriter:
             elif op.code is Opcode.FMA:
                 self.module.decorate(result, "NoContraction")
             return result
+        is_wide = op.result.dtype in (FLOAT32, FLOAT64)
         match op.code:
+            case Opcode.CONVERT if dtype.kind in "iu" and op.args[0].constant == 0 and is_wide:
+                return self._hidden_zero(op.result, False)
             case Opcode.CONVERT if (dtype, op.result.dtype) == (UINT32, FLOAT32):
                 return self._unsigned_as_float(args[0], op.result.lanes)
             case Opcode.CONVERT:

@@ -10,6 +10,7 @@ from benchmarks.lower.ported import ported
 from benchmarks.models.decoding import decoding
 from benchmarks.models.generating import generating
 from benchmarks.models.inference import models
+from benchmarks.onnx.everyday import everyday
 from benchmarks.onnx.imported import imported
 from benchmarks.precision.calibration import calibration
 from benchmarks.precision.checks import checks
@@ -40,6 +41,7 @@ SECTIONS = {
         quantised,
         divergence,
         imported,
+        everyday,
         start,
         crowding,
         soak,

@@ -8,6 +8,7 @@ from benchmarks.models import engines
 from benchmarks.support.contest import TOLERANCES, Contender
 
 #: The usual shape, an odd one, and a batch of 8.
+_EXPORTER = Path(__file__).with_name("export_onnx.py")
 SHAPES = {
     "resnet50": [(1, 3, 224, 224), (3, 3, 200, 312), (8, 3, 224, 224)],
     "bert": [(1, 128), (3, 45), (8, 128)],
@@ -23,10 +24,9 @@ def ours(name, shape, precision, threads, *more):
     )
 
 
-def onnx_file(options, name):
+def onnx_file(options, name, script=_EXPORTER):
     if not (path := options.onnx / f"{name}.onnx").exists():
         options.onnx.mkdir(parents=True, exist_ok=True)
-        script = Path(__file__).with_name("export_onnx.py")
         subprocess.run([sys.executable, script, options.onnx, name], check=True)
     return path
 

@@ -53,7 +53,7 @@ class _Knowledge:
 _of_traces: weakref.WeakKeyDictionary[Trace, _Knowledge] = weakref.WeakKeyDictionary()
 
 
-def _needs(value: Tracer) -> Needs:
+def needs_of(value: Tracer) -> Needs:
     trace, wanted = origin(value)
     known = _of_traces.setdefault(trace, _Knowledge())
 
@@ -76,7 +76,7 @@ def _needs(value: Tracer) -> Needs:
 def _input_needs(trace: Trace, var: Var) -> Needs:
     if var in trace.captured:
         return (
-            _needs(outer) if isinstance(outer := trace.captured[var], Tracer) else Needs.CONSTANTS
+            needs_of(outer) if isinstance(outer := trace.captured[var], Tracer) else Needs.CONSTANTS
         )
     is_short = len(var.type.shape) <= 1 and least(var.type.size) <= LONGEST_ARGUMENT
     return Needs.ARGUMENTS if is_short and var in trace.readers else Needs.DATA
@@ -86,35 +86,41 @@ class _TooLong(Exception):
     """A value whose length varies is, in the present call, one that counts as data."""
 
 
-def known_value(value: Array, allowed: Needs) -> NDArray | None:
+def producer(value: Tracer) -> Node | None:
+    needs_of(value)
+    trace, var = origin(value)
+    return _of_traces[trace].producers.get(var)
+
+
+def known_value(value: Array, allowed: Needs, fixes: bool = False) -> NDArray | None:
     """The contents of `value`, computed now. None if that needs more than is `allowed`.
 
-    Where they follow from varying sizes, it is an array of objects, among them `Size`s. With
-    `Needs.ARGUMENTS`, sizes are fixed where nothing else will do, and bools are decided.
+    Where they follow from varying sizes, it is an array of objects, among them `Size`s. If it
+    `fixes`, sizes are fixed where nothing else will do, and bools are decided.
     """
     if not isinstance(value, Tracer):
         return value  # type: ignore[no-any-return]
-    if _needs(value) > allowed:
+    if needs_of(value) > allowed:
         return None
     trace, wanted = origin(value)
     with contextlib.suppress(NeedsSizes, _TooLong):
         found = _computed(trace, wanted, fixing=False)
         if isinstance(found, np.ndarray):
-            return _presented(found, value.dtype, allowed)
-    if allowed is Needs.ARGUMENTS:
+            return _presented(found, value.dtype, fixes)
+    if fixes:
         with contextlib.suppress(_TooLong):
-            return _presented(_computed(trace, wanted, fixing=True), value.dtype, allowed)
+            return _presented(_computed(trace, wanted, fixing=True), value.dtype, fixes)
     return None
 
 
-def _presented(value: NDArray, dtype: DType, allowed: Needs) -> NDArray:
+def _presented(value: NDArray, dtype: DType, fixes: bool) -> NDArray:
     if not holds_sizes(value):
         return value
-    if dtype == BOOL and allowed is Needs.ARGUMENTS:
+    if dtype == BOOL and fixes:
         return np.array([x > 0 for x in value.flat]).reshape(value.shape)
     if not is_float(dtype):
         return value
-    if allowed is Needs.CONSTANTS:
+    if not fixes:
         raise NeedsSizes
     try:
         sizes = [whole(x) if is_symbolic(x) else x for x in value.flat]

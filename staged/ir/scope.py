@@ -36,6 +36,10 @@ class Decision(NamedTuple):
 
 
 FULL_PRECISION = Decision(dtypes.FLOAT32, "full_precision")
+#: The reason of the products in a file that is in 16 bits. A policy may widen or quantise them.
+AS_STORED = "the file's dtype"
+#: The reason of an op that changes nothing, and is there for the guard to check a file's rounding.
+ROUNDED_AS_STORED = "rounded to the file's dtype"
 
 
 class Scope(NamedTuple):

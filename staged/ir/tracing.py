@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeAlias
 
 import numpy as np
 
@@ -146,6 +146,19 @@ class Mode(enum.Enum):
     FORWARD_OVER_RULE = "jvp of what a custom_vjp's rules compute"
 
 
+class Unknowns(Protocol):
+    """Gives a compiled function's own trace what is known only while a call runs."""
+
+    #: Whether the trace will serve other values of its sizes than this call's.
+    are_symbols: bool
+
+    def size(self, count: Tracer, number: int, limit: int | None) -> int:
+        """The value of an integer scalar, from 0 to any `limit`. Equal ones have one `number`."""
+
+    def entropy(self) -> Array:
+        """A random key, which differs from call to call."""
+
+
 class _Current(threading.local):
     """The trace that is running on this thread, if any."""
 
@@ -187,6 +200,9 @@ class Trace:
         self._seen_arrays: dict[int, Var] = {}
         #: The body of each composite so far, and which of its arguments are that body's inputs.
         self.composites: dict[Hashable, tuple[Graph, list[int]]] = {}
+        #: Whether its graph is to serve later calls too.
+        self.is_kept = not nested
+        self.unknowns: Unknowns | None = None
         #: Runs the graph, if this trace is a transform's outside any compiled function.
         self.runner: Callable[[Graph, list[NDArray]], list[NDArray]] | None = None
 

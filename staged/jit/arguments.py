@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import os
 import reprlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import numpy as np
 from staged.errors import ArgumentError, StagedError
 from staged.frontend.model import declaration_of
 from staged.ir import dtypes
+from staged.ir.dtypes import NDArray
 from staged.ir.tracing import Tracer, refuse_escaped, type_of
 from staged.jit.shapes import AUTO, Declared, Pattern, Shapes, patterns_of_leaves
 from staged.jit.state import NO_STATE, State, object_key
@@ -190,6 +192,16 @@ class Arguments:
         #: With the order of dicts, and which objects these are.
         self.signature: tuple[Hashable, ...] = (self.types, *self._variant)
         self.state = State(self._objects) if self._objects else NO_STATE
+        #: The sizes that depend on data, as far as this call has found them.
+        self.found: dict[Hashable, int] = {}
+        #: The captures that have turned out not to serve it, and whether it has needed a trace.
+        self.ruled_out: list[Any] = []
+        self.has_missed = False
+
+    @cached_property
+    def entropy(self) -> NDArray:
+        """A random key, which stays the same if the call is made again or checked."""
+        return np.frombuffer(os.urandom(8), np.uint32)
 
     def _normalise(self, position: int, name: str) -> Hashable:
         leaf = self.leaves[position]

@@ -16,9 +16,11 @@ from staged.ir.interpreter import Argument
 from staged.ir.sizes import Symbol, symbols_in
 from staged.ir.sizes.asking import escaped
 from staged.ir.tensor_type import TensorType
-from staged.ir.tracing import Trace, Tracer
+from staged.ir.tracing import Trace, Tracer, type_of
 from staged.jit.arguments import Arguments, Feed, Static
 from staged.jit.coverage import Coverage
+from staged.jit.findings import Findings, Progress
+from staged.jit.unknowns import Asked
 from staged.ops.operands import is_weak, number_as, number_dtype
 from staged.passes.printing import with_printed_results
 from staged.pytrees import trees
@@ -48,16 +50,36 @@ class Capture:
     static_feeds: tuple[Feed, ...]
     #: If sizes vary, which calls it serves.
     coverage: Coverage | None = None
+    #: If sizes depend on data, what they must be.
+    findings: Findings | None = None
+    #: Whether the call's random key follows its leaves.
+    is_random: bool = False
+    #: Whether it is only for the data of the call that was traced.
+    is_pinned: bool = False
+    #: What ended the trace early, perhaps because a size was guessed. It then has only counts.
+    failure: Exception | None = None
 
     @property
     def symbols(self) -> tuple[Symbol, ...]:
-        return self.coverage.symbols if self.coverage else ()
+        found = self.findings.origins(self.findings.sizes) if self.findings else ()
+        return *(self.coverage.symbols if self.coverage else ()), *found
 
-    def sizes(self, leaves: Sequence[Any]) -> dict[Symbol, int]:
-        """The value of each symbol in a call."""
-        return dict(
-            zip(self.symbols, self.coverage.sizes(leaves) if self.coverage else (), strict=True)
-        )
+    def sizes(self, leaves: Sequence[Any], results: Sequence[Any] = ()) -> dict[Symbol, int]:
+        """The value of each symbol in a call. Those that depend on data need its flat results."""
+        given = self.coverage.sizes(leaves) if self.coverage else ()
+        if self.findings and results:
+            found = {key: int(results[at]) for key, at in self.findings.positions.items()}
+            given = tuple(Progress(self.findings, found).values(given, found) or ())
+        return dict(zip(self.symbols, given, strict=False))
+
+    @property
+    def has_unknowns(self) -> bool:
+        """Whether a call needs more than its arguments' leaves."""
+        return self.is_random or self.findings is not None
+
+    def leaves(self, arguments: Arguments) -> list[Any]:
+        """What its inputs are fed from in a call."""
+        return [*arguments.leaves, arguments.entropy] if self.is_random else arguments.leaves
 
     @property
     def frozen(self) -> list[Var]:
@@ -87,9 +109,15 @@ def as_buffer(leaf: Any, dtype: DType) -> NDArray:
 
 
 def capture(
-    function: Callable[..., Any], arguments: Arguments, shapes: Mapping[int, Shape] = {}
+    function: Callable[..., Any],
+    arguments: Arguments,
+    shapes: Mapping[int, Shape] = {},
+    asked: Asked | None = None,
 ) -> Capture:
-    """Traces `function`. `shapes` has the symbolic shapes of some leaves, by their positions."""
+    """Traces `function`. `shapes` has the symbolic shapes of some leaves, by their positions.
+
+    Without `asked`, no size may depend on data, and no number be random from call to call.
+    """
     feeds: dict[Var, Feed] = {}
     static: set[Feed] = set()
 
@@ -128,26 +156,48 @@ def capture(
         static.add(feed)
         return np.array(arguments.leaf(feed), dtype)
 
-    source = user_line()
+    def entropy() -> Tracer:
+        feeds[var := trace.new_input(type_of(arguments.entropy), "entropy")] = Feed(count)
+        return Tracer(trace, var, source)
+
+    source, count, failure = user_line(), len(arguments.leaves), None
+    counts = asked.counts if asked and asked.are_symbols else {}
+    if asked and asked.are_symbols:
+        asked.new_entropy = entropy
     with Trace(nested=False) as trace:
+        trace.unknowns = asked
         named = enumerate(zip(arguments.leaves, arguments.names(), strict=True))
         args, kwargs = arguments.structure.unflatten(
             [thawed(x, name, Feed(at)) for at, (x, name) in named]
         )
-        results, arrays = Results.flatten(function(*args, **kwargs))
-        graph = trace.finish(arrays)
+        try:
+            results, arrays = Results.flatten(function(*args, **kwargs))
+        except Exception as error:
+            if not counts:
+                raise
+            (results, arrays), failure = Results.flatten(()), error
+        graph = trace.finish([*arrays, *counts.values()])
+    results = replace(results, counts=len(counts))
+    found = {key: asked.size_of(key) for key in counts} if asked else {}
     if graph.has_effect:
         graph, printer = with_printed_results(graph)
         results = replace(results, show=printer.show, printed=printer.length)
     if kept := {s for s in symbols_in(graph) if s.limit is None} - {
-        *symbols_in((*shapes.values(),))
+        *symbols_in((*shapes.values(), *found.values()))
     }:
         raise escaped(min(kept, key=repr))
     trace.readers.clear()  # They refer to the trace, which would then keep the arguments alive.
-    feeds.update((var, Feed(len(arguments.leaves), at)) for at, var in enumerate(trace.captured))
+    trace.unknowns, is_random = None, Feed(count) in feeds.values()
+    feeds.update((var, Feed(count + is_random, at)) for at, var in enumerate(trace.captured))
     given = arguments.donated_leaves()
     donated = [var for var in trace.inputs if feeds[var].leaf in given]
     frozen = [at for at, leaf in enumerate(arguments.leaves) if isinstance(leaf, Frozen)]
     name = str(getattr(function, "__name__", type(function).__name__))
     closed_over = freeze(list(trace.captured.values()))
-    return Capture(name, graph, feeds, closed_over, results, donated, frozen, tuple(sorted(static)))
+    return Capture(
+        *(name, graph, feeds, closed_over, results, donated, frozen, tuple(sorted(static))),
+        findings=Findings(found, len(arrays)) if found else None,
+        is_random=is_random,
+        is_pinned=bool(asked and asked.counts and not counts),
+        failure=failure,
+    )

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from staged.ir.graph import Graph, Var
 from staged.ir.verify import verify
 from staged.jit.artifact import Artifact, from_json, to_json
 from staged.jit.capture import Capture
+from staged.jit.chain import Chain
 from staged.jit.execution import LoadedProgram
 from staged.jit.platforms import platform_of
 from staged.lower.backends.base import Backend
 from staged.lower.pipeline import Lowering, lower
+from staged.lower.sharing import with_twins
 from staged.passes.donation import match_donations
 from staged.passes.pipeline import PASSES
+from staged.precision.guard import Watched
+from staged.precision.policy import Policy
 from staged.precision.rule import Decided
 from staged.precision.widening import NarrowedGraph, Precision
 from staged.support import disk_cache
@@ -24,6 +30,8 @@ from staged.support.collecting import seldom_collecting
 from staged.support.disk_cache import Key, digest
 from staged.support.locks import freed_by_fork
 from staged.targets.target import Target
+
+_loaded_parts: weakref.WeakValueDictionary[Any, LoadedProgram] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,7 @@ class Intermediates:
         lowering, positions = self.lowering, {v: at for at, v in enumerate(self.graph.inputs)}
         return Artifact(
             lowering.program,
-            self.backend.code(lowering.functions),
+            with_twins(self.backend.code(lowering.functions), lowering.twins),
             lowering.prepare,
             tuple(positions[var] for var in lowering.prepare.inputs),
             tuple(positions[var] for var in lowering.arguments),
@@ -66,7 +74,7 @@ class Compilation:
         self.capture, self.precision, self._probing = capture, precision, probing
         self._platform = platform_of(target)
         self.target: Target = self._platform.resolve(target)
-        self._program: LoadedProgram | None = None
+        self._program: LoadedProgram | Chain | None = None
         #: If true, loading keeps the rule's decisions for `take_decided`, which saves a check time.
         self.awaits_check = False
         self._decided: Decided | None = None
@@ -92,11 +100,13 @@ class Compilation:
         backend = self._platform.backend(target or self.target)
         donations = match_donations(graph, [] if self._probing else capture.donated)
         is_undoable = bool(donations and narrowed.watches) and not for_export
-        lowering = lower(graph, capture.frozen, donations, backend, capture.symbols, is_undoable)
+        lowering = lower(
+            graph, capture.frozen, donations, backend, capture.symbols, is_undoable, not for_export
+        )
         graphs.update(prepare=lowering.prepare, main=lowering.main)
         return Intermediates(narrowed, graphs, graph, donations, backend, lowering)
 
-    def load(self, lowered: Intermediates | None = None) -> LoadedProgram:
+    def load(self, lowered: Intermediates | None = None) -> LoadedProgram | Chain:
         """From the disk cache if it is there. Passing what `lower` gave saves lowering again."""
         with self._loading, seldom_collecting():
             self._program = self._program or self._load(lowered)
@@ -104,9 +114,8 @@ class Compilation:
 
     def borrow(self, other: Compilation) -> bool:
         """Takes the code that `other` has loaded, if at most their frozen arrays differ."""
-        if other._program is None or len(other.capture.graph.nodes) != len(
-            self.capture.graph.nodes
-        ):
+        is_alike = len(other.capture.graph.nodes) == len(self.capture.graph.nodes)
+        if not (isinstance(other._program, LoadedProgram) and is_alike):
             return False
         if self._cache_key(other._program.target) != other._cache_key(other._program.target):
             return False
@@ -117,9 +126,29 @@ class Compilation:
         """The function's result. Raises `OutOfRange` where the guard has an alarm."""
         return self.capture.results.unflatten((self._program or self.load()).run(leaves, on_device))
 
-    def _load(self, lowered: Intermediates | None) -> LoadedProgram:
+    def _load(self, lowered: Intermediates | None) -> LoadedProgram | Chain:
         target = self._platform.as_called(self.target)
         key = self._cache_key(target) if disk_cache.folder.location() else None
+        if self.capture.findings:
+            return self._chain(target, key)
+        return self._single(target, key, lowered)
+
+    def _chain(self, target: Target, key: Key | None) -> Chain:
+        """Its parts have entries of their own on disk. Its own says that it has been checked."""
+        from_disk = bool(key and disk_cache.load(key, self.capture.name))
+        if key and not from_disk:
+            disk_cache.store(key, to_json("a chain"))
+        narrowed = self.narrow()
+        part = functools.partial(_Part, narrowed.watches, self.target)
+        capture = replace(self.capture, donated=[]) if self._probing else self.capture
+        is_guarded = bool(narrowed.watches)
+        return Chain(
+            capture, narrowed.graph, target, part, from_disk=from_disk, is_guarded=is_guarded
+        )
+
+    def _single(
+        self, target: Target, key: Key | None, lowered: Intermediates | None
+    ) -> LoadedProgram:
         if key and (stored := disk_cache.load(key, self.capture.name)):
             return LoadedProgram(self.capture, from_json(stored), target, from_disk=True)
         lowered = lowered if lowered and target == self.target else self.lower(target)
@@ -140,3 +169,23 @@ class Compilation:
             f"in the order {digest(roles)[:16]}",
             options=f"{self.precision}{', probing' * self._probing}",
         )
+
+
+class _Part(Compilation):
+    """One program of a chain, whose graph is narrowed already. Chains share equal ones."""
+
+    def __init__(self, watches: Mapping[str, Watched], target: Target, capture: Capture) -> None:
+        super().__init__(capture, Precision(Policy(None), "ignore"), target)
+        self._watches = watches
+
+    def narrow(self) -> NarrowedGraph:
+        return NarrowedGraph(self.capture.graph, Decided(self.capture.graph, 0), self._watches)
+
+    def _single(
+        self, target: Target, key: Key | None, lowered: Intermediates | None
+    ) -> LoadedProgram:
+        name = repr(key or self._cache_key(target)), target
+        if (earlier := _loaded_parts.get(name)) is not None:
+            return earlier.for_capture(self.capture)
+        program = _loaded_parts[name] = super()._single(target, key, lowered)
+        return program

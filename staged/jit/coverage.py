@@ -7,7 +7,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from staged.ir.dtypes import Shape
-from staged.ir.sizes import Size, Symbol, evaluator
+from staged.ir.sizes import Symbol, evaluator
+from staged.ir.sizes.assumptions import as_linear
 from staged.jit.shapes import AxisOf
 
 
@@ -20,10 +21,8 @@ class Coverage:
         self.origins: dict[Symbol, tuple[AxisOf, int, int]] = {}
         for leaf, shape in shapes.items():
             for axis, size in enumerate(shape):
-                if isinstance(size, Size) and isinstance(symbol := size.atoms[0], Symbol):
-                    scale, offset = size.split(symbol)
-                    if type(scale) is int and type(offset) is int:
-                        self.origins.setdefault(symbol, (AxisOf(leaf, axis), scale, offset))
+                if linear := as_linear(size):
+                    self.origins.setdefault(linear[0], (AxisOf(leaf, axis), *linear[1:]))
         self.symbols = tuple(self.origins)
         limits = [end for s in self.symbols for end in (s.size - s.low, s.high - s.size)]
         sizes = [*itertools.chain(*shapes.values()), *limits, *conditions]
@@ -46,4 +45,4 @@ class Coverage:
         expected: list[Hashable] = list(traced)
         for at, shape in self.shapes.items():
             expected[at + 1] = tuple(itertools.islice(values, len(shape))), traced[at + 1][1]
-        return tuple(expected) == given and min(values) >= 0
+        return tuple(expected) == given and min(values, default=0) >= 0

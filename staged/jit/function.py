@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import types
@@ -10,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypedDict, Unpack, overload
 
-from staged.errors import ArgumentError, TargetError, check_choice
+from staged.errors import ArgumentError, InternalError, StagedError, TargetError, check_choice
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph
 from staged.ir.structure import Structure
@@ -18,21 +19,26 @@ from staged.ir.tracing import Trace, is_tracing, outermost_trace, replay
 from staged.jit import pickling
 from staged.jit.arguments import Arguments, Parameters
 from staged.jit.capture import Capture, capture
+from staged.jit.chain import Chain
+from staged.jit.compilation import Compilation
+from staged.jit.findings import Uncovered
 from staged.jit.generalising import capture_varying
 from staged.jit.memory_cache import MemoryCache
 from staged.jit.platforms import as_target, platform_of
-from staged.jit.shapes import AUTO, Declared, Shapes
+from staged.jit.shapes import Declared, Shapes
 from staged.jit.shortcuts import describe, is_as_given, reordering
 from staged.jit.specialization import Specialization
 from staged.jit.stages import Lowered, Traced
-from staged.jit.symbols import named_axes
+from staged.jit.symbols import NONE, Wanted, named_axes
 from staged.jit.traced import TracedFunction
+from staged.jit.unknowns import Asked, NotFoundYet
 from staged.precision.narrowing import Narrowing
 from staged.precision.policy import Policy, as_policy
 from staged.precision.search import as_tolerance
-from staged.precision.widening import Widening
+from staged.precision.widening import Precision, Widening
 from staged.pytrees.objects import is_fixed
 from staged.pytrees.results import Results
+from staged.runtime.device_array import on_host
 from staged.targets.target import Target
 
 _Params = ParamSpec("_Params")
@@ -80,6 +86,8 @@ class CompiledFunction(Generic[_Params]):
             return entry.specialization.run(reorder(leaves) if reorder else leaves)
         arguments = Arguments(self._parameters, args, kwargs)
         specialization = specialize(self, arguments)
+        if specialization.traced.capture.has_unknowns:
+            return call(self, arguments, specialization)
         if key is not None and is_as_given(arguments, leaves):
             cache.add_shortcut(key, arguments, reordering(tree))
         return specialization.run(arguments.leaves)
@@ -100,7 +108,7 @@ class CompiledFunction(Generic[_Params]):
     def trace(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Traced:
         """The function's graph for these arguments, of which only the types matter."""
         traced = trace_for(self, arguments_for(self, args, kwargs))
-        return Traced(traced, traced.capture.graph, functools.partial(specialize, self))
+        return Traced(traced, traced.capture.graph, functools.partial(call, self))
 
     def lower(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Lowered:
         """The function's kernels for these arguments, of which only the types matter."""
@@ -204,17 +212,60 @@ def trace_for(
 ) -> TracedFunction:
     """Runs the function's Python, whatever its cache holds. `remember` is `SizeHistory`'s."""
     if (shapes := f._parameters.shapes) is None:
-        return _traced(f, arguments, capture)
-    target, wanted = as_target(f._target), f._cache.sizes.wanted(shapes, arguments, remember)
-    roomy = platform_of(target).roomy(target)
-    return _traced(f, arguments, functools.partial(capture_varying, wanted, shapes == AUTO, roomy))
+        return _trace_general(f, NONE, arguments)
+    return _trace_general(f, f._cache.sizes.wanted(shapes, arguments, remember), arguments)
+
+
+def _trace_general(
+    f: CompiledFunction[...], wanted: Wanted, arguments: Arguments
+) -> TracedFunction:
+    target, is_auto = as_target(f._target), not isinstance(f._parameters.shapes, Declared)
+    roomy = functools.cache(functools.partial(platform_of(target).roomy, target))
+    tracing = functools.partial(capture_varying, wanted, is_auto, roomy)
+    while (traced := _traced(f, arguments, tracing)).capture.failure:
+        found = _counts_reached(traced, arguments)
+        if found.items() <= arguments.found.items():
+            raise traced.capture.failure
+        arguments.found.update(found)
+    return traced
+
+
+def _counts_reached(traced: TracedFunction, arguments: Arguments) -> dict[Hashable, int]:
+    """Runs a trace for the sake of its sizes: here, as tracing needs no device, and unnarrowed."""
+    chain = Compilation(traced.capture, Precision(Policy(None), "ignore"), Target.cpu()).load()
+    assert isinstance(chain, Chain)
+    found: dict[Hashable, int] = {}
+    with contextlib.suppress(Uncovered):
+        list(chain.steps(on_host(traced.capture.leaves(arguments)), found))
+    return found
 
 
 def trace_at_fixed_sizes(f: CompiledFunction[...], arguments: Arguments) -> TracedFunction:
-    """As `trace_for`, for these arguments' own sizes. They must still fit an explicit `shapes`."""
+    """As `trace_for`, for these arguments' own sizes. They must still fit an explicit `shapes`.
+
+    Sizes that depend on data are fixed too, at what they are in float32 on this processor.
+    """
     if isinstance(f._parameters.shapes, Declared):
         named_axes(f._parameters.shapes, arguments)
-    return _traced(f, arguments, capture)
+    while True:
+        with contextlib.suppress(NotFoundYet):
+            return _traced(f, arguments, functools.partial(capture, asked=Asked(arguments)))
+        known = dict(arguments.found)
+        arguments.found.update(_counts_reached(_trace_general(f, NONE, arguments), arguments))
+        if arguments.found == known:
+            raise InternalError("a size is needed at fixed shapes, and not where they vary")
+
+
+def trace_for_all_data(f: CompiledFunction[...], arguments: Arguments) -> TracedFunction:
+    """As `trace_for`, for one program that takes only the arguments. Without an explicit
+    `shapes`, it is for their own sizes."""
+    if not isinstance(shapes := f._parameters.shapes, Declared):
+        return _traced(f, arguments, capture)
+    target, wanted = as_target(f._target), f._cache.sizes.wanted(shapes, arguments, False)
+    roomy = functools.partial(platform_of(target).roomy, target)
+    return _traced(
+        f, arguments, functools.partial(capture_varying, wanted, False, roomy, asks=False)
+    )
 
 
 def _traced(
@@ -242,7 +293,27 @@ def specialize(f: CompiledFunction[...], arguments: Arguments) -> Specialization
         if shapes is None or (isinstance(shapes, Declared) and shapes.is_bounded):
             raise
     # The bounds that were guessed may be past a limit of the target that this call is within.
-    return f._cache.find(f._function, arguments, functools.partial(trace_at_fixed_sizes, f))
+    return f._cache.find(f._function, arguments, functools.partial(_trace_general, f, NONE))
+
+
+def call(
+    f: CompiledFunction[...],
+    arguments: Arguments,
+    first: Specialization | None = None,
+    run: Callable[[Specialization, list[Any]], Any] = Specialization.run,
+) -> Any:
+    """Makes a call. If its data has sizes that its code does not serve, it starts again."""
+    specialization, earlier = first or specialize(f, arguments), list[dict[Hashable, int]]()
+    while True:
+        try:
+            return run(specialization, specialization.traced.capture.leaves(arguments))
+        except Uncovered as caught:
+            arguments.found.update(caught.found)
+        if earlier.count(arguments.found) > 1:
+            raise StagedError("a size that depends on data differs each time that it is compiled")
+        earlier.append(dict(arguments.found))
+        arguments.ruled_out.append(specialization.traced.capture)
+        specialization = specialize(f, arguments)
 
 
 @dataclass(frozen=True)
@@ -302,7 +373,7 @@ class MixedPrecision(CompiledFunction[_Params]):
         graph = Narrowing().graph(
             traced.widening.precision.decide(traced.capture.graph, traced.capture.frozen).graph
         )
-        return Traced(traced, graph, functools.partial(specialize, self))
+        return Traced(traced, graph, functools.partial(call, self))
 
     def __repr__(self) -> str:
         return f"<{getattr(self, '__name__', self._function)} under {self.policy}>"

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from staged.ir.dtypes import Shape
 from staged.ir.graph import Graph
 from staged.ir.primitive import Kind
 from staged.ir.sizes import most, substituted, symbols_in, varies
@@ -15,7 +16,9 @@ from staged.ir.sizes.assumptions import Assumptions, Questions
 from staged.jit.arguments import Arguments
 from staged.jit.capture import Capture, capture
 from staged.jit.coverage import Coverage
-from staged.jit.symbols import Wanted
+from staged.jit.findings import implied
+from staged.jit.symbols import NONE, Wanted
+from staged.jit.unknowns import Asked
 from staged.lower.long_axes import LONGEST_REDUCTION
 from staged.ops.contractions import extents
 
@@ -24,41 +27,85 @@ _SLACK = 4
 
 
 def capture_varying(
-    wanted: Wanted, is_auto: bool, roomy: int, function: Callable[..., Any], arguments: Arguments
+    wanted: Wanted,
+    is_auto: bool,
+    roomy: Callable[[], int],
+    function: Callable[..., Any],
+    arguments: Arguments,
+    asks: bool = True,
 ) -> Capture:
     """The most general trace that is right for this call.
 
-    A bound that was only guessed is lowered until no tensor has more than `roomy` bytes.
+    If it has a `failure`, the sizes that it has reached must be found before it is tried again.
+    A bound that was only guessed is lowered until no tensor has more than `roomy()` bytes.
+    Unless it `asks`, no size may depend on data.
     """
-    at_fixed_sizes = functools.cache(lambda: capture(function, arguments))
-    assumed = _within_limits(wanted.assumptions, _sizes_of_arguments(wanted, arguments, roomy))
-    while assumed.values:
+    at_fixed_sizes = functools.cache(
+        lambda: capture_varying(NONE, True, roomy, function, arguments, asks)
+    )
+    assumed = wanted.assumptions
+    if wanted.axes:
+        assumed = _within_limits(assumed, _sizes_of_arguments(wanted, arguments, roomy()))
+    while True:
         questions, shapes = Questions(assumed, is_auto), wanted.shapes(arguments, assumed)
+        if not (is_general := varies(*assumed.sizes)) and wanted.axes:
+            return at_fixed_sizes()
+        captured: Capture | None
+        error: Exception | None
         try:
             with questions.answering():
-                captured = capture(function, arguments, shapes)
+                captured = traced = capture(
+                    function, arguments, shapes, Asked(arguments, questions) if asks else None
+                )
         except Exception as caught:
-            error: Exception | None = questions.refusal or caught
+            if not (is_general or questions.assumed.values):
+                raise
+            captured, error = None, questions.refusal or caught
         else:
-            if any(isinstance(leaf, str) for leaf in captured.results.static.values()):
+            if any(isinstance(leaf, str) for leaf in traced.results.static.values()):
                 questions.fix_what_was_spelled()
-            error = None
+            error = traced.failure and (questions.refusal or traced.failure)
         if revised := questions.revised():
             assumed = revised
             continue
-        if error is None:
-            concluded = _within_limits(questions.concluded(), _limits(captured.graph, roomy))
-            if concluded.values == assumed.values:
-                return replace(captured, coverage=Coverage(shapes, concluded.conditions))
-            assumed = concluded
-            continue
-        fixed = at_fixed_sizes()  # A mistake of the user's is reported with this call's own sizes.
-        if error is questions.refusal or not (weaker := questions.after_failure()):
-            if is_auto:
-                return fixed
-            raise error
-        assumed = weaker
-    return at_fixed_sizes()
+        if error is not None:
+            # A mistake of the user's is reported with this call's own sizes.
+            fixed = at_fixed_sizes() if is_general and not captured else None
+            if error is not questions.refusal and (weaker := questions.after_failure()):
+                assumed = weaker
+                continue
+            if is_general:
+                fixed = fixed or at_fixed_sizes()
+                if is_auto or fixed.failure:
+                    return fixed
+                if not captured or not _has_guesses(captured, arguments):
+                    raise error
+            if not captured:
+                raise error
+            if (symbols := questions.assumed.values) and not _has_guesses(captured, arguments):
+                assumed = questions.assumed.fixing(symbols).requiring()
+                continue
+        assert captured is not None
+        assumed = questions.concluded()
+        if assumed.values:
+            assumed = _within_limits(assumed, _limits(captured.graph, roomy()))
+        if assumed.values == questions.assumed.values:
+            return _with_conditions(captured, shapes, assumed.conditions)
+
+
+def _has_guesses(captured: Capture, arguments: Arguments) -> bool:
+    return bool(captured.findings and captured.findings.sizes.keys() - arguments.found.keys())
+
+
+def _with_conditions(
+    captured: Capture, shapes: Mapping[int, Shape], conditions: tuple[int, ...]
+) -> Capture:
+    if not captured.findings:
+        return replace(captured, coverage=Coverage(shapes, conditions)) if shapes else captured
+    given = Coverage(shapes, ()).symbols
+    coverage = Coverage(shapes, [implied(condition, given) for condition in conditions])
+    findings = replace(captured.findings, given=given, conditions=conditions)
+    return replace(captured, coverage=coverage, findings=findings)
 
 
 def _sizes_of_arguments(wanted: Wanted, arguments: Arguments, roomy: int) -> list[tuple[int, int]]:

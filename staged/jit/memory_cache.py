@@ -98,7 +98,9 @@ class MemoryCache:
         """The entry for this very signature, or else the newest whose sizes vary and take these."""
         if (entry := self.entries.get(self._signature(arguments))) is not None:
             return entry
-        general = (x for x in reversed([*self.entries.values()]) if x.traced.capture.coverage)
+        general = [x for x in reversed([*self.entries.values()]) if x.traced.capture.coverage]
+        # Only a run tells which of these serves a call's data, and the latest is the likeliest.
+        general.sort(key=lambda entry: -entry.last_used if entry.traced.capture.findings else 0)
         return next((entry for entry in general if entry.traced.is_for(arguments)), None)
 
     def _signature(self, arguments: Arguments) -> _Signature:
@@ -133,15 +135,20 @@ class MemoryCache:
         compilation = specialization.compilation
         if not any(compilation.borrow(other.compilation) for other in alike[-_MOST_LENDERS:]):
             from_disk = compilation.load().from_disk
-            self.disk_hits, self.misses = self.disk_hits + from_disk, self.misses + (not from_disk)
+            self.disk_hits += from_disk and not arguments.has_missed
+            self.misses += not (from_disk or arguments.has_missed)
         recent = sorted(self.entries, key=lambda key: -self.entries[key].last_used)
         self._keep(recent[: capacity - 1])
         if static := traced.capture.static_feeds:
             earlier = self._static.get(arguments.types, ())
             self._static[arguments.types] = tuple(sorted({*earlier, *static}))
         entry = Entry(specialization, bindings, self.look_ups)
-        self.entries[self._signature(arguments)] = entry
-        self._explain(traced.capture, arguments, cause)
+        # A signature may have several entries, for different data.
+        own = [id(entry)] if traced.capture.findings else []
+        self.entries[(*self._signature(arguments), *own)] = entry
+        if not arguments.has_missed:
+            self._explain(traced.capture, arguments, cause)
+        arguments.has_missed = True
         return entry
 
     def _traced(

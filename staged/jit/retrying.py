@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from staged.jit.compilation import Compilation
+from staged.jit.findings import Uncovered
 from staged.jit.traced import TracedFunction
 from staged.jit.weights import OutOfRange
 from staged.precision.widening import Offence, range_error
@@ -93,4 +94,6 @@ class Retrying:
             probe.load().run(leaves)
         except OutOfRange as alarm:
             return probe.narrow().offences(alarm.alarms)
+        except Uncovered:  # In float32 the call has other sizes.
+            return []
         return []

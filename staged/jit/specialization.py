@@ -10,6 +10,7 @@ from staged.ir.dtypes import INT8, UINT8
 from staged.jit.checking import check_once, widen_to_tolerance
 from staged.jit.checking.samples import Batch, Sample
 from staged.jit.compilation import Compilation
+from staged.jit.findings import Uncovered
 from staged.jit.retrying import Retrying
 from staged.jit.traced import TracedFunction
 from staged.jit.weights import OutOfRange
@@ -76,9 +77,21 @@ class Specialization(Retrying):
         self, leaves: Sequence[Any], widened: list[Offence], is_checked: bool
     ) -> Any:
         """Runs on copies of what is donated, so that an error or a warning loses nothing."""
-        widening = self.traced.widening
         sample = Sample(Batch(self, self.traced.capture.sizes(leaves), widened), leaves)
-        findings = []
+        try:
+            findings = self._check(sample, is_checked)
+            results = sample.results or sample.call()
+        except Uncovered:
+            warn(widened)
+            raise
+        warn(widened, findings)
+        self.compilation.load().use_up(leaves)
+        return self.traced.capture.results.unflatten(results)
+
+    def _check(self, sample: Sample, is_checked: bool) -> list[StagedError]:
+        widening, findings = self.traced.widening, []
+        if self.traced.capture.findings:  # The reference is computed at the call's own sizes.
+            sample.call()
         if is_checked and widening.tolerance is not None:
             findings = widen_to_tolerance([sample], widening.tolerance).findings
             self._checked = self.compilation
@@ -86,7 +99,4 @@ class Specialization(Retrying):
             findings = check_once(sample)
         if sample.results is None and findings:  # The call may never end, so this cannot wait.
             warn((), [findings.pop()])
-        results = sample.results or sample.call()
-        warn(widened, findings)
-        self.compilation.load().use_up(leaves)
-        return self.traced.capture.results.unflatten(results)
+        return findings

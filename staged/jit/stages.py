@@ -18,8 +18,8 @@ from staged.passes.inline import inline
 from staged.precision.narrowing import Narrowing
 from staged.targets.target import Target
 
-#: Finds the code for other arguments, as a call of the decorated function does.
-_Specialize: TypeAlias = Callable[[Arguments], Specialization]
+#: Calls the decorated function, which finds other code if what it is given does not serve.
+_Call: TypeAlias = Callable[[Arguments, Specialization | None], Any]
 
 
 class _Stage:
@@ -38,8 +38,8 @@ class _Stage:
 class Traced(_Stage):
     """A function as it was written, for one signature. Made by `f.trace(*args)`."""
 
-    def __init__(self, traced: TracedFunction, graph: Graph, specialize: _Specialize) -> None:
-        self._traced, self._graph, self._specialize = traced, graph, specialize
+    def __init__(self, traced: TracedFunction, graph: Graph, call: _Call) -> None:
+        self._traced, self._graph, self._call = traced, graph, call
 
     @property
     def graph(self) -> Graph:
@@ -48,7 +48,7 @@ class Traced(_Stage):
 
     def lower(self) -> Lowered:
         """Rewrites, fuses and schedules it for its target. This needs no device."""
-        return Lowered(self._traced, self._traced.compilation(), self._specialize)
+        return Lowered(self._traced, self._traced.compilation(), self._call)
 
     def __repr__(self) -> str:
         return repr(self.graph)
@@ -57,10 +57,8 @@ class Traced(_Stage):
 class Lowered(_Stage):
     """A function rewritten, fused and scheduled for its target. Made by `f.lower(*args)`."""
 
-    def __init__(
-        self, traced: TracedFunction, compilation: Compilation, specialize: _Specialize
-    ) -> None:
-        self._specialize = specialize
+    def __init__(self, traced: TracedFunction, compilation: Compilation, call: _Call) -> None:
+        self._call = call
         self._traced, self._compilation, self._forms = traced, compilation, compilation.lower()
 
     @property
@@ -100,7 +98,7 @@ class Lowered(_Stage):
     def compile(self) -> Compiled:
         """Generates its code, or finds that in the disk cache."""
         self._compilation.load(self._forms)
-        return Compiled(Specialization(self._traced, self._compilation), self._specialize)
+        return Compiled(Specialization(self._traced, self._compilation), self._call)
 
     def __repr__(self) -> str:
         return self.as_text()
@@ -109,13 +107,13 @@ class Lowered(_Stage):
 class Compiled(_Stage):
     """Machine code or SPIR-V for one signature. Call it with arguments that match."""
 
-    def __init__(self, specialization: Specialization, specialize: _Specialize) -> None:
-        self._specialization, self._specialize = specialization, specialize
+    def __init__(self, specialization: Specialization, call: _Call) -> None:
+        self._specialization, self._call = specialization, call
 
     def as_text(self, stage: str | None = None) -> str:
         """The assembly or the SPIR-V, or any earlier stage that `Lowered.as_text` takes."""
         own = self._specialization
-        lowered = Lowered(own.traced, own.compilation, self._specialize)
+        lowered = Lowered(own.traced, own.compilation, self._call)
         return lowered.as_text(lowered._forms.backend.forms[-1] if stage is None else stage)
 
     def __repr__(self) -> str:
@@ -125,12 +123,12 @@ class Compiled(_Stage):
         traced = self._specialization.traced
         arguments = Arguments(traced.parameters, args, kwargs)
         if traced.fits(arguments):
-            return self._specialization.run(arguments.leaves)
+            return self._call(arguments, self._specialization)
         if not traced.takes(arguments):
             if isinstance(declared := traced.parameters.shapes, Declared):
                 named = named_axes(declared, arguments)  # Refuses a size past its bound.
                 if traced.differs_only_at(named, arguments):  # Such as an axis that is empty.
-                    return self._specialize(arguments).run(arguments.leaves)
+                    return self._call(arguments, None)
             inputs = traced.capture.graph.inputs[:8]
             expected = ", ".join(f"{var.name}: {var.type}" for var in inputs if var.name)
             raise ArgumentError(
@@ -139,4 +137,4 @@ class Compiled(_Stage):
                 "The decorated function takes any.",
             )
         # A dict is in another order, or an object in another state.
-        return self._specialize(arguments).run(arguments.leaves)
+        return self._call(arguments, None)

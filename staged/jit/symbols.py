@@ -38,6 +38,9 @@ class Wanted:
         return {leaf: tuple(shape) for leaf, shape in shapes.items()}
 
 
+NONE = Wanted((), Assumptions((), {}))
+
+
 def is_array(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray | DeviceArray)
 

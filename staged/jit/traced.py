@@ -9,6 +9,7 @@ from typing import Any
 from staged.jit.arguments import Arguments, Parameters
 from staged.jit.capture import Capture
 from staged.jit.compilation import Compilation
+from staged.jit.findings import Progress
 from staged.jit.shapes import AxisOf
 from staged.jit.state import State
 from staged.precision.widening import Widening
@@ -41,7 +42,21 @@ class TracedFunction:
             if coverage
             else given == self.types
         )
-        return has_types and arguments.values(self.capture.static_feeds) == self.values
+        return (
+            has_types
+            and arguments.values(self.capture.static_feeds) == self.values
+            and self._takes_data(arguments)
+        )
+
+    def _takes_data(self, arguments: Arguments) -> bool:
+        """Whether it may serve the call, as far as that has found its sizes."""
+        capture, found = self.capture, arguments.found
+        if capture.is_pinned or any(capture is other for other in arguments.ruled_out):
+            return False
+        if not (capture.findings and capture.coverage and found):
+            return True
+        given = capture.coverage.sizes(arguments.leaves)
+        return Progress(capture.findings, found).values(given, found) is not None
 
     def differs_only_at(self, axes: Collection[AxisOf], arguments: Arguments) -> bool:
         """Whether these have its types, but for the sizes of `axes`."""

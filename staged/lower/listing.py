@@ -20,7 +20,7 @@ def describe_launches(lowering: Lowering) -> tuple[str, ...]:
         fused = next(launches)
         sources = f"  # {', '.join(map(str, fused.sources))}" if fused.sources else ""
         joins = ", with the step before" * launch.joins
-        lines = [f"step {position}: {lowering.functions[launch.kernel].name}{joins}{sources}"]
+        lines = [f"step {position}: {lowering.function(launch.kernel).name}{joins}{sources}"]
         for number, (var, place) in enumerate(zip(fused.buffers, launch.buffers, strict=True)):
             where = f"arena + {place.at}" if place.space is Space.ARENA else place.space.value
             why = f", stored: {fused.reasons[var]}" if var in fused.reasons else ""

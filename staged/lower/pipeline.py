@@ -26,7 +26,6 @@ from staged.lower.guarding import GuardBuffers, add_guard, commit, new_verdict
 from staged.lower.integers.products import use_byte_dots
 from staged.lower.joining import join_products
 from staged.lower.long_axes import divide_long_axes
-from staged.lower.looped import Launched
 from staged.lower.loops import Loops, verify_loops
 from staged.lower.masking import mask_updates
 from staged.lower.memory import plan_program
@@ -34,6 +33,7 @@ from staged.lower.ordering import order_steps
 from staged.lower.overwriting import find_overwrites
 from staged.lower.packing import pack
 from staged.lower.scans import lighten_scans
+from staged.lower.sharing import Twin, number_kernels
 from staged.lower.small_loops import fuse_small_loops
 from staged.lower.spare_taps import drop_spare_taps
 from staged.lower.split_sums import split_sums
@@ -60,6 +60,13 @@ class Lowering:
     guard: GuardBuffers
     #: The updates of donated arrays that the results after the function's own can undo.
     logged: tuple[LoggedUpdate, ...]
+    #: The kernels that are numbered after `functions`, and run their code.
+    twins: tuple[Twin, ...]
+
+    def function(self, kernel: int) -> Loops:
+        """The code of the kernel with this number."""
+        count = len(self.functions)
+        return self.functions[kernel if kernel < count else self.twins[kernel - count].function]
 
 
 def lower(
@@ -69,11 +76,13 @@ def lower(
     backend: Backend,
     symbols: Sequence[Symbol] = (),
     is_undoable: bool = False,
+    shares_code: bool = False,
 ) -> Lowering:
     """Turns a graph into loops and a program for `backend`.
 
     `donations` gives, by a result's position, the input whose buffer is to hold it. A call gives
     values to `symbols`. If it `is_undoable`, an alarm loses none of those inputs.
+    Only if it `shares_code` may there be twins.
     """
     # Algorithms come first, as they may be complex.
     types = [var.type for var in graph.outputs]
@@ -128,12 +137,8 @@ def lower(
         steps = fuse_small_loops(steps, buffers, guard, backend.most_turns)
 
     launches = [step for step in steps if isinstance(step, Fused)]
-    numbers: dict[Launched, int] = {}
-    functions: list[Loops] = []
-    for fused in launches:
-        if fused.kernel not in numbers:
-            numbers[fused.kernel] = len(functions)
-            functions.append(_scheduled(fused, backend, f"kernel{len(functions)}"))
+    numbers, originals, twins = number_kernels(launches, symbols if shares_code else ())
+    functions = [_scheduled(fused, backend, f"kernel{at}") for at, fused in enumerate(originals)]
     # Memory is planned last, when the order of launches has fixed every lifetime.
     external = {
         Space.ARGUMENT: arguments,
@@ -159,6 +164,7 @@ def lower(
         tuple(arguments),
         guard,
         logged,
+        tuple(twins),
     )
 
 

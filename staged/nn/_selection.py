@@ -9,7 +9,7 @@ import numpy as np
 import staged.numpy as snp
 from staged.errors import ShapeError
 from staged.ir import dtypes
-from staged.ir.sizes import minimum, most
+from staged.ir.sizes import least, minimum, most
 from staged.ir.tracing import Array, bind, type_of
 from staged.ops import indexing, views
 from staged.ops.operands import as_axis, as_shape, known
@@ -59,12 +59,14 @@ def _top_positions(x: Array, count: int) -> Array:
     whole, chosen = size // width, minimum(count, size // width + 1)
     in_groups = _first(x, whole * width).reshape(*batch, whole, width)
 
+    source = x if least(size) else snp.pad(x, [(0, 0)] * len(batch) + [(0, 1)])  # Never empty.
+
     def members(groups: Array) -> tuple[Array, Array]:
         """What lies past the end comes last, and so loses every tie."""
         positions = (groups[..., None] * width + snp.arange(width)).reshape(
             *batch, groups.shape[-1] * width
         )
-        found = bind(indexing.take, x, positions, axis=len(batch), batch=len(batch))
+        found = bind(indexing.take, source, positions, axis=len(batch), batch=len(batch))
         return snp.where(positions < size, found, dtypes.extremes(x.dtype)[0]), positions
 
     rest, _ = members(snp.full((*batch, 1), whole))

@@ -12,21 +12,17 @@ import onnx
 from staged.errors import UnsupportedError
 from staged.frontend import varies
 from staged.onnx import _ops  # noqa: F401  It fills the table.
-from staged.onnx._graph import DTYPES, Function, Node, Parser, Reference
+from staged.onnx._graph import DTYPES, Function, Node, Reference
+from staged.onnx._parsing import Parser
 from staged.onnx._table import OPS, Op
 
-OLDEST_OPSET = 11
+OLDEST_OPSET = 7
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
-_REASONS = {
-    **dict.fromkeys(
-        ("NonMaxSuppression", "Unique"), "has a result whose shape depends on data"
-    ),
-    **dict.fromkeys(
-        ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-         "RandomUniformLike"),
-        "draws random numbers",
-    ),
-}  # fmt: skip
+#: What to do about the ops that some tools write.
+_REMEDIES = {
+    "com.microsoft.nchwc": "is laid out for one processor, so optimise at ONNX Runtime's level "
+    "ORT_ENABLE_EXTENDED or load the original",
+}
 
 
 @functools.cache
@@ -50,13 +46,13 @@ def standard_op(node: Node, opsets: Mapping[str, int]) -> Op | None:
                 f"{node.op} in opset {opset} is too old "
                 f"(onnx.version_converter can bring the model to opset {OLDEST_OPSET})"
             )
-        if node.op in OPS:
-            return OPS[node.op]
-    if node.domain and node.kind in OPS:
+        if (versioned := f"{node.op}-{schema.since_version}") in OPS:
+            return OPS[versioned]
+    if node.kind in OPS:  # ONNX Runtime writes some ops into opsets that lack them.
         return OPS[node.kind]
     has_body = schema is not None and (schema.has_function or schema.has_context_dependent_function)
-    if not has_body or node.op in _REASONS or node.subgraphs:
-        raise UnsupportedError(f"{node.kind} {_REASONS.get(node.op, 'is not supported')}")
+    if not has_body or node.subgraphs:
+        raise UnsupportedError(f"{node.kind} {_REMEDIES.get(node.domain, 'is not supported')}")
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,10 @@ from staged.onnx._walking import Walker
 from staged.support.spilling import spilled
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
+def load_model(path: str | os.PathLike[str], seed: int | None) -> Model:
+    if not (seed is None or (isinstance(seed, numbers.Integral) and -(2**63) <= seed < 2**64)):
+        raise ArgumentError(f"seed={seed!r} is not an integer of up to 64 bits")
+    key = None if seed is None else np.array(divmod(int(seed) % 2**64, 2**32), np.uint32)
     main, functions, files = read_model(path)
     graph, name = main.graph, Path(path).stem
     static = survey(Path(path).name, main, functions)
@@ -39,7 +43,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     shapes = {key: value.shape for key, value in params.items()}
     apply = _Apply(
         name,
-        Walker(os.fspath(path), functions, main.opsets, {}),
+        Walker(os.fspath(path), functions, main.opsets, {}, key=key),
         replace(graph, initializers=constants),
         [Port(key, value.dtype, value.shape) for key, value in params.items()],
         tuple(sorted(files)),

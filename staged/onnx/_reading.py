@@ -11,7 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from staged.errors import ArgumentError, ModelError
-from staged.onnx._graph import Function, Parser, as_text, domain_name, opsets_of
+from staged.onnx._graph import Function
+from staged.onnx._parsing import Parser, as_text, domain_name, opsets_of
 from staged.support.files import LFS_POINTER
 
 _PULL = "it is a Git LFS pointer, so run `git lfs pull`"

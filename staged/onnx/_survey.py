@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from staged.errors import UnsupportedError, details
+from staged.errors import UnsupportedError
 from staged.frontend import LONGEST_ARGUMENT
 from staged.onnx._definitions import resolved, standard_op
 from staged.onnx._graph import DTYPES, Function, Graph, Node, Port, Unsupported, type_name
 from staged.onnx._reading import Functions
-from staged.onnx._table import CONTEXT, STATIC_HINT, Op
+from staged.onnx._table import Op
 from staged.support.tables import first_few
 
 _MOST_LISTED = 3
@@ -48,9 +48,7 @@ def survey(name: str, main: Function, functions: Functions) -> set[str]:
     walk.graph(graph, origins, main, {})
     if walk.problems:
         lines = [f"{cause}: at {listed_names(places)}" for cause, places in walk.problems.items()]
-        error = UnsupportedError(f"{name} cannot be compiled. " + "; ".join(lines))
-        details(error).hints += [STATIC_HINT] * any("depends on data" in line for line in lines)
-        raise error
+        raise UnsupportedError(f"{name} cannot be compiled. " + "; ".join(lines))
     return walk.static
 
 
@@ -116,10 +114,11 @@ class _Walk:
         except UnsupportedError as error:
             self.problems[error.args[0]].append(node.name)
             op = None
-        for at in op.static if op else ():
-            if at < len(inputs):
-                self._require_static(node, inputs[at])
-        skipped = (*op.unread, *op.static) if op else ()
+        deciding = [at for at in (op.static if op else ()) if at < len(inputs)]
+        self.static.update(name for at in deciding for name in inputs[at] or ())
+        skipped = {*(op.unread if op else ()), *deciding} - {
+            n for n in deciding if inputs[n] is None
+        }
         result = _joined(origin for at, origin in enumerate(inputs) if at not in skipped)
         if result and not result.isdisjoint(self.float_vectors):
             result = None
@@ -145,16 +144,10 @@ class _Walk:
         self._entered.pop()
         return results
 
-    def _require_static(self, node: Node, origin: _Origin) -> None:
-        # NonZero of an input asks about its data, however short it is.
-        if origin is None or (node.op == "NonZero" and origin):
-            self.problems[f"{node.op} has a result whose shape depends on data"].append(node.name)
-        self.static.update(origin or ())
-
 
 def _check_attributes(node: Node, op: Op | None, attributes: Mapping[str, Any]) -> None:
     for name, value in attributes.items():
-        if op and (name not in op.parameters or name in CONTEXT):
+        if op and (name not in op.parameters or name in op.context):
             raise UnsupportedError(f"{node.op}'s attribute {name} is not supported")
         if isinstance(value, Unsupported):
             raise UnsupportedError(f"{value.what} is not supported")

@@ -3,80 +3,25 @@
 from __future__ import annotations
 
 import functools
+import zlib
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import staged.numpy as snp
-from staged.errors import ModelError, StagedError
-from staged.frontend import Array, SourceLine, attributed_to, bind_constant
+from staged import random
+from staged.errors import ModelError, StagedError, UnsupportedError
+from staged.frontend import Array, NDArray, SourceLine, attributed_to, bind_constant, fresh_key
 from staged.onnx._codes import Dequantised, real
 from staged.onnx._definitions import resolved, schema_body, standard_op
 from staged.onnx._graph import Function, Graph, Node
+from staged.onnx._halves import Treatment, cast, rounded
 from staged.onnx._reading import Functions
 from staged.onnx._table import Op, static
 from staged.precision.scopes import named_scope
-
-_NARROW = (np.dtype(snp.float16), np.dtype(snp.bfloat16))
-
-
-class _Unrounded(NamedTuple):
-    """A float16 or bfloat16 tensor that arithmetic has left in float32.
-
-    It stays so through arithmetic and through ops that only select or move values, and is rounded
-    where any other op reads it. So a norm that an exporter has written out as separate nodes cannot
-    overflow in its squares. For a sequence of such tensors, `wide` is a list.
-    """
-
-    wide: Array
-    dtype: np.dtype[Any]
-
-    @property
-    def ndim(self) -> int:
-        return int(self.wide.ndim)
-
-
-def _rounded(value: Any) -> Any:
-    if not isinstance(value, _Unrounded):
-        return real(value)
-    if isinstance(value.wide, list):
-        return [snp.astype(item, value.dtype) for item in value.wide]
-    return snp.astype(value.wide, value.dtype)
-
-
-def _widened(value: Any) -> Any:
-    if isinstance(value, _Unrounded):
-        return value.wide
-    if isinstance(value, list):
-        return list(map(_widened, value))
-    return snp.astype(value, snp.float32) if _is_narrow(value) else value
-
-
-def _is_narrow(value: Any) -> bool:
-    return hasattr(value, "dtype") and value.dtype in _NARROW
-
-
-def _treatment(op: Op, inputs: list[Any]) -> tuple[np.dtype[Any] | None, bool]:
-    """The narrow dtype that the result stands for, if any, and whether to widen the inputs."""
-    if op.moves:
-        moved = (x for at, x in enumerate(inputs) if at in op.moves)
-        narrow = next((x.dtype for x in moved if isinstance(x, _Unrounded)), None)
-        return narrow, narrow is not None
-    if not ((op.widens or op.accumulates) and _is_narrow(inputs[0])):
-        return None, op.widens
-    # A batched product is attention's: cheap to widen, and the likeliest to overflow float16.
-    return inputs[0].dtype, op.widens or inputs[1].ndim > 2
-
-
-def _cast(convert: Callable[[Any], Any], value: _Unrounded) -> Any:
-    """Another float gets the unrounded value. An integer does not: 2.9999 may stand for 3."""
-    result = convert(value.wide)
-    if result.dtype == value.dtype:
-        return value
-    return convert(_rounded(value)) if result.dtype.kind in "biu" else result
 
 
 @dataclass(frozen=True)
@@ -90,9 +35,13 @@ class Walker:
     given: Mapping[str, Any]
     #: False within a body from ONNX's schema, whose nodes mean nothing to the user.
     names_nodes: bool = True
+    #: From the seed that the model was loaded with, if any.
+    key: NDArray | None = None
+    #: A number for each call, and each loop's trip, that it is within.
+    place: tuple[Array, ...] = ()
 
     def graph(self, graph: Graph, values: MutableMapping[str, Any]) -> list[Any]:
-        return list(map(_rounded, self._unrounded(graph, values)))
+        return list(map(rounded, self._unrounded(graph, values)))
 
     def _unrounded(self, graph: Graph, values: MutableMapping[str, Any]) -> list[Any]:
         for node in graph.nodes:
@@ -126,7 +75,7 @@ class Walker:
                     attributes[name] = functools.partial(self._subgraph, value, values)
             results = self._apply(op, node, inputs, attributes)
         else:
-            body = schema_body(node, self.opsets, attributes, list(map(_rounded, inputs)))
+            body = schema_body(node, self.opsets, attributes, list(map(rounded, inputs)))
             results = replace(self, names_nodes=False)._call(body, node, inputs, attributes)
         if any(node.outputs[len(results) :]):
             raise ModelError(f"{node.kind} has only {len(results)} outputs here")
@@ -138,25 +87,28 @@ class Walker:
         names = [port.name for port in function.graph.inputs]
         values = dict.fromkeys(names) | dict(zip(names, inputs, strict=False))
         inner = replace(self, opsets=function.opsets, given={**function.defaults, **attributes})
+        inner = replace(inner, place=(*self.place, _number(node)))
         # A schema's body defines only the outputs that the node asks for.
         values.update(dict.fromkeys(function.graph.outer_names))
         return inner._unrounded(function.graph, values)
 
-    def _subgraph(self, graph: Graph, outer: MutableMapping[str, Any], *inputs: Any) -> list[Any]:
+    def _subgraph(
+        self, graph: Graph, outer: MutableMapping[str, Any], *inputs: Any, trip: Array = 0
+    ) -> list[Any]:
         own = {name: bind_constant(array) for name, array in graph.initializers.items()}
         own.update(zip((port.name for port in graph.inputs), inputs, strict=True))
-        return self.graph(graph, ChainMap(own, outer))
+        return replace(self, place=(*self.place, trip)).graph(graph, ChainMap(own, outer))
 
     def _apply(self, op: Op, node: Node, inputs: list[Any], options: dict[str, Any]) -> list[Any]:
         given, inputs = inputs, list(map(real, inputs))
-        if op.casts and isinstance(inputs[0], _Unrounded):
-            others = list(map(_rounded, inputs[1:]))
-            return [_cast(lambda x: op.function(x, *others, **options), inputs[0])]
-        narrow, widens = _treatment(op, inputs)
+        if op.casts:
+            others = list(map(rounded, inputs[1:]))
+            return [cast(lambda x: op.function(x, *others, **options), inputs[0])]
+        treatment = Treatment(op, inputs)
         inputs = [
-            static(_rounded(x))
+            static(rounded(x))
             if at in op.static and at not in op.unread and x is not None
-            else (_widened if widens else _rounded)(x)
+            else treatment.read(x)
             for at, x in enumerate(inputs)
         ]
         for at, x in enumerate(given[:2] if op.takes_codes else ()):
@@ -164,16 +116,30 @@ class Walker:
                 inputs[at] = x
         while inputs and inputs[-1] is None:
             inputs.pop()
-        if "opset" in op.parameters:
+        if "opset" in op.context:
             options["opset"] = self.opsets[""]
-        if "outputs" in op.parameters:
+        if "outputs" in op.context:
             options["outputs"] = len(node.outputs)
-        found = op.function(*inputs, **options)
-        results = list(found) if isinstance(found, tuple) else [found]
-        if narrow is None:
-            return results
-        # Arithmetic's further results, such as a norm's statistics, are float32 in their own right.
-        return [
-            _Unrounded(x, narrow) if at == 0 or (op.moves and x.dtype == snp.float32) else x
-            for at, x in enumerate(results)
-        ]
+        if "key" in op.context:
+            options["key"] = self._key(node, options.pop("seed", None))
+        with treatment.scope():
+            found = op.function(*inputs, **options)
+        return treatment.results(list(found) if isinstance(found, tuple) else [found])
+
+    def _key(self, node: Node, seed: float | None) -> Array:
+        """The random key of one node, in one trip of each loop around it."""
+        if (key := self.key) is None and seed is not None:
+            key = np.zeros(2, np.uint32)
+        elif key is None and (key := fresh_key()) is None:
+            raise UnsupportedError(
+                f"{node.kind} draws other numbers at each call, which an export cannot",
+                "Load the model with a seed.",
+            )
+        own = zlib.crc32(np.float32(seed).tobytes()) if seed is not None else _number(node)
+        for number in (*self.place, own):
+            key = random.fold_in(key, snp.asarray(number, snp.uint32))
+        return key
+
+
+def _number(node: Node) -> int:
+    return zlib.crc32(repr(node.outputs).encode())

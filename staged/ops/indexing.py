@@ -18,7 +18,7 @@ from staged.ir.dtypes import NDArray, Shape
 from staged.ir.index import Axis
 from staged.ir.primitive import Element, Kind, Operand, Primitive
 from staged.ir.scalar import Expr
-from staged.ir.sizes import fits, maximum, minimum, most
+from staged.ir.sizes import fits, indicator, maximum, minimum, most, varies
 from staged.ir.tensor_type import TensorType
 from staged.ir.tracing import Array, bind
 from staged.ops import views
@@ -70,7 +70,8 @@ def _at_position(
 
 def _take_type(x: TensorType, positions: TensorType, axis: int, batch: int) -> TensorType:
     result = _picked_type(x, positions, axis, batch)
-    if x.shape[axis] not in result.shape and not fits(1, x.shape[axis]) and fits(1, result.size):
+    size, taken = x.shape[axis], indicator(result.size)
+    if size not in result.shape and not fits(taken, indicator(size) if varies(taken) else size):
         raise ShapeError(f"cannot take elements from the empty axis {axis} of {x}")
     return result
 

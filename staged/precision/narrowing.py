@@ -13,6 +13,7 @@ from staged.ops import contractions, control, elementwise
 from staged.ops.guard import range_of
 from staged.ops.quantised import coded
 from staged.passes.rewrite import Rewriter
+from staged.passes.simplify import views_before, widened_from
 from staged.passes.split import invariant_values
 from staged.precision import rows
 from staged.precision.quantising import on_given_codes, quantised
@@ -76,6 +77,8 @@ class Narrowing:
             return new.copy(node, operands)[0]
         if node.primitive.kind is Kind.CONTRACTION:
             return self._product(new, node, operands, decision, invariant)
+        if decision.watches_result:  # The graph itself rounds that.
+            return new.copy(node, operands)[0]
 
         # Computed in float32 and then rounded, as narrow arithmetic is, where the guard can see it.
         def rounded(var: Var, is_invariant: bool) -> Var:
@@ -99,7 +102,9 @@ class Narrowing:
         for at, operand in enumerate(operands if operands[0].type.dtype == FLOAT32 else ()):
             shape, axes = rows.of_operand(node, at)
             var = new.reshape(operand, shape)
-            if low and (decision.scales or (invariant[at] and self._scales_weights)):
+            source = [var, *(view.inputs[0] for view in views_before(new, var))][-1]
+            fits = widened_from(new, source, decision.dtype) is not None
+            if low and not fits and (decision.scales or (invariant[at] and self._scales_weights)):
                 var, peaks = rows.with_peaks(new, var, axes)
                 peaks = self.checked_peaks(new, peaks, node)
                 var, inverse = rows.scaled(new, var, peaks, 1 if decision.scales else low)

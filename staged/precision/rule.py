@@ -17,7 +17,7 @@ from staged.ir.dtypes import FLOAT32, DType
 from staged.ir.graph import Graph, Node, Var
 from staged.ir.literal import Literal, literal, literal_value
 from staged.ir.primitive import Kind
-from staged.ir.scope import FULL_PRECISION, OUTERMOST, Decision, Scope
+from staged.ir.scope import AS_STORED, FULL_PRECISION, OUTERMOST, ROUNDED_AS_STORED, Decision, Scope
 from staged.ir.sizes import most
 from staged.ir.tensor_type import TensorType
 from staged.ops import contractions, elementwise, reductions, views
@@ -29,6 +29,7 @@ from staged.precision.policy import BITS, DEFAULT_MODES, RUNGS, Policy
 from staged.precision.weights import Weights, is_table
 
 _WIDE = "never", "float32"
+_NO_DTYPE = "no narrow dtype"
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Site:
     @property
     def is_narrowed(self) -> bool:
         """Whether the rule narrowed it. A site that the user wrote in 16 bits does not count."""
-        is_wide = self.node.inputs[-1].type.dtype == FLOAT32
+        is_wide = self.node.inputs[-1].type.dtype == FLOAT32 and not self.decision.watches_result
         return bool(self.decision.bits) or (self.decision.narrows and is_wide)
 
 
@@ -213,7 +214,16 @@ class _Rule:
         if written != FLOAT32 and kind != "table":
             return None
 
-        if earlier and (earlier.reason == FULL_PRECISION.reason or mode is None):
+        if earlier and earlier.reason == AS_STORED:
+            decision = self._verdict(node, kind, site, scope, flow)
+            is_open = decision.reason == _NO_DTYPE or (decision.narrows and not decision.bits)
+            # A batched product is attention's, and has no weights to keep narrow.
+            has_weights = is_product and not (node.params.get("batch") or _exemption(node))
+            if has_weights and is_open and mode not in RUNGS:
+                decision = earlier._replace(site=site, scales=mode == "scaled")
+        elif earlier and earlier.reason == ROUNDED_AS_STORED:
+            return None if mode in _WIDE else earlier._replace(site=site)
+        elif earlier and (earlier.reason == FULL_PRECISION.reason or mode is None):
             decision = earlier._replace(site=site, watches_result=False)
         elif earlier and earlier.narrows and mode == "scaled":
             decision = Decision(earlier.dtype, "scaled at this site", site, scales=True)
@@ -237,7 +247,7 @@ class _Rule:
             return Decision(FLOAT32, reason, site)
         narrow = _float_dtype(mode) if mode in RUNGS else self._narrow
         if narrow == FLOAT32:
-            return Decision(FLOAT32, "no narrow dtype", site)
+            return Decision(FLOAT32, _NO_DTYPE, site)
         if is_product and (exempt := _exemption(node)):
             return Decision(FLOAT32, exempt, site)
         if kind in ("elementwise", "reduction") and flow.is_statistic(node):

@@ -23,7 +23,9 @@ class Results:
 
     structure: optree.PyTreeSpec
     static: dict[int, Any]
-    #: Prints the arrays that follow the function's own, as `staged.debug.print` asked.
+    #: How many results follow the function's own, to tell the sizes that depend on data.
+    counts: int = 0
+    #: Prints the arrays that follow those, as `staged.debug.print` asked.
     show: Callable[[Sequence[Any]], object] | None = None
     printed: int = 0
 
@@ -41,6 +43,7 @@ class Results:
         """Those of the arrays, such as `result[0]`."""
         names = trees.leaf_names(self.structure, "result")
         own = [name for at, name in enumerate(names) if at not in self.static]
+        own += [f"count[{at}]" for at in range(self.counts)]
         return own + [f"printed[{at}]" for at in range(self.printed)]
 
     def unflatten(self, arrays: Sequence[Array]) -> Any:
@@ -48,6 +51,8 @@ class Results:
             count = len(arrays) - self.printed
             self.show(list(map(np.asarray, arrays[count:])))
             arrays = arrays[:count]
+        if self.counts:
+            arrays = arrays[: -self.counts]
         if not self.static:
             return self.structure.unflatten(arrays)
         leaves = list(arrays)

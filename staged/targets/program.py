@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from staged.ir.sizes import Symbol
 from staged.ir.tensor_type import TensorType
@@ -86,6 +89,9 @@ class NativeKernel:
     scratch_bytes: int
     sizes: tuple[int, ...] = ()
 
+    def with_sizes(self, replace: Callable[[Any], Any]) -> NativeKernel:
+        return NativeKernel(self.symbol, *replace((self.tasks, self.scratch_bytes, self.sizes)))
+
 
 @dataclass(frozen=True)
 class NativeCode:
@@ -122,3 +128,7 @@ class Shader:
     #: Estimates of its operations in all, and of the instructions in one invocation.
     work: int = 0
     steps: int = 0
+
+    def with_sizes(self, replace: Callable[[Any], Any]) -> Shader:
+        groups, sizes, work = replace((self.groups, self.sizes, self.work))
+        return dataclasses.replace(self, groups=groups, sizes=sizes, work=work)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from staged.ir.sizes import most, substituted
-from staged.jit.function import arguments_for, as_compiled, specialize
+from staged.jit.chain import Chain
+from staged.jit.compilation import Compilation
+from staged.jit.execution import LoadedProgram
+from staged.jit.function import arguments_for, as_compiled, call
 from staged.jit.platforms import platform_of
+from staged.jit.specialization import Specialization
 from staged.runtime.device_array import on_host
 from staged.support.tables import aligned
 from staged.targets.program import Launch
@@ -95,13 +99,27 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     On Vulkan the device's own clock is read. Donated arguments stay as they are.
     """
     function = as_compiled(fn)
-    arguments = arguments_for(function, args, kwargs)
-    leaves = on_host(arguments.leaves)
-    specialization = specialize(function, arguments)
-    specialization.run(leaves)  # Packs the weights, and lets the guard settle.
-    compilation = specialization.compilation
-    loaded = compilation.load()
+    return call(function, arguments_for(function, args, kwargs), run=_profile)  # type: ignore[no-any-return]
 
+
+def _profile(specialization: Specialization, leaves: Sequence[Any]) -> Profile:
+    specialization.run(leaves := on_host(leaves))  # Packs the weights, and lets the guard settle.
+    compilation = specialization.compilation
+    if isinstance(chain := compilation.load(), Chain):
+        kernels = [
+            kernel._replace(name=f"part{at}/{kernel.name}")
+            for at, part in enumerate(chain.steps(leaves, {}))
+            for kernel in _kernels(*part)
+        ]
+    else:
+        kernels = _kernels(compilation, leaves)
+    slowest_first = sorted(kernels, key=lambda kernel: -kernel.seconds)
+    return Profile(what_runs(compilation.target), tuple(slowest_first))
+
+
+def _kernels(compilation: Compilation, leaves: Sequence[Any]) -> list[KernelProfile]:
+    loaded = compilation.load()
+    assert isinstance(loaded, LoadedProgram)
     runs: list[dict[int, float]] = []
     counts: Counter[int] = Counter()
 
@@ -120,18 +138,25 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     def now(size: int) -> int:
         return most(substituted(size, values))
 
-    kernels: dict[int, KernelProfile] = {}
+    kernels: dict[str, KernelProfile] = {}
     steps = [(at, s.kernel) for at, s in enumerate(lowering.program.steps) if isinstance(s, Launch)]
     for (at, number), fused in zip(steps, lowering.launches, strict=True):
         if counts[at]:
-            blank = lowering.functions[number].name, fused.kernel.summary(now), (), 0, 0.0, 0, 0
-            so_far = kernels.setdefault(number, KernelProfile(*blank))
-            kernels[number] = so_far._replace(
+            blank = (
+                (name := lowering.function(number).name),
+                fused.kernel.summary(now),
+                (),
+                0,
+                0.0,
+                0,
+                0,
+            )
+            so_far = kernels.setdefault(name, KernelProfile(*blank))
+            kernels[name] = so_far._replace(
                 sources=tuple(dict.fromkeys([*so_far.sources, *map(str, fused.sources)])),
                 launches=so_far.launches + counts[at],
                 seconds=so_far.seconds + statistics.median(run[at] for run in runs),
                 flops=so_far.flops + counts[at] * now(fused.kernel.flops),
                 nbytes=so_far.nbytes + counts[at] * now(fused.kernel.nbytes),
             )
-    slowest_first = sorted(kernels.values(), key=lambda kernel: -kernel.seconds)
-    return Profile(what_runs(compilation.target), tuple(slowest_first))
+    return list(kernels.values())

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 import staged
 from staged.errors import TargetError, UnsupportedError
@@ -37,9 +38,23 @@ def is_plain(case):
     return all(port.type.tensor_type.elem_type in DTYPES for port in ports)
 
 
+def is_random(case):
+    """Its expected values came from NumPy's generator, so only their type can be compared."""
+    return any(re.match("Bernoulli|Random", node.op_type) for node in case.model.graph.node)
+
+
 def _array(value):
     is_proto = isinstance(value, onnx.TensorProto)
     return onnx.numpy_helper.to_array(value) if is_proto else np.asarray(value)
+
+
+def _expected(case, inputs, outputs):
+    """The inverse DFT's is recomputed in float64: it has 2e-7 for 0, at a tolerance of 1e-7."""
+    if not case.name.startswith("test_dft_inverse"):
+        return map(_array, outputs)
+    wide = [x.astype(float) if x.dtype.kind == "f" else x for x in map(_array, inputs)]
+    feed = {port.name: x for port, x in zip(case.model.graph.input, wide, strict=True)}
+    return map(np.float32, ReferenceEvaluator(case.model).run(None, feed))
 
 
 def _with_varying_inputs(model):
@@ -68,7 +83,7 @@ def run_case(case, target, folder, varying=False):
         for inputs, outputs in case.data_sets:
             found = f(model.params, *map(_array, inputs))
             found = found if isinstance(found, tuple) else [found]
-            for got, wanted in zip(found, map(_array, outputs), strict=True):
+            for got, wanted in zip(found, _expected(case, inputs, outputs), strict=True):
                 _compare(got, wanted, case)
     except (UnsupportedError, TargetError) as error:
         return error.args[0].partition("cannot be compiled. ")[2] or error.args[0]
@@ -81,6 +96,8 @@ def run_case(case, target, folder, varying=False):
 def _compare(got, wanted, case):
     """By the rule of onnx's own runner, which allows bfloat16 two units in the last place."""
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    if is_random(case):
+        raise UnsupportedError("runs, and its random numbers cannot be compared")
     if got.dtype.kind not in "fV":
         np.testing.assert_array_equal(got, wanted)
         return

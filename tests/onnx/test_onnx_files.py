@@ -116,20 +116,20 @@ def test_external_data_outside_the_folder(tmp_path, external, location):
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     text = """m (float[a, b] x) => (int64[c, d] where, float[a, b] y, float[a, b] z) {
-        ["first"] where = NonZero(x)
+        ["first"] where = TfIdfVectorizer(x)
         ["second"] y = local.Mystery(x)
-        ["third"] z = RandomNormalLike(x) }"""
+        ["third"] z = com.microsoft.nchwc.ReorderInput(x) }"""
     with pytest.raises(UnsupportedError) as caught:
         loaded(tmp_path, text)
     for words in (
-        "NonZero has a result whose shape depends on data: at 'first'",
+        "TfIdfVectorizer is not supported: at 'first'",
         "local.Mystery is not supported: at 'second'",
-        "RandomNormalLike draws random numbers: at 'third'",
+        "ORT_ENABLE_EXTENDED or load the original: at 'third'",
     ):
         assert words in str(caught.value)
 
 
-@pytest.mark.parametrize(("opset", "words"), [(9, "too old"), (999, "newer than")])
+@pytest.mark.parametrize(("opset", "words"), [(5, "too old"), (999, "newer than")])
 def test_an_opset_out_of_range(tmp_path, opset, words):
     with pytest.raises(UnsupportedError, match=words):
         loaded(tmp_path, "m (float[a] x) => (float[a] y) { y = Clip(x) }", opset)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import staged
+from staged.errors import PrecisionWarning, RangeError
 from tests.harness import assert_same, normal, on
 from tests.onnx.onnx_models import loaded, saved, with_onnxruntime
 
@@ -142,3 +143,53 @@ def test_other_integer_results_do_not_pass_through_floats(tmp_path, target):
     f = staged.compile(loaded(tmp_path, text, last=[1]).apply, target=target, precision="float16")
     lengths = np.int64([[math.isqrt(total)] for total in (x * x).sum(1).tolist()])
     assert_same(f({}, x), (-2 * x @ x.T, lengths))
+
+
+HALVES = {
+    "a product's operand": ("float16", "h = MatMul(x, big)  y = MatMul(h, small)"),
+    "a convolution's": (
+        "float16",
+        "i = Reshape(x, image)  h = Conv(i, filters)  c = Conv(h, tiny)  y = Flatten(c)",
+    ),
+    "arithmetic": ("float16", "h = Mul(x, x)  y = MatMul(h, small)"),
+    "a cast of the input": ("float", "s = Mul(x, x)  h = Cast <to = 10> (s)  y = MatMul(h, small)"),
+}
+
+
+@on("cpu", "vulkan")
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize("name", HALVES)
+def test_a_float16_file_is_guarded(tmp_path, target, precision, name):
+    big, small = (np.eye(8, dtype=np.float16) * np.float16(n) for n in (512, 1 / 512))
+    filters = {"filters": big[..., None, None], "tiny": small[..., None, None]}
+    text = "m ({}[4, 8] x) => (float16[4, 8] y) {{ {} }}".format(*HALVES[name])
+    model = loaded(tmp_path, text, big=big, small=small, image=[4, 8, 1, 1], **filters)
+    x = np.full((4, 8), 512, HALVES[name][0].replace("float16", "e").replace("float", "f"))
+    f, params = (
+        staged.compile(model.apply, target=target, precision=precision),
+        staged.freeze(model.params),
+    )
+    assert f(params, x / 512).max() > 0 and not f.policy.sites
+    with pytest.warns(PrecisionWarning, match="overflows float16"):
+        assert_same(f(params, x), np.float16(x))
+    assert "overflow" in str(staged.precision_report(model.apply, params, x)).lower()
+    with pytest.raises(RangeError):
+        staged.compile(model.apply, target=target, on_overflow="raise")(params, x)
+
+
+def test_a_float16_result_that_overflows_is_an_alarm(tmp_path):
+    text = (
+        "m (float16[2, 2] x) => (y) { h = MatMul(x, x)  s = Add(h, h)  y = ArgMax <axis = 1> (s) }"
+    )
+    with pytest.warns(PrecisionWarning, match="overflows float16"):
+        staged.compile(loaded(tmp_path, text).apply)({}, np.float16([[150, 160], [150, 160]]))
+
+
+@pytest.mark.parametrize(("precision", "rung"), [("int8", "int8"), ("bfloat16", "float16")])
+def test_a_policy_can_quantise_a_float16_file(tmp_path, precision, rung):
+    model = loaded(
+        tmp_path, "m (float16[4, 64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 64, dtype="e")
+    )
+    args = staged.freeze(model.params), normal(4, 64, dtype="e")
+    report = staged.precision_report(model.apply, *args, precision=precision)
+    assert report.sites[0].dtype == rung

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import staged
-from staged.errors import TracerError
 from tests.harness import mostly_long
 from tests.onnx.onnx_models import loaded, saved, with_onnxruntime
 
@@ -114,13 +113,20 @@ def test_branches_of_different_shapes_compile_once_each(tmp_path):
     assert compilations(pattern(tmp_path, body), calls) == 2
 
 
-def test_a_shape_that_float32_rounds_needs_the_size(tmp_path):
+def test_a_shape_that_float32_rounds_is_found_by_the_call(tmp_path):
     body = """f = Cast <to = 1> (ws)  k = Constant <value_float = 0.7> ()  p = Mul(f, k)
         n = Cast <to = 7> (p)  y = Slice(x, v0, n, v1)"""
     path, calls = pattern(tmp_path, body), [[normal(*s)] for s in [(1, 9), (2, 10), (3, 10)]]
-    assert compilations(path, calls, "auto") == 2
-    with pytest.raises(TracerError, match=r"(?s)needs the value of the size w.*Slice"):
-        compilations(path, calls)
+    assert (compilations(path, calls, "auto"), compilations(path, calls)) == (2, 1)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resize_by_any_scale(tmp_path, mode):
+    text = f"""g (float[1, 1, h, w] x) => (y) {{
+        scales = Constant <value_floats = [1.0, 1.0, 0.7, 3.3]> ()
+        y = Resize <mode = "{mode}"> (x, , scales) }}"""
+    calls = [[1 + normal(1, 1, *sides) ** 2] for sides in [(20, 9), (10, 10), (3, 30)]]
+    assert compilations(saved(tmp_path, text), calls) == 1
 
 
 def test_a_static_input_whose_length_varies(tmp_path):

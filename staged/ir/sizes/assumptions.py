@@ -8,9 +8,9 @@ again. The calls for which they do not hold get a trace of their own.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from staged.errors import InternalError, TracerError
@@ -32,6 +32,23 @@ class Assumptions:
     conditions: tuple[int, ...] = ()
     #: The names of the symbols whose upper bound was only a guess.
     growing: Collection[str] = ()
+    #: What each size that depends on data is, in the order in which the trace asked for them.
+    found: Mapping[Hashable, int] = field(default_factory=dict)
+
+    def finding(self, key: Hashable, value: int, low: int, high: int) -> Assumptions:
+        """With a further size that depends on data, which is `value` in this call."""
+        symbol = Symbol(f"found{len(self.found)}", low, high)
+        return replace(
+            self,
+            values={**self.values, **({symbol: abs(value)} if low < high else {})},
+            growing={*self.growing, symbol.name},
+            found={**self.found, key: -symbol.size if value < 0 else symbol.size},
+        )
+
+    def rank(self, symbol: Symbol) -> int:
+        """0 for a symbol of the arguments, and otherwise how late in a call it is found."""
+        sources = enumerate((self.sizes, *self.found.values()))
+        return next((at for at, sizes in sources if symbol in symbols_in(sizes)), 0)
 
     def now(self, size: int) -> int:
         """A size's value in the call that is being traced."""
@@ -42,9 +59,11 @@ class Assumptions:
     def _with(self, old: Symbol, size: int, new: Mapping[Symbol, int] = {}) -> Assumptions:
         """With `size` in the place of a symbol."""
         ends = (size - old.low,) + (old.high - size,) * (old.name not in self.growing)
-        sizes, conditions = substituted((self.sizes, self.conditions), {old: size})
-        values = {symbol: n for symbol, n in self.values.items() if symbol != old}
-        return replace(self, sizes=sizes, values={**values, **new}, conditions=conditions + ends)
+        held = self.sizes, self.conditions, (*self.found.values(),)
+        sizes, conditions, found = substituted(held, {old: size})
+        values = {symbol: n for symbol, n in self.values.items() if symbol != old} | dict(new)
+        found = dict(zip(self.found, found, strict=True))
+        return replace(self, sizes=sizes, values=values, conditions=conditions + ends, found=found)
 
     def _within(self, old: Symbol, low: int, high: int) -> Assumptions:
         new = Symbol(old.name, low, high)
@@ -90,9 +109,9 @@ class Assumptions:
             ):
                 return self.requiring(slack)
         # A total is best written as the sum of its parts.
-        for symbol, size in sorted(_solutions(gap), key=lambda pair: least(pair[1]) < 0):
+        for symbol, size in sorted(self._solutions(gap), key=lambda pair: least(pair[1]) < 0):
             return self._with(symbol, size).requiring()
-        symbol = _in_order(gap.symbols)[-1]
+        symbol = self._latest_first(gap)[0]
         steps = [atom.operands[1] for atom in gap.atoms if isinstance(atom, Floor)]
         if not steps:
             return self.fixing([symbol])
@@ -111,6 +130,19 @@ class Assumptions:
         self = replace(self, growing={*self.growing, *[new.name] * (symbol.name in self.growing)})
         return self._with(symbol, new.size * step + rest, {new: count} if varies(new.size) else {})
 
+    def _latest_first(self, size: Size) -> list[Symbol]:
+        return sorted(_in_order(size.symbols), key=self.rank)[::-1]
+
+    def _solutions(self, gap: Size) -> Iterator[tuple[Symbol, int]]:
+        """Each symbol that `gap == 0` gives in terms of others, which a call knows by then."""
+        symbols = self._latest_first(gap)
+        for symbol in symbols:
+            factor, rest = gap.split(symbol)
+            if factor in (1, -1) and symbol not in getattr(rest, "symbols", ()):
+                is_latest = self.rank(symbol) == self.rank(symbols[0])
+                if is_latest or as_linear(rest):
+                    yield symbol, -factor * rest
+
     def _side(self, gap: Size, atom: Extreme) -> int:
         """The condition under which `atom` is the operand that it is now. A tie goes by `gap`."""
         (factor, rest), sign = gap.split(atom), 1 if atom.choose is min else -1
@@ -124,19 +156,20 @@ def _in_order(symbols: Collection[Symbol]) -> list[Symbol]:
     return sorted(symbols, key=lambda symbol: symbol.key)
 
 
-def _solutions(gap: Size) -> Iterator[tuple[Symbol, int]]:
-    """Each symbol that `gap == 0` gives in terms of the others."""
-    for symbol in reversed(_in_order(gap.symbols)):
-        factor, rest = gap.split(symbol)
-        if factor in (1, -1) and symbol not in getattr(rest, "symbols", ()):
-            yield symbol, -factor * rest
+def as_linear(size: int) -> tuple[Symbol, int, int] | None:
+    """A symbol and two numbers, if the size is `scale * symbol + offset` and so tells that one."""
+    if isinstance(size, Size) and isinstance(symbol := size.atoms[0], Symbol):
+        scale, offset = size.split(symbol)
+        if type(scale) is int and type(offset) is int:
+            return symbol, scale, offset
+    return None
 
 
 class Questions:
     """The oracle of one trace. It answers from the present call, and keeps what it was asked."""
 
     def __init__(self, assumptions: Assumptions, answers_users: bool) -> None:
-        self._assumed, self.answers_users = assumptions, answers_users
+        self.assumed, self.answers_users = assumptions, answers_users
         self._conditions: dict[int, None] = {}
         self._fixed: set[Symbol] = set()
         self._equal: Size | None = None
@@ -158,7 +191,7 @@ class Questions:
         if any(symbol.limit is not None for symbol in size.symbols):
             raise InternalError(f"{size} is not known until the program runs")
         with without_oracle():
-            return self._assumed.now(size)
+            return self.assumed.now(size)
 
     def holds(self, slack: Any) -> bool:
         holds = self._now(slack) >= 0
@@ -166,7 +199,7 @@ class Questions:
         return holds
 
     def knows(self, slack: Any) -> bool:
-        return any(least(slack - known) >= 0 for known in self._assumed.conditions)
+        return any(least(slack - known) >= 0 for known in self.assumed.conditions)
 
     def equals_zero(self, size: Any) -> bool:
         if self._now(size):
@@ -175,11 +208,11 @@ class Questions:
         return True
 
     def doubt(self, size: Any) -> None:
-        if self._assumed.values.keys() >= size.symbols and not self._now(size):
+        if self.assumed.values.keys() >= size.symbols and not self._now(size):
             self._doubted = size
 
     def value(self, size: Any, use: str) -> int:
-        if not self.answers_users:
+        if not self.answers_users and not all(map(self.assumed.rank, size.symbols)):
             symbols = _in_order(size.symbols)
             ranges = " and ".join(f"{x.name} from {x.low} to {x.high}" for x in symbols)
             self.refusal = TracerError(
@@ -193,7 +226,7 @@ class Questions:
         return value
 
     def spelled(self, size: Any) -> None:
-        self._spelled |= size.symbols & self._assumed.values.keys()
+        self._spelled |= size.symbols & self.assumed.values.keys()
 
     def fix_what_was_spelled(self) -> None:
         """For a function that returns text, in which a size may stand."""
@@ -201,19 +234,19 @@ class Questions:
 
     def after_failure(self) -> Assumptions | None:
         """Narrower assumptions that may let a trace succeed which failed only on symbols."""
-        if (concluded := self.concluded()).values != self._assumed.values:
+        if (concluded := self.concluded()).values != self.assumed.values:
             return concluded
-        return None if self._doubted is None else self._assumed.equating(self._doubted)
+        return None if self._doubted is None else self.assumed.equating(self._doubted)
 
     def revised(self) -> Assumptions | None:
         """What the next trace must assume, if this one has learnt that it is not general."""
         if self._fixed:
-            return self._assumed.fixing(self._fixed).requiring()
-        return None if self._equal is None else self._assumed.equating(self._equal)
+            return self.assumed.fixing(self._fixed).requiring()
+        return None if self._equal is None else self.assumed.equating(self._equal)
 
     def concluded(self) -> Assumptions:
         """The assumptions, with the conditions that the answers have added."""
-        return self._assumed.requiring(*self._conditions)
+        return self.assumed.requiring(*self._conditions)
 
 
 @contextmanager

@@ -123,6 +123,7 @@ class Version:
             donated=[],
             frozen_leaves=[at + count for at in self._capture.frozen_leaves],
             coverage=None,
+            findings=None,
         )
         program = Compilation(capture, Precision(Policy(None), "ignore"), target).load()
 
@@ -146,6 +147,12 @@ class Batch:
         self.code, self.traced, self._sizes = code, code.traced, sizes
         self.widened, self.compares_integers = widened, compares_integers
         self._version: Version | None = None
+
+    def resize(self, sizes: Mapping[Symbol, int]) -> bool:
+        """Follows sizes that depend on data, and so on the precision. Says if they have changed."""
+        if has_changed := sizes != self._sizes:
+            self._sizes, self._version = sizes, None
+        return has_changed
 
     def at_its_sizes(self, graph: Graph) -> Graph:
         found: Graph = substituted(graph, self._sizes) if self._sizes else graph
@@ -179,6 +186,9 @@ class Sample:
         self.results = code.attempt(
             lambda x, y: x.load().run(y, on_device), self.leaves, self.batch.widened
         )
+        capture = code.traced.capture
+        if capture.findings and self.batch.resize(capture.sizes(self.leaves, self.results)):
+            self._expected = None
         if code.traced.widening.precision is not before:  # A 16-bit result may be unrounded now.
             self._expected = None
         return self.results

@@ -58,7 +58,7 @@ def conv(
     )
 
 
-@op("Conv", takes_codes=True, passes_to=conv)
+@op("Conv", multiplies=True, takes_codes=True, passes_to=conv)
 def _conv_of_codes(x: Any, filters: Any, bias: Array = None, **options: Any) -> Array:
     _, *filter_shape = real(filters).shape
     rank = 1 + len(filter_shape)
@@ -68,7 +68,7 @@ def _conv_of_codes(x: Any, filters: Any, bias: Array = None, **options: Any) -> 
     return y if bias is None else snp.add(y, per_channel(bias, rank))
 
 
-@op("ConvTranspose")
+@op("ConvTranspose", multiplies=True)
 def _conv_transpose(
     x: Array,
     filters: Array,

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 import staged.numpy as snp
 from staged.frontend import Array, constant_value, varies
-from staged.onnx._ops.shapes import along, integers
+from staged.onnx._ops.elementwise import divide
+from staged.onnx._ops.shapes import along
 from staged.onnx._table import choice, one, op
 
 _COMBINERS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
@@ -41,9 +40,16 @@ def _gather_nd(x: Array, positions: Array, batch_dims: int = 0) -> Array:
 
 
 def _scattered(x: Array, key: Any, updates: Array, reduction: str) -> Array:
+    if reduction == "mean":  # The old value counts as one of the terms.
+        dtype = snp.int64 if x.dtype.kind in "iu" else snp.float32
+        wide = snp.astype(x, x.dtype if x.itemsize == 8 else dtype)
+        counts = _scattered(snp.ones_like(wide), key, snp.ones((), wide.dtype), "add")
+        total = _scattered(wide, key, snp.astype(updates, wide.dtype), "add")
+        return snp.astype(divide(total, counts), x.dtype)
     return getattr(snp.at(x)[tuple(key)], choice("reduction", reduction, _COMBINERS))(updates)
 
 
+@op("Scatter", moves=[0, 2])
 @op("ScatterElements", moves=[0, 2])
 def _scatter_elements(
     x: Array, positions: Array, updates: Array, axis: int = 0, reduction: str = "none"
@@ -95,14 +101,3 @@ def reverse_sequence(x: Array, lengths: Array, batch_axis: int = 1, time_axis: i
     return snp.take_along_axis(
         x, snp.expand_dims(positions, range(x.ndim - positions.ndim)), time_axis
     )
-
-
-@op("Compress", static=[1], moves=[0])
-def _compress(x: Array, condition: list[bool], axis: int | None = None) -> Array:
-    return snp.take(x, integers(np.flatnonzero(condition)), axis)
-
-
-@op("NonZero", static=[0])
-def _non_zero(x: Any) -> Array:
-    """`NonZero` of a constant, which is how some exporters write a range."""
-    return integers(np.nonzero(np.array(x, float, ndmin=1)))

@@ -15,8 +15,8 @@ def _from(x: Array, axis: int) -> tuple[int, ...]:
     return tuple(range(range(x.ndim)[axis], x.ndim))
 
 
-@op("LayerNormalization", widens=True)
-def _layer_norm(
+@op("LayerNormalization", widens=True, statistics=[1, 2])
+def layer_norm(
     x: Array,
     scale: Array,
     bias: Array = None,
@@ -43,8 +43,8 @@ def _instance_norm(x: Array, scale: Array, bias: Array, epsilon: float = 1e-5) -
     )
 
 
-@op("BatchNormalization")
-def _batch_norm(
+@op("BatchNormalization", widens=True)
+def batch_norm(
     x: Array,
     scale: Array,
     bias: Array,

@@ -17,7 +17,7 @@ from staged.onnx._ops.reductions import extremes
 from staged.onnx._table import op
 
 
-class _Windows:
+class Windows:
     """Where a pool's windows lie in `x`, from the attributes that all of ONNX's pools share."""
 
     def __init__(
@@ -80,11 +80,11 @@ class _Windows:
         return functools.reduce(lambda outer, inner: outer[..., None] * inner, counts)
 
 
-@op("MaxPool", passes_to=_Windows, moves=[0])
-def _max_pool(
+@op("MaxPool", passes_to=Windows, moves=[0])
+def max_pool(
     x: Array, *, storage_order: int = 0, outputs: int, **options: Any
 ) -> tuple[Array, ...]:
-    windows = _Windows(x, **options)
+    windows = Windows(x, **options)
     if outputs == 1 and not windows.is_dilated:
         return (nn.max_pool(x, windows.window, **windows.options()),)
     values = windows.gathered(x, extremes(x)[0])
@@ -97,9 +97,9 @@ def _max_pool(
     return peaks[..., 0], snp.astype(snp.take_along_axis(places, first, -1)[..., 0], snp.int64)
 
 
-@op("AveragePool", widens=True, passes_to=_Windows)
-def _average_pool(x: Array, *, count_include_pad: int = 0, **options: Any) -> Array:
-    windows = _Windows(x, **options)
+@op("AveragePool", widens=True, passes_to=Windows)
+def average_pool(x: Array, *, count_include_pad: int = 0, **options: Any) -> Array:
+    windows = Windows(x, **options)
     if count_include_pad and windows.is_dilated and any(n > 0 for n in windows.overhangs):
         # The runtimes disagree on whether to count the taps that overhang the padding.
         raise UnsupportedError(
@@ -117,9 +117,9 @@ def _average_pool(x: Array, *, count_include_pad: int = 0, **options: Any) -> Ar
     return snp.multiply(windows.mean(x), bind_constant(factors.astype(x.dtype)))
 
 
-@op("LpPool", widens=True, passes_to=_Windows)
+@op("LpPool", widens=True, passes_to=Windows)
 def _lp_pool(x: Array, *, p: int = 2, **options: Any) -> Array:
-    windows = _Windows(x, **options)
+    windows = Windows(x, **options)
     mean = windows.mean(snp.power(snp.abs(x), p))
     return snp.power(snp.multiply(mean, math.prod(windows.window)), 1 / p)
 

@@ -11,25 +11,26 @@ from staged.frontend import Array
 from staged.onnx._codes import Dequantised, integer_operands, real, rescaled
 from staged.onnx._table import op
 
-op("Einsum")(lambda *xs, equation: snp.astype(snp.einsum(equation, *xs), xs[0].dtype))
+op("Einsum", multiplies=True)(
+    lambda *xs, equation: snp.astype(snp.einsum(equation, *xs), xs[0].dtype)
+)
 
 
-@op("MatMul", accumulates=True, takes_codes=True)
+@op("MatMul", multiplies=True, takes_codes=True)
 def _matmul(a: Any, b: Any) -> Array:
     has_matrices = min(real(a).ndim, real(b).ndim) > 1
     if has_matrices and (found := integer_operands(a, b, ((-2,), (-1,)), real(a).shape[-1])):
         return rescaled(snp.matmul(*found[:2]), *found[2:])
     a, b = real(a), b.as_weights() if isinstance(b, Dequantised) else b
-    is_half = a.dtype in (snp.float16, snp.bfloat16)
-    return snp.matmul(a, b, preferred_element_type=snp.float32 if is_half else None)
+    return snp.matmul(a, b)
 
 
 def _transposed(x: Any) -> Any:
     return x.transposed() if isinstance(x, Dequantised) else snp.transpose(x)
 
 
-@op("Gemm", accumulates=True, takes_codes=True)
-def _gemm(
+@op("Gemm", multiplies=True, takes_codes=True)
+def gemm(
     a: Any,
     b: Any,
     c: Array = None,
@@ -50,3 +51,6 @@ def _gemm(
     if c is not None and beta:
         y = snp.add(y, scaled(snp.astype(c, product.dtype), beta))
     return snp.astype(y, product.dtype)
+
+
+op("Det", widens=True)(lambda x: snp.linalg.det(x))

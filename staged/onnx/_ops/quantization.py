@@ -8,7 +8,7 @@ import numpy as np
 
 import staged.numpy as snp
 from staged.frontend import Array
-from staged.onnx._codes import Dequantised, centred, simplest
+from staged.onnx._codes import Dequantised, centred, rescaled, simplest
 from staged.onnx._graph import dtype_of
 from staged.onnx._ops.convolution import conv, per_channel
 from staged.onnx._ops.shapes import along
@@ -30,7 +30,7 @@ def saturated(real: Array, zero: Array, dtype: Any) -> Array:
 
 
 @op("QuantizeLinear")
-def _quantize(
+def quantize(
     x: Array,
     scale: Array,
     zero: Array = None,
@@ -49,7 +49,7 @@ def _quantize(
 
 
 @op("DequantizeLinear")
-def _dequantize(
+def dequantize(
     x: Array,
     scale: Array,
     zero: Array = None,
@@ -75,6 +75,22 @@ def _matmul(a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> A
     return snp.matmul(centred(a, _by_row(a_zero)), centred(b, b_zero))
 
 
+def float_matmul(
+    a: Array, b: Array, a_scale: Array, b_scale: Array, a_zero: Array = None, b_zero: Array = None
+) -> Array:
+    """The exact product of two tensors of codes, in float32."""
+    return rescaled(_matmul(a, b, a_zero, b_zero), a_scale, b_scale)
+
+
+def dynamic_matmul(a: Array, b: Array, b_scale: Array, b_zero: Array = None) -> Array:
+    """With `a` quantised as by `DynamicQuantizeLinear`."""
+    low, high = snp.min(a, initial=0), snp.max(a, initial=0)
+    scale = snp.where(snp.equal(low, high), 1, snp.divide(snp.subtract(high, low), 255))
+    zero = saturated(snp.divide(snp.negative(low), scale), None, snp.uint8)
+    codes = saturated(snp.divide(a, scale), zero, snp.uint8)
+    return float_matmul(codes, b, scale, b_scale, zero, b_zero)
+
+
 def _requantized(total: Array, first: Array, second: Array, scale: Array, zero: Array) -> Array:
     first, second, scale = (snp.astype(x, snp.float32) for x in (first, second, scale))
     factor = snp.divide(snp.multiply(first, second), scale)
@@ -94,7 +110,7 @@ def _conv(x: Array, w: Array, x_zero: Array = None, w_zero: Array = None, **opti
 
 
 @op("QLinearConv", passes_to=conv)
-def _quantized_conv(*inputs: Array, **options: Any) -> Array:
+def quantized_conv(*inputs: Array, **options: Any) -> Array:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
     total = _conv(x, w, x_zero, w_zero, **options)
     total = snp.add(total, per_channel(bias[0], x.ndim)) if bias else total

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import staged.numpy as snp
 from staged.frontend import Array
+from staged.onnx._ops.quantization import dynamic_matmul
 from staged.onnx._table import OPS, choice, op
 from staged.transforms.control_flow import scan
 
@@ -28,10 +29,14 @@ class _Direction(NamedTuple):
     bias: Array
     activations: list[Callable[[Array], Array]]
     clipped: Callable[[Array], Array]
+    #: A state times `weights`.
+    times: Callable[[Array], Array]
 
 
 #: (direction, this step's input after its product, the states) -> the next states.
 _Cell = Callable[[_Direction, Array, list[Array]], list[Array]]
+#: (the direction's number, whether it is the state's product and not the input's, that operand).
+_Multiply = Callable[[int, bool, Array], Array]
 
 
 def _activation(name: str, alphas: list[float], betas: list[float]) -> Callable[[Array], Array]:
@@ -45,6 +50,7 @@ def _recurrence(
     usual: list[str],
     inputs: Sequence[Array],
     initial: list[Array],
+    multiply: _Multiply | None = None,
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -65,6 +71,8 @@ def _recurrence(
     zeros = snp.zeros((batch, width), x.dtype)
     is_live = None if lengths is None else snp.less(snp.arange(steps)[:, None], lengths)[..., None]
 
+    times = multiply or (lambda at, is_state, x: snp.matmul(x, snp.transpose((w, r)[is_state][at])))
+
     def run(at: int) -> tuple[Array, ...]:
         way = _Direction(
             at,
@@ -72,6 +80,7 @@ def _recurrence(
             bias[at, gates:],
             functions[at * len(usual) :][: len(usual)],
             lambda x: x if clip is None else snp.clip(x, -clip, clip),
+            functools.partial(times, at, True),
         )
 
         def step(states: list[Array], given: tuple[Array, Array]) -> tuple[list[Array], Array]:
@@ -82,7 +91,7 @@ def _recurrence(
             return [snp.where(live, *pair) for pair in pairs], snp.where(live, following[0], 0)
 
         start = [zeros if s is None else s[:, at] if layout else s[at] for s in initial]
-        projected = snp.add(snp.matmul(x, snp.transpose(w[at])), bias[at, :gates])
+        projected = snp.add(times(at, False, x), bias[at, :gates])
         last, every = scan(step, start, (projected, is_live), reverse=backwards[at])
         if lengths is not None:
             last = [snp.where(snp.greater(lengths, 0)[:, None], state, 0) for state in last]
@@ -94,7 +103,7 @@ def _recurrence(
     return sequence, *(snp.stack(states, layout) for states in last)
 
 
-@op("RNN", passes_to=_recurrence)
+@op("RNN", multiplies=True, passes_to=_recurrence)
 def _rnn(
     x: Array,
     w: Array,
@@ -105,12 +114,12 @@ def _rnn(
     **options: Any,
 ) -> tuple[Array, ...]:
     def cell(way: _Direction, given: Array, states: list[Array]) -> list[Array]:
-        return [way.activations[0](way.clipped(given + states[0] @ way.weights + way.bias))]
+        return [way.activations[0](way.clipped(given + way.times(states[0]) + way.bias))]
 
     return _recurrence(cell, ["Tanh"], (x, w, r, b, lengths), [h], **options)
 
 
-@op("GRU", passes_to=_recurrence)
+@op("GRU", multiplies=True, passes_to=_recurrence)
 def _gru(
     x: Array, w: Array, r: Array, b: Array = None, lengths: Array = None, h: Array = None, *,
     linear_before_reset: int = 0, **options: Any,
@@ -129,14 +138,15 @@ def _gru(
     return _recurrence(cell, ["Sigmoid", "Tanh"], (x, w, r, b, lengths), [h], **options)
 
 
-@op("LSTM", passes_to=_recurrence)
+@op("LSTM", multiplies=True, passes_to=_recurrence)
 def _lstm(
     x: Array, w: Array, r: Array, b: Array = None, lengths: Array = None, h: Array = None,
-    c: Array = None, peepholes: Array = None, *, input_forget: int = 0, **options: Any,
+    c: Array = None, peepholes: Array = None, multiply: _Multiply | None = None, *,
+    input_forget: int = 0, **options: Any,
 ) -> tuple[Array, ...]:  # fmt: skip
     def cell(way: _Direction, given: Array, states: list[Array]) -> list[Array]:
         (state, memory), (f, g, squash) = states, way.activations
-        sums = snp.split(given + state @ way.weights + way.bias, 4, -1)
+        sums = snp.split(given + way.times(state) + way.bias, 4, -1)
 
         def gate(at: int, memory: Array) -> Array:
             peep = None if peepholes is None else snp.split(peepholes[way.number], 3)[at]
@@ -148,4 +158,19 @@ def _lstm(
         return [gate(1, memory) * squash(memory), memory]
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
-    return _recurrence(cell, usual, (x, w, r, b, lengths), [h, c], **options)
+    return _recurrence(cell, usual, (x, w, r, b, lengths), [h, c], multiply, **options)
+
+
+@op("com.microsoft.DynamicQuantizeLSTM", passes_to=_recurrence)
+def _quantised_lstm(*inputs: Array, input_forget: int = 0, **options: Any) -> tuple[Array, ...]:
+    """The input is quantised as a whole, and the state at each step."""
+    x, w, r, *others, w_scale, w_zero, r_scale, r_zero = inputs
+
+    def multiply(at: int, is_state: bool, operand: Array) -> Array:
+        weights = (r, r_scale, r_zero) if is_state else (w, w_scale, w_zero)
+        return dynamic_matmul(operand, *(its[at] for its in weights))
+
+    bias, lengths, h, c, peepholes = others
+    w_rows, r_rows = map(snp.matrix_transpose, (w, r))
+    options["input_forget"] = input_forget
+    return _lstm(x, w_rows, r_rows, bias, lengths, h, c, peepholes, multiply, **options)

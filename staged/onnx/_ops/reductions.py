@@ -14,7 +14,7 @@ from staged.frontend import Array, least
 from staged.onnx._ops.elementwise import divide
 from staged.onnx._ops.indexing import grid
 from staged.onnx._ops.shapes import along
-from staged.onnx._table import one, op, several
+from staged.onnx._table import one, op, several, static
 
 
 def _reduction(name: str, reduce: Callable[..., Array]) -> None:
@@ -96,12 +96,13 @@ _running("CumSum", snp.cumulative_sum)
 _running("CumProd", snp.cumulative_prod)
 
 
-@op("TopK", static=[1], moves=[0])
+@op("TopK", static=[1], unread=[1], moves=[0])
 def _top_k(
     x: Array, k: Any, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Array, Array]:
+    k = k if isinstance(k, int) else one(static(k, reads_arguments=False))
     reversed_order = snp.bitwise_not if x.dtype.kind in "iu" else snp.negative
-    _, positions = nn.top_k(x if largest else reversed_order(x), one(k), axis=axis)
+    _, positions = nn.top_k(x if largest else reversed_order(x), k, axis=axis)
     return snp.take_along_axis(x, positions, axis), snp.astype(positions, snp.int64)
 
 

@@ -16,16 +16,19 @@ from staged.frontend import Array, NDArray, bind_constant, varies
 from staged.onnx._ops.resize_geometry import (
     exact_centres,
     fixed_centres,
+    is_exact,
+    rounded_centres,
     sizes_and_scales,
+    snapped,
     varying_centres,
 )
 from staged.onnx._table import choice, op
 
-_NEAREST: dict[str, Callable[[NDArray], NDArray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_NEAREST: dict[str, Callable[[Any, Array], Array]] = {
+    "round_prefer_floor": lambda xp, x: xp.ceil(x - 0.5),
+    "round_prefer_ceil": lambda xp, x: xp.floor(x + 0.5),
+    "floor": lambda xp, x: xp.floor(x),
+    "ceil": lambda xp, x: xp.ceil(x),
 }
 
 
@@ -36,7 +39,7 @@ def _cubic(xp: Any, distance: Array, a: float) -> Array:
 
 
 @op("Resize", static=[1, 2, 3], moves=[0])
-def _resize(
+def resize(
     x: Array,
     roi: Any = None,
     scales: Any = None,
@@ -69,7 +72,15 @@ def _resize(
             old, new = int(old), int(new)
             scale = Fraction(new, old) if scale is None else scale
         xp: Any = snp if varies(old, new) else np
-        if xp is snp:
+        if xp is snp and isinstance(scale, float) and (radius or not is_exact(scale)):
+            centres = snapped(rounded_centres(mapping, old, new, scale))
+            if not radius:
+                chosen = choice("nearest_mode", nearest_mode, _NEAREST)(snp, centres)
+                x = _taken(x, snp.astype(chosen, snp.int32), axis)
+                continue
+            below = snp.astype(snp.floor(centres), snp.int32)
+            beyond = snp.astype(centres - snp.floor(centres), x.dtype)
+        elif xp is snp:
             if not radius:
                 x = _varying_nearest(x, axis, new, scale, mapping, nearest_mode)
                 continue
@@ -80,7 +91,7 @@ def _resize(
             if crops:
                 outside = outside | ((centres < 0) | (centres > old - 1)).reshape(-1, *shape[1:])
             if not radius:
-                x = _taken(x, choice("nearest_mode", nearest_mode, _NEAREST)(centres), axis)
+                x = _taken(x, choice("nearest_mode", nearest_mode, _NEAREST)(np, centres), axis)
                 continue
             below, beyond = np.floor(centres), centres - np.floor(centres).astype(np.float64)
         stretch = max(float(1 / scale), 1) if antialias else 1
@@ -104,7 +115,7 @@ def _varying_nearest(x: Array, axis: int, new: int, scale: Any, mode: str, round
     nearest = choice("nearest_mode", rounding, _NEAREST)
     if scale and scale == (times := int(scale)) and mode != "align_corners":
         # The pattern is the same for each element, so two of them show it.
-        sample = nearest(exact_centres(mode, 2, 2 * times, Fraction(times))).clip(0, 1)
+        sample = nearest(np, exact_centres(mode, 2, 2 * times, Fraction(times))).clip(0, 1)
         if np.array_equal(sample, np.arange(2).repeat(times)):
             return snp.repeat(x, times, axis)
     top, bottom = varying_centres(mode, x.shape[axis], new, scale)

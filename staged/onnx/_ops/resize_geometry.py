@@ -11,7 +11,7 @@ import numpy as np
 
 import staged.numpy as snp
 from staged.frontend import Array, NDArray, maximum, minimum, most, varies
-from staged.onnx._table import choice
+from staged.onnx._table import choice, length
 
 #: A scale that the file gives, or the exact ratio of a size that it gives to the input's.
 _Scale = float | Fraction
@@ -27,24 +27,39 @@ def fixed_centres(
     """Where each element of the result lies in the input."""
     if isinstance(scale, Fraction) and mode != "tf_crop_and_resize":
         return exact_centres(mode, old, new, scale)
-    # Each step is rounded as in ONNX Runtime: a last bit decides which element is the nearest.
-    at = np.arange(new, dtype=np.float32)
-    factor, low, high = np.float32(scale), np.float32(start), np.float32(end)
-    half_pixel, gaps = (at + 0.5) / factor - 0.5, max(new - 1, 1)
-    offset = old / 2 * (1 - new / (factor * old))
-    cropped = low * (old - 1) + at * (high - low) * (old - 1) / gaps
-    modes = {
-        "half_pixel": half_pixel,
-        "half_pixel_symmetric": offset + (at.astype(np.float64) + 0.5) / factor - 0.5,
-        "pytorch_half_pixel": half_pixel if new > 1 else 0 * at,
-        "align_corners": at * (old - 1) / gaps,
-        "asymmetric": at / factor,
-        "tf_half_pixel_for_nn": (at + 0.5) / factor,
-        "tf_crop_and_resize": cropped if new > 1 else 0 * at + (low + high) * (old - 1) / 2,
-    }
-    centres: NDArray = choice("coordinate_transformation_mode", mode, modes).astype(np.float32)
+    centres: NDArray = rounded_centres(mode, old, new, scale, start, end)
     halves = np.floor(centres).astype(np.float64) + 0.5
     return np.where(np.abs(centres - halves) <= _NEAR_A_HALF, halves, centres)
+
+
+def rounded_centres(
+    mode: str, old: int, new: int, scale: _Scale, start: float = 0, end: float = 1
+) -> Array:
+    """In float32, each step rounded as in ONNX Runtime: a last bit decides which is the nearest."""
+    xp: Any = snp if varies(old, new) else np
+    at = xp.arange(new, dtype=np.float32)
+    factor, low, high = np.float32(scale), np.float32(start), np.float32(end)
+    size, count = (xp.asarray(n, np.float32) for n in (old, new))
+    half_pixel, gaps = (at + 0.5) / factor - 0.5, xp.maximum(count - 1, 1)
+    offset = size / 2 * (1 - count / (factor * size))
+    cropped = low * (size - 1) + at * (high - low) * (size - 1) / gaps
+    wide = at if xp is snp else at.astype(np.float64)
+    modes = {
+        "half_pixel": half_pixel,
+        "half_pixel_symmetric": offset + (wide + 0.5) / factor - 0.5,
+        "pytorch_half_pixel": xp.where(count > 1, half_pixel, 0),
+        "align_corners": at * (size - 1) / gaps,
+        "asymmetric": at / factor,
+        "tf_half_pixel_for_nn": (at + 0.5) / factor,
+        "tf_crop_and_resize": xp.where(count > 1, cropped, (low + high) * (size - 1) / 2),
+    }
+    return choice("coordinate_transformation_mode", mode, modes).astype(np.float32)
+
+
+def snapped(centres: Array) -> Array:
+    """Traced centres, with those that ONNX Runtime takes for a tie made one."""
+    halves = snp.floor(centres) + 0.5
+    return snp.where(abs(centres - halves) <= _NEAR_A_HALF, halves, centres)
 
 
 def exact_centres(mode: str, old: int, new: int, scale: Fraction) -> NDArray:
@@ -85,11 +100,19 @@ def varying_centres(mode: str, old: int, new: int, scale: _Scale | None) -> tupl
     return centres
 
 
+def is_exact(scale: _Scale | None) -> bool:
+    """Whether exact arithmetic chooses the elements that ONNX Runtime does for this scale."""
+    return not isinstance(scale, float) or scale.as_integer_ratio()[1] <= _FINEST_EXACT_SCALE
+
+
 def _scaled(size: int, scale: float) -> int:
     up, down = scale.as_integer_ratio()
-    if varies(size) and down <= _FINEST_EXACT_SCALE and size * up < _EXACT_IN_FLOAT32:
+    if varies(size) and is_exact(scale) and size * up < (_EXACT_IN_FLOAT32 if down > 1 else 2**24):
         return size * up // down
     # In float32, as the scales are: 10 * 0.7 must be 7.
+    if varies(size):
+        found = snp.multiply(snp.asarray(size, snp.float32), np.float32(scale))
+        return length(snp.astype(found, snp.int32), math.floor(most(size) * scale * 1.001))
     return math.floor(np.float32(int(size)) * np.float32(scale))
 
 

@@ -1,4 +1,4 @@
-"""Sequences within a graph, which are Python lists: their lengths are known while tracing."""
+"""Sequences and optionals within a graph, which are Python lists and None while tracing."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from staged.frontend import Array
 from staged.onnx._ops.shapes import integers, split_into
 from staged.onnx._table import EVERY_INPUT, one, op
 
+op("OptionalHasElement", unread=[0])(lambda x=None: snp.asarray(x is not None))
+op("OptionalGetElement", moves=[0])(lambda x: x)
 op("SequenceEmpty")(lambda dtype=1: [])
 op("SequenceConstruct", moves=EVERY_INPUT)(lambda *items: list(items))
 op("SequenceLength", unread=[0])(lambda items: integers(len(items)))

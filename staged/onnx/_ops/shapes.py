@@ -10,9 +10,21 @@ import numpy as np
 
 import staged.numpy as snp
 from staged.errors import ShapeError
-from staged.frontend import Array, NDArray, bind_constant, maximum, minimum, same, varies
+from staged.frontend import (
+    MOST_SYMBOLS,
+    Array,
+    NDArray,
+    bind_constant,
+    finds_sizes,
+    maximum,
+    minimum,
+    most,
+    same,
+    settled_value,
+    varies,
+)
 from staged.onnx._graph import dtype_of
-from staged.onnx._table import EVERY_INPUT, choice, one, op, several, static
+from staged.onnx._table import EVERY_INPUT, choice, counted, length, one, op, several, static
 
 
 def integers(values: Any) -> Array:
@@ -28,11 +40,26 @@ def along(x: Array, axis: int, index: Any) -> Any:
 
 op("Shape", unread=[0])(lambda x, start=0, end=None: integers(x.shape[start:end]))
 op("Size", unread=[0])(lambda x: integers(x.size))
-op("Concat", moves=EVERY_INPUT)(lambda *parts, axis: snp.concatenate(parts, axis))
 op("Transpose", moves=[0])(lambda x, perm=None: snp.transpose(x, perm))
 op("Squeeze", static=[1], moves=[0])(lambda x, axes=None: snp.squeeze(x, axes))
 op("Unsqueeze", static=[1], moves=[0])(lambda x, axes: snp.expand_dims(x, axes))
 op("Tile", static=[1], moves=[0])(lambda x, repeats: snp.tile(x, repeats))
+
+
+@op("Concat", moves=EVERY_INPUT)
+def _concatenate(*parts: Array, axis: int) -> Array:
+    sizes = [part.shape[axis] for part in parts]
+    if len(set(filter(varies, sizes))) <= MOST_SYMBOLS or not finds_sizes():
+        return snp.concatenate(parts, axis)
+    # A detector joins a list for each class. All that follows would be in terms of every length.
+    lengths = snp.stack([snp.asarray(size, snp.int32) for size in sizes])
+    shape, starts = list(parts[0].shape), snp.cumsum(lengths) - lengths
+    shape[axis] = counted(snp.sum(lengths), sum(map(most, sizes)))
+    whole = snp.zeros(shape, snp.result_type(*parts))
+    for at, part in enumerate(parts):
+        places = along(whole, axis, starts[at] + snp.arange(sizes[at]))
+        whole = snp.at(whole)[places].set(part, unique_indices=True)
+    return whole
 
 
 @op("Constant")
@@ -50,16 +77,21 @@ def _constant(
     return bind_constant(np.array(value_floats if value_float is None else value_float, np.float32))
 
 
-@op("ConstantOfShape", static=[0])
-def _constant_of_shape(shape: list[int], value: NDArray | None = None) -> Array:
+@op("ConstantOfShape", static=[0], unread=[0])
+def _constant_of_shape(sizes: Array, value: NDArray | None = None) -> Array:
+    shape = static(sizes, reads_arguments=False)
     return snp.zeros(shape) if value is None else snp.full(shape, value.reshape(())[()])
 
 
 @op("Range", static=[0, 1, 2], unread=[0, 1, 2])
 def _range(*bounds: Array, stash_type: int = 1) -> Array:
-    start, limit, delta = (one(static(bound)) for bound in bounds)
     dtype = bounds[0].dtype
     wide = dtype if dtype.kind in "iu" else snp.result_type(dtype, snp.float32)
+    if any(settled_value(bound) is None for bound in bounds):
+        return snp.astype(
+            _computed_range(*(snp.asarray(x, wide).reshape(()) for x in bounds)), dtype
+        )
+    start, limit, delta = (one(static(bound)) for bound in bounds)
     if varies(start, limit, delta):
         return snp.astype(snp.arange(start, limit, delta, dtype=wide), dtype)
     if dtype.kind in "iu":
@@ -69,6 +101,13 @@ def _range(*bounds: Array, stash_type: int = 1) -> Array:
     steps = snp.arange(count, dtype=wide)
     steps = steps if delta == 1 else snp.multiply(steps, delta)
     return snp.astype(snp.add(steps, start) if start else steps, dtype)
+
+
+def _computed_range(start: Array, limit: Array, delta: Array) -> Array:
+    is_whole = start.dtype.kind in "iu"
+    steps = -((start - limit) // delta) if is_whole else snp.ceil((limit - start) / delta)
+    count = length(snp.maximum(snp.astype(steps, snp.int64), 0))
+    return start + snp.arange(count, dtype=start.dtype) * delta
 
 
 @op("EyeLike", unread=[0])
@@ -91,21 +130,49 @@ def _flatten(x: Array, axis: int = 1) -> Array:
     return snp.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-@op("Expand", static=[1], moves=[0])
-def _expand(x: Array, shape: list[int]) -> Array:
-    sizes = itertools.zip_longest(reversed(x.shape), reversed(several(shape)), fillvalue=1)
+@op("Expand", static=[1], unread=[1], moves=[0])
+def _expand(x: Array, shape: Array) -> Array:
+    wanted = several(static(shape, reads_arguments=False))
+    sizes = itertools.zip_longest(reversed(x.shape), reversed(wanted), fillvalue=1)
     return snp.broadcast_to(x, [own if size == 1 else size for own, size in sizes][::-1])
 
 
-@op("Slice", static=[1, 2, 3, 4], moves=[0])
+@op("Slice", static=[1, 2, 3, 4], unread=[1, 2], moves=[0])
 def _slice(x: Array, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Array:
-    starts, key = several(starts), [slice(None)] * x.ndim
+    starts, ends, key = _positions(starts), _positions(ends), [slice(None)] * x.ndim
     axes = range(len(starts)) if axes is None else several(axes)
     steps = [1] * len(starts) if steps is None else several(steps)
-    for axis, start, end, step in zip(axes, starts, several(ends), steps, strict=True):
-        # Backwards from before the first element, ONNX takes that element and Python does not.
-        key[axis] = slice(start if step > 0 else maximum(start, -x.shape[axis]), end, step)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if any(hasattr(position, "shape") for position in (start, end)):
+            x = _computed_slice(x, axis, start, end, step)
+        else:
+            # Backwards from before the first element, ONNX takes that element and Python does not.
+            key[axis] = slice(start if step > 0 else maximum(start, -x.shape[axis]), end, step)
     return x[tuple(key)]
+
+
+def _positions(given: Any) -> list[Any]:
+    """Each as a number or a size if it is known, and otherwise as a scalar."""
+    if isinstance(given, list):
+        return given
+    if (known := settled_value(given)) is not None:
+        return several(known.tolist())
+    return list(snp.unstack(snp.ravel(given)))
+
+
+def _computed_slice(x: Array, axis: int, start: Any, end: Any, step: int) -> Array:
+    """Only its length is a size, so a row costs one compilation wherever it is."""
+    size, last = x.shape[axis], x.shape[axis] - (step < 0)
+
+    def clamped(position: Any, low: int) -> Array:
+        position = snp.asarray(position, snp.int64)
+        return snp.clip(snp.where(position < 0, position + size, position), low, last)
+
+    first, stop = clamped(start, 0), clamped(end, -(step < 0))
+    count = length(snp.maximum(-((first - stop) // step), 0), size)
+    if isinstance(start, int) and start == 0 and step == 1:
+        return x[along(x, axis, slice(count))]
+    return snp.take(x, snp.astype(first + snp.arange(count) * step, snp.int32), axis)
 
 
 def split_into(x: Array, sizes: list[int], axis: int) -> list[Array]:
@@ -127,7 +194,7 @@ def _split(
 
 
 @op("Pad", static=[1, 3], moves=[0, 2])
-def _pad(
+def pad(
     x: Array, pads: list[int], fill: Array = None, axes: Any = None, mode: str = "constant"
 ) -> Array:
     widths, key = [(0, 0)] * x.ndim, [slice(None)] * x.ndim

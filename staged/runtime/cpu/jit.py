@@ -17,7 +17,7 @@ class Library:
     @uninterrupted()
     def __init__(self, object_file: bytes, symbols: Iterable[str]) -> None:
         builder = llvm().JITLibraryBuilder().add_object_img(object_file)
-        for symbol in symbols:
+        for symbol in dict.fromkeys(symbols):
             builder.export_symbol(symbol)
         # A shared linker would keep 8 KB of each library for ever. The tracker keeps this one.
         # Without JITLink each section is mapped by itself, and aborts if they land 2 GiB apart.

@@ -65,6 +65,7 @@ class HexagonExecutable(HostMemory):
         (sent, returned), header = self.blocks({}), self.header_bytes
         whole = packing.TensorBlock.of([*sent.types, *program.results], header)
         sizes = SizeWriter(program.symbols, "@memory")
+        names = dict.fromkeys(kernel.symbol for kernel in kernels)
         scratch = whole.nbytes + program.arena_bytes
         size = most(scratch) + max((most(kernel.scratch_bytes) for kernel in kernels), default=0)
         packing.check_fits_hexagon(size + self.weights.nbytes)
@@ -96,7 +97,7 @@ declare void @receive(ptr, i32)
 declare void @send(ptr, i32)
 declare void @report(i32, i32)
 declare void @launch(ptr, i32, ptr, i32, ptr, ptr)
-{" ".join(f"declare void @{kernel.symbol}(ptr, ptr, ptr, i64)" for kernel in kernels)}
+{" ".join(f"declare void @{x}(ptr, ptr, ptr, i64)" for x in names)}
 {steps_function(program, kernels)}
 define internal void @serve() noinline nounwind {{
   call void @receive(ptr @memory, i32 {header})

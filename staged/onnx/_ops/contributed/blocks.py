@@ -1,18 +1,14 @@
-"""The quantised ops that ONNX Runtime's tools write, in their domain `com.microsoft`."""
+"""Weights that are quantised in blocks."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 import staged.numpy as snp
 from staged.errors import UnsupportedError
 from staged.frontend import Array, bind_constant, in_int8, with_codes
-from staged.onnx._codes import centred
-from staged.onnx._ops.quantization import saturated
 from staged.onnx._table import choice, op
 
 _IN_INT8 = 4  # The `accuracy_level` that lets the other operand be rounded to 8 bits.
@@ -63,40 +59,3 @@ def _matmul_in_blocks(
     with in_int8("the file's accuracy_level") if is_rounded else contextlib.nullcontext():
         product = snp.matmul(a, weights)
     return product if bias is None else snp.add(product, bias)
-
-
-def _real(codes: Array, scale: Array, zero: Array) -> Array:
-    return snp.multiply(snp.astype(centred(codes, zero), snp.float32), scale)
-
-
-def _on_reals(combine: Callable[[Array, Array], Array]) -> Callable[..., Array]:
-    def apply(*inputs: Array) -> Array:
-        a, a_scale, a_zero, b, b_scale, b_zero, scale, *zero = inputs
-        found = combine(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-        return saturated(snp.divide(found, scale), zero[0] if zero else None, a.dtype)
-
-    return apply
-
-
-op("com.microsoft.QLinearAdd")(_on_reals(snp.add))
-op("com.microsoft.QLinearMul")(_on_reals(snp.multiply))
-
-
-@op("com.microsoft.QLinearGlobalAveragePool")
-def _average(*inputs: Array, channels_last: int = 0) -> Array:
-    x, x_scale, x_zero, scale, zero = inputs
-    space = range(1, x.ndim - 1) if channels_last else range(2, x.ndim)
-    mean = snp.mean(_real(x, x_scale, x_zero), tuple(space), keepdims=True)
-    return saturated(snp.divide(mean, scale), zero, x.dtype)
-
-
-@op("com.microsoft.QGemm")
-def _gemm(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Array:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*inputs, None, None, None)[:9]
-    a, b = (snp.transpose(x) if turns else x for x, turns in ((a, transA), (b, transB)))
-    total = snp.matmul(centred(a, a_zero), centred(b, b_zero))
-    total = total if bias is None else snp.add(total, bias)
-    found = snp.multiply(snp.astype(total, snp.float32), snp.multiply(a_scale, b_scale) * alpha)
-    if scale is None:
-        return found
-    return saturated(snp.divide(found, scale), zero, getattr(zero, "dtype", inputs[0].dtype))

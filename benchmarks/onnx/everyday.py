@@ -81,6 +81,8 @@ MODELS = {
     "Faster R-CNN": ("faster_rcnn", _photo, lambda y: y[2]),
     "MiniLM, optimised": ("minilm-optimised", _sentences, lambda y: y),
 }
+#: How many calls make a round, where one is so short that waking the threads would dominate it.
+_CALLS = {"Whisper-tiny's step": 30, "MiniLM, optimised": 10}
 
 
 def _engine(name, path, threads, target="cpu"):
@@ -107,7 +109,10 @@ def in_turn(engine, name, path, threads):
     def start():
         run = _engine(engine, path, threads)
         first = ([compared(run(its)) for its in inputs] for _ in range(1))
-        return itertools.chain(first, map(run, itertools.cycle(inputs))).__next__
+        rounds = (
+            all(run(its) for _ in range(_CALLS.get(name, 1))) for its in itertools.cycle(inputs)
+        )
+        return itertools.chain(first, rounds).__next__
 
     return start
 
@@ -143,8 +148,8 @@ def everyday(options):
         times.append(
             {
                 "Ten inputs": name,
-                "staged, ms": sum(medians[0]) * 1e3,
-                "ONNX Runtime, ms": sum(medians[1]) * 1e3,
+                "staged, ms": sum(medians[0]) * 1e3 / _CALLS.get(name, 1),
+                "ONNX Runtime, ms": sum(medians[1]) * 1e3 / _CALLS.get(name, 1),
                 "Ratio": sum(medians[0]) / sum(medians[1]),
                 "Worst input": max(a / b for a, b in zip(*medians, strict=True)),
                 "Error": ours.error,

@@ -197,6 +197,8 @@ class Arguments:
         #: The captures that have turned out not to serve it, and whether it has needed a trace.
         self.ruled_out: list[Any] = []
         self.has_missed = False
+        #: Whether the bounds that were guessed for it have passed a limit of the target.
+        self.is_cramped = False
 
     @cached_property
     def entropy(self) -> NDArray:

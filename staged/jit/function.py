@@ -211,9 +211,16 @@ def trace_for(
     f: CompiledFunction[...], arguments: Arguments, remember: bool = False
 ) -> TracedFunction:
     """Runs the function's Python, whatever its cache holds. `remember` is `SizeHistory`'s."""
-    if (shapes := f._parameters.shapes) is None:
+    shapes = f._parameters.shapes
+    if shapes is None or (arguments.is_cramped and _has_guesses(shapes)):
+        if isinstance(shapes, Declared):
+            named_axes(shapes, arguments)
         return _trace_general(f, NONE, arguments)
     return _trace_general(f, f._cache.sizes.wanted(shapes, arguments, remember), arguments)
+
+
+def _has_guesses(shapes: str | Declared | None) -> bool:
+    return shapes is not None and not (isinstance(shapes, Declared) and shapes.is_bounded)
 
 
 def _trace_general(
@@ -286,14 +293,15 @@ def _traced(
 
 def specialize(f: CompiledFunction[...], arguments: Arguments) -> Specialization:
     """The code that a call with these arguments runs: from the cache, or else new and loaded."""
+    trace = functools.partial(trace_for, f, remember=True)
     try:
-        return f._cache.find(f._function, arguments, functools.partial(trace_for, f, remember=True))
+        return f._cache.find(f._function, arguments, trace)
     except TargetError:
-        shapes = f._parameters.shapes
-        if shapes is None or (isinstance(shapes, Declared) and shapes.is_bounded):
+        if arguments.is_cramped or not _has_guesses(f._parameters.shapes):
             raise
     # The bounds that were guessed may be past a limit of the target that this call is within.
-    return f._cache.find(f._function, arguments, functools.partial(_trace_general, f, NONE))
+    arguments.is_cramped = True
+    return f._cache.find(f._function, arguments, trace)
 
 
 def call(
@@ -309,7 +317,11 @@ def call(
             return run(specialization, specialization.traced.capture.leaves(arguments))
         except Uncovered as caught:
             arguments.found.update(caught.found)
-        if earlier.count(arguments.found) > 1:
+        except TargetError:  # A chain's programs are compiled as they are reached.
+            if arguments.is_cramped or not specialization.traced.capture.findings:
+                raise
+            arguments.is_cramped = True
+        if earlier.count(arguments.found) > 2:
             raise StagedError("a size that depends on data differs each time that it is compiled")
         earlier.append(dict(arguments.found))
         arguments.ruled_out.append(specialization.traced.capture)

@@ -15,7 +15,7 @@ from staged.jit.arguments import Arguments
 #: What a size is traced at until a call has found it. It is neither 0 nor 1, and divides well.
 _TYPICAL = 60
 #: A bound that is guessed is a power of two: this many times the size or more, and at least this.
-_HEADROOM, _LEAST_GUESS = 8, 4096
+_HEADROOM, _LEAST_GUESS = 4, 4096
 _LARGEST = 2**31 - 1
 
 
@@ -55,6 +55,7 @@ class Asked:
             if limit is not None:  # Another trace may have found it in another branch.
                 value = max(min(value, questions.assumed.now(limit)), 0)
             low, high = int(value < 0), _guess(abs(value)) if limit is None else most(limit)
+            high = min(high, 2 * abs(value)) if self._arguments.is_cramped else high
             ends = (abs(value),) * 2 if abs(value) > _LARGEST else (low, min(high, _LARGEST))
             questions.assumed = questions.assumed.finding(key, value, *ends)
         return self.size_of(key)

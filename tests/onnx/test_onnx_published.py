@@ -97,7 +97,7 @@ def test_whisper_with_its_cache(target):
         logits, *present = decode(decoder, *inputs)
         assert error(logits, with_onnxruntime(paths[1], *inputs)[0]) < 5e-5
         # With a cache, the encoder's keys and values come back empty, and stay as they are.
-        past = [new if new.size else old for new, old in zip(present, past, strict=True)]
+        past = [new if new.size else old for new, old in zip(present[:16], past, strict=True)]
         ids = logits[:, -1:].argmax(-1)
     assert decode.cache_info().misses == 2
 

@@ -20,7 +20,7 @@ import staged
 from staged import Target
 from staged.ir import dtypes
 from staged.ir.interpreter import interpret
-from staged.jit.function import arguments_for, specialize, trace_for
+from staged.jit.function import arguments_for, specialize, tracing
 from staged.jit.platforms import as_target, platform_of
 from staged.precision.narrowing import Narrowing
 from staged.support import host
@@ -144,7 +144,7 @@ def run_python(program, *arguments, cwd=ROOT, **environment):
 def interpreted(function, *args, precision=None):
     """The interpreter's results for the graph as traced, with only the precision rule applied."""
     f = staged.compile(function, precision=precision)
-    traced = trace_for(f, arguments := arguments_for(f, args, {}))
+    traced = tracing(f, arguments := arguments_for(f, args, {})).for_calls()
     graph = Narrowing().graph(
         traced.widening.precision.decide(traced.capture.graph, traced.capture.frozen).graph
     )

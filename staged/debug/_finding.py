@@ -15,7 +15,7 @@ from staged.ir.graph import Graph, Node, Var
 from staged.ir.interpreter import Argument, interpret
 from staged.ir.primitive import Kind
 from staged.ir.tensor_type import TensorType
-from staged.jit.function import arguments_for, as_compiled, trace_at_fixed_sizes
+from staged.jit.function import arguments_for, as_compiled, tracing
 from staged.precision.narrowing import Narrowing, Unnarrowed
 from staged.support.deferred import fetched
 
@@ -115,7 +115,7 @@ def find_nan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Finding | Non
     argument.
     """
     function = as_compiled(fn)
-    traced = trace_at_fixed_sizes(function, arguments := arguments_for(function, args, kwargs))
+    traced = tracing(function, arguments := arguments_for(function, args, kwargs)).at_fixed_sizes()
     capture, widening = traced.capture, traced.widening
     # Under the guard, a site that would overflow is widened.
     narrowing = Narrowing() if widening.on_overflow == "ignore" else Unnarrowed()

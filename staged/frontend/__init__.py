@@ -63,8 +63,10 @@ def static_value(value: Array) -> NDArray | None:
 
 
 def settled_value(value: Array) -> NDArray | None:
-    """As `constant_value`, or as `static_value` where no size can follow an argument's values."""
-    return constant_value(value) if finds_sizes() else static_value(value)
+    """As `static_value`, but None where that would cost a compilation that a found size saves."""
+    return (
+        known_value(value, Needs.CONSTANTS, wholes=True) if finds_sizes() else static_value(value)
+    )
 
 
 def computed_value(value: Array, reads_arguments: bool = True) -> NDArray | None:

@@ -92,11 +92,14 @@ def producer(value: Tracer) -> Node | None:
     return _of_traces[trace].producers.get(var)
 
 
-def known_value(value: Array, allowed: Needs, fixes: bool = False) -> NDArray | None:
+def known_value(
+    value: Array, allowed: Needs, fixes: bool = False, wholes: bool = False
+) -> NDArray | None:
     """The contents of `value`, computed now. None if that needs more than is `allowed`.
 
     Where they follow from varying sizes, it is an array of objects, among them `Size`s. If it
-    `fixes`, sizes are fixed where nothing else will do, and bools are decided.
+    `fixes`, sizes are fixed where nothing else will do, and bools are decided. Then, or with
+    `wholes`, a float that is whole may be a size too.
     """
     if not isinstance(value, Tracer):
         return value  # type: ignore[no-any-return]
@@ -106,25 +109,27 @@ def known_value(value: Array, allowed: Needs, fixes: bool = False) -> NDArray | 
     with contextlib.suppress(NeedsSizes, _TooLong):
         found = _computed(trace, wanted, fixing=False)
         if isinstance(found, np.ndarray):
-            return _presented(found, value.dtype, fixes)
+            return _presented(found, value.dtype, fixes, wholes)
     if fixes:
         with contextlib.suppress(_TooLong):
             return _presented(_computed(trace, wanted, fixing=True), value.dtype, fixes)
     return None
 
 
-def _presented(value: NDArray, dtype: DType, fixes: bool) -> NDArray:
+def _presented(value: NDArray, dtype: DType, fixes: bool, wholes: bool = False) -> NDArray:
     if not holds_sizes(value):
         return value
     if dtype == BOOL and fixes:
         return np.array([x > 0 for x in value.flat]).reshape(value.shape)
     if not is_float(dtype):
         return value
-    if not fixes:
+    if not (fixes or wholes):
         raise NeedsSizes
     try:
         sizes = [whole(x) if is_symbolic(x) else x for x in value.flat]
     except NeedsSizes:
+        if not fixes:
+            raise
         return at_present_sizes(value, dtype)
     return np.array(sizes, object).reshape(value.shape)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import types
@@ -11,34 +10,28 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypedDict, Unpack, overload
 
-from staged.errors import ArgumentError, InternalError, StagedError, TargetError, check_choice
+from staged.errors import ArgumentError, StagedError, TargetError, check_choice
 from staged.ir.dtypes import NDArray
 from staged.ir.graph import Graph
 from staged.ir.structure import Structure
 from staged.ir.tracing import Trace, is_tracing, outermost_trace, replay
 from staged.jit import pickling
 from staged.jit.arguments import Arguments, Parameters
-from staged.jit.capture import Capture, capture
-from staged.jit.chain import Chain
-from staged.jit.compilation import Compilation
 from staged.jit.findings import Uncovered
-from staged.jit.generalising import capture_varying
 from staged.jit.memory_cache import MemoryCache
 from staged.jit.platforms import as_target, platform_of
-from staged.jit.shapes import Declared, Shapes
+from staged.jit.shapes import Shapes
 from staged.jit.shortcuts import describe, is_as_given, reordering
 from staged.jit.specialization import Specialization
 from staged.jit.stages import Lowered, Traced
-from staged.jit.symbols import NONE, Wanted, named_axes
 from staged.jit.traced import TracedFunction
-from staged.jit.unknowns import Asked, NotFoundYet
+from staged.jit.tracing import Tracing, has_guesses
 from staged.precision.narrowing import Narrowing
 from staged.precision.policy import Policy, as_policy
 from staged.precision.search import as_tolerance
-from staged.precision.widening import Precision, Widening
+from staged.precision.widening import Widening
 from staged.pytrees.objects import is_fixed
 from staged.pytrees.results import Results
-from staged.runtime.device_array import on_host
 from staged.targets.target import Target
 
 _Params = ParamSpec("_Params")
@@ -107,7 +100,7 @@ class CompiledFunction(Generic[_Params]):
 
     def trace(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Traced:
         """The function's graph for these arguments, of which only the types matter."""
-        traced = trace_for(self, arguments_for(self, args, kwargs))
+        traced = tracing(self, arguments_for(self, args, kwargs)).for_calls()
         return Traced(traced, traced.capture.graph, functools.partial(call, self))
 
     def lower(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Lowered:
@@ -207,97 +200,22 @@ def arguments_for(
     return Arguments(f._parameters, args, kwargs)
 
 
-def trace_for(
-    f: CompiledFunction[...], arguments: Arguments, remember: bool = False
-) -> TracedFunction:
-    """Runs the function's Python, whatever its cache holds. `remember` is `SizeHistory`'s."""
-    shapes = f._parameters.shapes
-    if shapes is None or (arguments.is_cramped and _has_guesses(shapes)):
-        if isinstance(shapes, Declared):
-            named_axes(shapes, arguments)
-        return _trace_general(f, NONE, arguments)
-    return _trace_general(f, f._cache.sizes.wanted(shapes, arguments, remember), arguments)
-
-
-def _has_guesses(shapes: str | Declared | None) -> bool:
-    return shapes is not None and not (isinstance(shapes, Declared) and shapes.is_bounded)
-
-
-def _trace_general(
-    f: CompiledFunction[...], wanted: Wanted, arguments: Arguments
-) -> TracedFunction:
-    target, is_auto = as_target(f._target), not isinstance(f._parameters.shapes, Declared)
-    roomy = functools.cache(functools.partial(platform_of(target).roomy, target))
-    tracing = functools.partial(capture_varying, wanted, is_auto, roomy)
-    while (traced := _traced(f, arguments, tracing)).capture.failure:
-        found = _counts_reached(traced, arguments)
-        if found.items() <= arguments.found.items():
-            raise traced.capture.failure
-        arguments.found.update(found)
-    return traced
-
-
-def _counts_reached(traced: TracedFunction, arguments: Arguments) -> dict[Hashable, int]:
-    """Runs a trace for the sake of its sizes: here, as tracing needs no device, and unnarrowed."""
-    chain = Compilation(traced.capture, Precision(Policy(None), "ignore"), Target.cpu()).load()
-    assert isinstance(chain, Chain)
-    found: dict[Hashable, int] = {}
-    with contextlib.suppress(Uncovered):
-        list(chain.steps(on_host(traced.capture.leaves(arguments)), found))
-    return found
-
-
-def trace_at_fixed_sizes(f: CompiledFunction[...], arguments: Arguments) -> TracedFunction:
-    """As `trace_for`, for these arguments' own sizes. They must still fit an explicit `shapes`.
-
-    Sizes that depend on data are fixed too, at what they are in float32 on this processor.
-    """
-    if isinstance(f._parameters.shapes, Declared):
-        named_axes(f._parameters.shapes, arguments)
-    while True:
-        with contextlib.suppress(NotFoundYet):
-            return _traced(f, arguments, functools.partial(capture, asked=Asked(arguments)))
-        known = dict(arguments.found)
-        arguments.found.update(_counts_reached(_trace_general(f, NONE, arguments), arguments))
-        if arguments.found == known:
-            raise InternalError("a size is needed at fixed shapes, and not where they vary")
-
-
-def trace_for_all_data(f: CompiledFunction[...], arguments: Arguments) -> TracedFunction:
-    """As `trace_for`, for one program that takes only the arguments. Without an explicit
-    `shapes`, it is for their own sizes."""
-    if not isinstance(shapes := f._parameters.shapes, Declared):
-        return _traced(f, arguments, capture)
-    target, wanted = as_target(f._target), f._cache.sizes.wanted(shapes, arguments, False)
-    roomy = functools.partial(platform_of(target).roomy, target)
-    return _traced(
-        f, arguments, functools.partial(capture_varying, wanted, False, roomy, asks=False)
-    )
-
-
-def _traced(
-    f: CompiledFunction[...], arguments: Arguments, tracing: Callable[..., Capture]
-) -> TracedFunction:
-    state = arguments.state.snapshot()  # Taken first, as the function may change its arguments.
-    captured = tracing(f._function, arguments)
-    return TracedFunction(
-        captured,
-        f._parameters,
-        as_target(f._target),
-        f._cache.widening,
-        arguments.signature,
-        state,
-        arguments.values(captured.static_feeds),
-    )
+def tracing(f: CompiledFunction[...], arguments: Arguments) -> Tracing:
+    """What runs the function's Python, whatever its cache holds."""
+    options = f._parameters, as_target(f._target), f._cache.widening, f._cache.sizes
+    return Tracing(f._function, *options, arguments)
 
 
 def specialize(f: CompiledFunction[...], arguments: Arguments) -> Specialization:
     """The code that a call with these arguments runs: from the cache, or else new and loaded."""
-    trace = functools.partial(trace_for, f, remember=True)
+
+    def trace(arguments: Arguments) -> TracedFunction:
+        return tracing(f, arguments).for_calls(remember=True)
+
     try:
         return f._cache.find(f._function, arguments, trace)
     except TargetError:
-        if arguments.is_cramped or not _has_guesses(f._parameters.shapes):
+        if arguments.is_cramped or not has_guesses(f._parameters.shapes):
             raise
     # The bounds that were guessed may be past a limit of the target that this call is within.
     arguments.is_cramped = True
@@ -381,7 +299,7 @@ class MixedPrecision(CompiledFunction[_Params]):
 
     def trace(self, /, *args: _Params.args, **kwargs: _Params.kwargs) -> Traced:
         """The rewritten graph for these arguments, with its conversions."""
-        traced = trace_for(self, arguments_for(self, args, kwargs))
+        traced = tracing(self, arguments_for(self, args, kwargs)).for_calls()
         graph = Narrowing().graph(
             traced.widening.precision.decide(traced.capture.graph, traced.capture.frozen).graph
         )

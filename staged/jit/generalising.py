@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from staged.ir.dtypes import Shape
@@ -26,75 +26,80 @@ from staged.ops.contractions import extents
 _SLACK = 4
 
 
-def capture_varying(
-    wanted: Wanted,
-    is_auto: bool,
-    roomy: Callable[[], int],
-    function: Callable[..., Any],
-    arguments: Arguments,
-    asks: bool = True,
-) -> Capture:
-    """The most general trace that is right for this call.
+@dataclass(frozen=True)
+class Generaliser:
+    """Finds the most general trace that is right for one call."""
 
-    If it has a `failure`, the sizes that it has reached must be found before it is tried again.
-    A bound that was only guessed is lowered until no tensor has more than `roomy()` bytes.
-    Unless it `asks`, no size may depend on data.
-    """
-    at_fixed_sizes = functools.cache(
-        lambda: capture_varying(NONE, True, roomy, function, arguments, asks)
-    )
-    assumed = wanted.assumptions
-    if wanted.axes:
-        assumed = _within_limits(assumed, _sizes_of_arguments(wanted, arguments, roomy()))
-    while True:
-        questions, shapes = Questions(assumed, is_auto), wanted.shapes(arguments, assumed)
-        if not (is_general := varies(*assumed.sizes)) and wanted.axes:
-            return at_fixed_sizes()
-        captured: Capture | None
-        error: Exception | None
+    function: Callable[..., Any]
+    arguments: Arguments
+    is_auto: bool
+    #: A bound that was only guessed is lowered until no tensor has more bytes than this gives.
+    roomy: Callable[[], int]
+    #: Whether a size may depend on data, and numbers be random from call to call.
+    has_unknowns: bool = True
+
+    def capture(self, wanted: Wanted) -> Capture:
+        """If it has a `failure`, the sizes that it has reached must be found first."""
+        at_fixed_sizes = functools.cache(lambda: replace(self, is_auto=True).capture(NONE))
+        assumed = wanted.assumptions
+        if wanted.axes:
+            limits = _sizes_of_arguments(wanted, self.arguments, self.roomy())
+            assumed = _within_limits(assumed, limits)
+        while varies(*assumed.sizes) or not wanted.axes:
+            questions = Questions(assumed, self.is_auto)
+            shapes = wanted.shapes(self.arguments, assumed)
+            captured, error = self._attempt(questions, shapes)
+            if revised := questions.revised():
+                assumed = revised
+                continue
+            if error is not None:
+                outcome = self._after(error, captured, questions, at_fixed_sizes)
+                if isinstance(outcome, Assumptions):
+                    assumed = outcome
+                    continue
+                if outcome is not captured:
+                    return outcome
+            assert captured is not None
+            if (assumed := questions.concluded()).values:
+                assumed = _within_limits(assumed, _limits(captured.graph, self.roomy()))
+            if assumed.values == questions.assumed.values:
+                return _with_conditions(captured, shapes, assumed.conditions)
+        return at_fixed_sizes()
+
+    def _attempt(
+        self, questions: Questions, shapes: Mapping[int, Shape]
+    ) -> tuple[Capture | None, Exception | None]:
+        asked = Asked(self.arguments, questions) if self.has_unknowns else None
         try:
             with questions.answering():
-                captured = traced = capture(
-                    function, arguments, shapes, Asked(arguments, questions) if asks else None
-                )
+                captured = capture(self.function, self.arguments, shapes, asked)
         except Exception as caught:
-            if not (is_general or questions.assumed.values):
+            if not questions.assumed.values:
                 raise
-            captured, error = None, questions.refusal or caught
-        else:
-            if any(isinstance(leaf, str) for leaf in traced.results.static.values()):
-                questions.fix_what_was_spelled()
-            error = traced.failure and (questions.refusal or traced.failure)
-        if revised := questions.revised():
-            assumed = revised
-            continue
-        if error is not None:
-            # A mistake of the user's is reported with this call's own sizes.
-            fixed = at_fixed_sizes() if is_general and not captured else None
-            if error is not questions.refusal and (weaker := questions.after_failure()):
-                assumed = weaker
-                continue
-            if is_general:
-                fixed = fixed or at_fixed_sizes()
-                if is_auto or fixed.failure:
-                    return fixed
-                if not captured or not _has_guesses(captured, arguments):
-                    raise error
-            if not captured:
-                raise error
-            if (symbols := questions.assumed.values) and not _has_guesses(captured, arguments):
-                assumed = questions.assumed.fixing(symbols).requiring()
-                continue
-        assert captured is not None
-        assumed = questions.concluded()
-        if assumed.values:
-            assumed = _within_limits(assumed, _limits(captured.graph, roomy()))
-        if assumed.values == questions.assumed.values:
-            return _with_conditions(captured, shapes, assumed.conditions)
+            return None, questions.refusal or caught
+        if any(isinstance(leaf, str) for leaf in captured.results.static.values()):
+            questions.fix_what_was_spelled()
+        return captured, captured.failure and (questions.refusal or captured.failure)
 
-
-def _has_guesses(captured: Capture, arguments: Arguments) -> bool:
-    return bool(captured.findings and captured.findings.sizes.keys() - arguments.found.keys())
+    def _after(
+        self,
+        error: Exception,
+        partial: Capture | None,
+        questions: Questions,
+        at_fixed_sizes: Callable[[], Capture],
+    ) -> Assumptions | Capture:
+        """What a trace that has failed gives way to: another try, or the capture to go on with."""
+        assumed = questions.assumed
+        if (is_general := varies(*assumed.sizes)) and not partial:
+            at_fixed_sizes()  # A mistake of the user's is reported with this call's own sizes.
+        if error is not questions.refusal and (weaker := questions.after_failure()):
+            return weaker
+        if is_general and (self.is_auto or at_fixed_sizes().failure):
+            return at_fixed_sizes()
+        is_guessed = not self.arguments.found.keys() >= assumed.found.keys()
+        if partial is None or (is_general and not is_guessed):
+            raise error
+        return partial if is_guessed or not assumed.values else assumed.fixing(assumed.values)
 
 
 def _with_conditions(

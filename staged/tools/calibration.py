@@ -11,7 +11,7 @@ import numpy as np
 from staged.errors import ArgumentError
 from staged.jit.checking import widen_to_tolerance
 from staged.jit.checking.samples import Batch, Sample
-from staged.jit.function import CompiledFunction, arguments_for, as_compiled, trace_at_fixed_sizes
+from staged.jit.function import CompiledFunction, arguments_for, as_compiled, tracing
 from staged.jit.retrying import Retrying
 from staged.precision.policy import Policy, as_policy
 from staged.precision.rule import decide
@@ -54,7 +54,7 @@ def calibrate(
     for sample in samples:
         arguments = arguments_for(function, sample if isinstance(sample, tuple) else (sample,), {})
         if (batch := next((x for x in batches if x.traced.fits(arguments)), None)) is None:
-            traced = replace(trace_at_fixed_sizes(function, arguments), widening=widening)
+            traced = replace(tracing(function, arguments).at_fixed_sizes(), widening=widening)
             batches.append(batch := Batch(Retrying(traced), {}, [], compares_integers=True))
         found.append(Sample(batch, arguments.leaves))
     if not found:

@@ -18,7 +18,7 @@ from staged.ir.interpreter import interpret
 from staged.jit.checking import Outcome, default_limit, widen_to_tolerance
 from staged.jit.checking.float64 import harm_of_cutting, is_cut
 from staged.jit.checking.samples import Batch, NoReference, Sample
-from staged.jit.function import arguments_for, trace_at_fixed_sizes
+from staged.jit.function import arguments_for, tracing
 from staged.jit.retrying import Retrying
 from staged.jit.traced import TracedFunction
 from staged.precision import page
@@ -100,7 +100,7 @@ def precision_report(
     """
     function, policy = function_and_policy(fn, precision)
     arguments = arguments_for(function, args, kwargs)
-    traced = trace_at_fixed_sizes(function, arguments)
+    traced = tracing(function, arguments).at_fixed_sizes()
     capture, tolerance = traced.capture, traced.widening.tolerance
     decided = decide(capture.graph, policy, capture.frozen)
     limit = tolerance or default_limit(

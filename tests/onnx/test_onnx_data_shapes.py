@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 import staged
 from staged import compile
-from staged.errors import PrecisionWarning, ShapeError, UnsupportedError
+from staged.errors import PrecisionWarning, ShapeError, StagedError, TargetError, UnsupportedError
+from staged.ir.sizes import most
+from staged.lower.backends.simd import CpuBackend
 from tests.harness import FEWER_EXAMPLES, assert_same, normal, on, small_integers
 from tests.onnx.onnx_models import loaded, matches, saved, with_onnxruntime
 
@@ -140,6 +142,46 @@ def test_a_loop_stacks_the_trips_that_ran(tmp_path, target, stop):
     path = saved(tmp_path, text, **NUMBERS, far=np.float32(3000))
     f = matches(path, *([small_integers(3), np.float32(n)] for n in (3000, 1, 9)), target=target)
     assert f.cache_info().misses == 1
+
+
+def test_a_loop_of_as_many_trips_as_an_input_says_runs_once(tmp_path):
+    text = """m (float[3] x, int64 n) => (last, rows) {
+        last, rows = Loop (n, , x) <body = b (int64 i, bool c, float[3] s)
+            => (bool d, float[3] t, float[3] r) { d = Identity(c)  t = Add(s, x)  r = Neg(t) }> }"""
+    calls = [[small_integers(3), np.array(n)] for n in (4, 1, 300)]
+    f = matches(saved(tmp_path, text), *calls)
+    assert f.cache_info().misses == 1 and "while" not in repr(f.trace({}, *calls[0]))
+
+
+def test_what_follows_from_shapes_alone_needs_no_chain(tmp_path):
+    body = "n = Size(x)  f = Cast <to = 1> (n)  y = Range(zero, f, two)"
+    f = matches(model_of(tmp_path, body), *data(3, 4), *data(5, 5), varying=True)
+    assert "found" not in repr(f.trace({}, normal(3, 4)))
+
+
+@pytest.mark.parametrize("size", [-3, 2**40, 2**63 - 1])
+def test_a_size_that_cannot_be_is_refused(tmp_path, size):
+    model = staged.onnx.load(model_of(tmp_path, "y = ConstantOfShape(s)", "int64[2] s"))
+    f = compile(model.apply)
+    with pytest.raises(StagedError):
+        f({}, np.array([size, 1000]))
+    assert_same(f({}, np.array([2, 3])), np.zeros((2, 3), "f"))
+
+
+def test_bounds_that_pass_a_device_s_limits_give_way(tmp_path, monkeypatch):
+    schedule = CpuBackend.schedule
+
+    def limited(self, kernel, name):
+        if any(most(buffer.size) > 1000 for buffer in kernel.buffers):
+            raise TargetError("too large")
+        return schedule(self, kernel, name)
+
+    monkeypatch.setattr(CpuBackend, "schedule", limited)
+    monkeypatch.setattr(staged.jit.compilation, "_loaded_parts", {})
+    path = model_of(tmp_path, BODIES["Range of floats"])
+    matches(path, *data(3, 4))
+    with pytest.raises(TargetError, match="too large"):
+        matches(path, [np.full((1, 1), 9000, "f")])
 
 
 def test_a_stack_that_is_never_read_needs_no_size(tmp_path):

@@ -138,9 +138,10 @@ def _counted(
     trips, starts = None if limit is None else value_of(limit), value_of(condition)
     length: int = 0
     if starts is None or starts.item() != 0:
-        if starts is None or trips is None or trips.item() >= _UNLIMITED:
+        is_found = trips is None and limit is not None and stacks and finds_sizes()
+        if starts is None or not (is_found or (trips is not None and trips.item() < _UNLIMITED)):
             raise DataDependent("the loop cannot be counted")
-        length = maximum(trips.item(), 0) * starts.item()
+        length = 2 if trips is None else maximum(trips.item(), 0) * starts.item()
 
     def to_the_end(*values: Array) -> list[Array]:
         results = body(*values)
@@ -149,7 +150,11 @@ def _counted(
             raise DataDependent("the loop may end early")
         return results
 
-    return _scanned(length, initial, to_the_end)
+    results = _scanned(length, initial, to_the_end)
+    if trips is not None or starts is None or starts.item() == 0:
+        return results
+    # Those two trips have only shown that it never ends early.
+    return _scanned(counted(snp.maximum(limit, 0)) * starts.item(), initial, body)
 
 
 def _scanned(length: int, initial: list[Array], body: _Body) -> tuple[Array, ...]:

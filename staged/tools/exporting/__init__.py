@@ -20,7 +20,7 @@ from staged.jit.function import (
     arguments_for,
     as_compiled,
     target_of,
-    trace_at_fixed_sizes,
+    tracing,
 )
 from staged.jit.platforms import platform_of
 from staged.jit.retrying import Retrying
@@ -93,7 +93,7 @@ def export(
 
 def _check_on_this_processor(function: CompiledFunction[...], arguments: Arguments) -> None:
     """Lets the function learn from these arguments, which its own target may be unable to run."""
-    traced = replace(trace_at_fixed_sizes(function, arguments), target=Target.cpu())
+    traced = replace(tracing(function, arguments).at_fixed_sizes(), target=Target.cpu())
     Specialization(traced).run(on_host(arguments.leaves))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from staged.errors import ArgumentError
 from staged.jit.arguments import Arguments
-from staged.jit.function import CompiledFunction, trace_for_all_data
+from staged.jit.function import CompiledFunction, tracing
 from staged.jit.shapes import AxisOf, Declared
 from staged.jit.symbols import named_axes
 from staged.jit.traced import TracedFunction
@@ -28,7 +28,7 @@ def trace_for_export(
     """
     declared = arguments.shapes
     if not isinstance(declared, Declared) or not (axes := named_axes(declared, arguments)):
-        return trace_for_all_data(function, arguments), SizeParameters()
+        return tracing(function, arguments).for_export(), SizeParameters()
     if unbounded := [name for name in axes.values() if name not in declared.bounds]:
         raise ArgumentError(
             f"the size {unbounded[0]} has no bound, and an export needs one",
@@ -79,7 +79,7 @@ def _trace_at(
         if (shape := leaves[at].shape)[axis] != sizes[name]:
             shape = *shape[:axis], sizes[name], *shape[axis + 1 :]
             leaves[at] = np.broadcast_to(np.zeros((), leaves[at].dtype), shape)
-    traced = trace_for_all_data(function, resized)
+    traced = tracing(function, resized).for_export()
     if read := {feed.leaf for feed in traced.capture.static_feeds} & {leaf for leaf, _ in axes}:
         raise ArgumentError(
             f"the values of {arguments.names()[min(read)]} decide a shape, so its own cannot vary",

@@ -6,7 +6,6 @@ from typing import Any
 
 import staged.numpy as snp
 from staged.frontend import Array, constant_value, varies
-from staged.onnx._ops.elementwise import divide
 from staged.onnx._ops.shapes import along
 from staged.onnx._table import choice, one, op
 
@@ -45,6 +44,7 @@ def _scattered(x: Array, key: Any, updates: Array, reduction: str) -> Array:
         wide = snp.astype(x, x.dtype if x.itemsize == 8 else dtype)
         counts = _scattered(snp.ones_like(wide), key, snp.ones((), wide.dtype), "add")
         total = _scattered(wide, key, snp.astype(updates, wide.dtype), "add")
+        divide = snp.floor_divide if x.dtype.kind in "iu" else snp.divide
         return snp.astype(divide(total, counts), x.dtype)
     return getattr(snp.at(x)[tuple(key)], choice("reduction", reduction, _COMBINERS))(updates)
 

@@ -102,7 +102,7 @@ class DataDependent(UnsupportedError):
 
 STATIC_HINT = (
     "A size may depend on data in a model that is passed to staged.compile, but not within "
-    "a loop whose trips do too, under grad or vmap, or in an export."
+    "a Scan or a Loop that ends on data, under grad or vmap, or in an export."
 )
 
 

@@ -43,7 +43,7 @@ class Results:
         """Those of the arrays, such as `result[0]`."""
         names = trees.leaf_names(self.structure, "result")
         own = [name for at, name in enumerate(names) if at not in self.static]
-        own += [f"count[{at}]" for at in range(self.counts)]
+        own += ["a size that depends on data"] * self.counts
         return own + [f"printed[{at}]" for at in range(self.printed)]
 
     def unflatten(self, arrays: Sequence[Array]) -> Any:

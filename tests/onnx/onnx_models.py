@@ -59,13 +59,13 @@ def one_node(folder, op, inputs, outputs=1, opset=18, given=1, **attributes):
     return path, list(passed.values())
 
 
-def matches(path, *calls, tolerance=1e-5, terms=4, varying=False, **options):
+def matches(path, *calls, within=1e-5, terms=4, varying=False, **options):
     """Compiles a file, checks each call's inputs against ONNX Runtime, and returns the function."""
     model = staged.onnx.load(path)
     f = staged.compile(model.apply, shapes=model.shapes if varying else None, **options)
     params = staged.freeze(model.params)
     for inputs in calls:
-        assert_same(f(params, *inputs), with_onnxruntime(path, *inputs), tolerance, terms)
+        assert_same(f(params, *inputs), with_onnxruntime(path, *inputs), within, terms)
     return f
 
 

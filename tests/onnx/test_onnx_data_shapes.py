@@ -1,6 +1,7 @@
 """Shapes that depend on data: results have their true shapes, and new data compiles nothing."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -257,6 +258,53 @@ def test_a_tolerance_is_for_the_whole(tmp_path):
         f = compile((model := staged.onnx.load(path)).apply, precision="bfloat16", tolerance=1e-5)
         found = f(model.params, x)
     assert_same(found, with_onnxruntime(path, x), 1e-5, terms=300)
+
+
+def test_a_size_is_checked_too(tmp_path):
+    body = "h = MatMul(x, w)  c = Greater(h, two)  y = NonZero(c)"
+    path, x = model_of(tmp_path, body, w=np.eye(2, dtype="f")), np.float32([[3, 0], [0, 2.0001]])
+    with pytest.warns(PrecisionWarning, match="a size that depends on data has the relative error"):
+        matches(path, [x], precision="float16", tolerance=1e-3)
+
+
+def test_quantised_weights_in_each_program(tmp_path):
+    weights = {"first": normal(64, 64), "second": normal(64, 32, seed=1), "limit": np.float32(0)}
+    path = model_of(tmp_path, LAYERS, **weights)
+    matches(path, [normal(9, 64)], precision="int8", terms=999, within=3e-2)
+
+
+#: Each makes the vector `b` from `a`, which may be empty, and from the input `x`.
+STEPS = [
+    "c# = Greater(a, two)  b = Compress(a, c#)",
+    "c# = Less(a, zero)  p# = NonZero(c#)  q# = Squeeze(p#, v0)  b = Gather(a, q#)",
+    "b, f#, i#, n# = Unique(a)",
+    "s# = Shape(a)  k# = Min(s#, three)  b, i# = TopK(a, k#)",
+    "b = Concat <axis = 0> (x, a, a)",
+    "b = Tile(a, three)",
+    "b = CumSum(a, i0)",
+    "b = Pad(a, widths)",
+    "b = Slice(a, v1, minus, v0)",
+    "s# = Shape(a)  b = Slice(x, v1, s#)",
+    "t# = ReduceSum <keepdims = 0> (a)  m# = Clip(t#, zero, forty)  b = Range(zero, m#, two)",
+    "u# = Unsqueeze(a, v1)  o# = Mul(u#, x)  t# = Transpose(o#)  p# = MatMul(x, t#)  b = Sign(p#)",
+    "u# = Unsqueeze(a, v1)  o# = Mul(u#, x)  b = MatMul(a, o#)",
+    "n# = Neg(a)  c# = Less(n#, zero)  d# = Greater(a, zero)  e# = Compress(a, c#)"
+    "  f# = Compress(n#, d#)  b = Sub(e#, f#)",
+]
+
+
+@on("cpu", long=["vulkan"])
+@settings(max_examples=FEWER_EXAMPLES, deadline=None)
+@given(st.lists(st.sampled_from(STEPS), min_size=2, max_size=4), st.booleans())
+def test_random_programs(tmp_path_factory, target, steps, varying):
+    lines = [
+        re.sub(r"\bb\b", f"a{at + 1}", re.sub(r"\ba\b", f"a{at}", step)).replace("#", f"_{at}")
+        for at, step in enumerate(steps)
+    ]
+    body = f"a0 = Identity(x)  {'  '.join(lines)}  y = Identity(a{len(steps)})"
+    numbers = {"three": [3], "widths": [1, 2], "minus": [-1], "forty": np.float32(40)}
+    path = model_of(tmp_path_factory.mktemp("m"), body, "float[n] x", **numbers)
+    matches(path, *data(19), *data(3) * varying, target=target, varying=varying, terms=1e6)
 
 
 def test_the_tools(tmp_path):

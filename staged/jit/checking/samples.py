@@ -71,11 +71,12 @@ class Version:
             name: step for name, site in self.sites.items() if (step := step_up(site))
         }
         outputs = self.decided.graph.outputs
+        counts = findings.positions.values() if (findings := self._capture.findings) else ()
         #: The results that are held to the tolerance.
         self.compared = [
             at
             for at in self.decided.rounded_outputs
-            if batch.compares_integers or dtypes.is_inexact(outputs[at].type.dtype)
+            if batch.compares_integers or at in counts or dtypes.is_inexact(outputs[at].type.dtype)
         ]
         self.open_loop = first_open_loop(self.decided.graph)
 

@@ -83,6 +83,17 @@ def test_no_files_import_each_other_in_a_cycle():
     graphlib.TopologicalSorter(imports).prepare()
 
 
+def test_no_package_imports_a_name_that_one_of_its_modules_has():
+    """Importing that module would rebind the name, which mypy does not see."""
+    for path, node in _nodes(ast.ImportFrom):
+        if path.endswith("/__init__.py"):
+            package = path.removesuffix("/__init__.py").replace("/", ".")
+            for alias in node.names:
+                name = alias.asname or alias.name
+                is_its_own = node.module in (package, f"{package}.{name}")
+                assert is_its_own or not _is_module(package, name), f"{path}: {name}"
+
+
 def test_nothing_asks_which_kind_a_target_is():
     """The table in jit/platforms.py says what differs."""
     kinds = "|".join(kind.__name__ for kind in staged.Target.__subclasses__())

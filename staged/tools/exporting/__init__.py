@@ -34,9 +34,9 @@ from staged.targets.target import Target
 from staged.tools.exporting import native, vulkan
 from staged.tools.exporting.header import identifier
 from staged.tools.exporting.interface import Built, Interface, Tensor
+from staged.tools.exporting.one_trace import trace_for_export
 from staged.tools.exporting.paths import Exported, check_replaceable, paths_at
 from staged.tools.exporting.sizes import SizeParameters
-from staged.tools.exporting.tracing import trace_for_export
 from staged.tools.names import input_names, output_names
 
 

@@ -63,3 +63,14 @@ install_staged() {
         cp "$root/pyproject.toml" "$stamp"
     fi
 }
+
+# install_foreign FOLDER PYTHON_VERSION PIP_ARGUMENT...: another system's wheels for the CPU's tests.
+install_foreign() {
+    local folder=$1 version=$2
+    shift 2
+    install_staged
+    rm -rf "$folder"
+    "$venv/bin/pip" install --quiet --target "$folder" --python-version "$version" \
+        --only-binary :all: --no-compile "$@" "$root[test-cpu]" >&2
+    rm -r "$folder/staged" # The tests import this checkout.
+}

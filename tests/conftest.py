@@ -1,6 +1,7 @@
 """Every shader that a test compiles goes through spirv-val, and runs under validation."""
 
 import gc
+import itertools
 import os
 import subprocess
 
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from staged.errors import TargetError
 from staged.lower.spirv.module import Module
 from staged.runtime.vulkan import structs, system
+from tests import cpu_only
 from tests.harness import EXAMPLES, PROFILE, tool
 from tests.targets.imitation import imitate
 
@@ -32,6 +34,21 @@ if PROFILE == "quick":  # Lavapipe then compiles a third faster. Mesa's own opti
     os.environ.setdefault("GALLIVM_PERF", "nopt")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cpu", action="store_true", help="only the tests that need just Python")
+
+
+def pytest_configure(config):
+    if config.getoption("cpu"):
+        cpu_only.choose()
+
+
+def pytest_collection_modifyitems(config, items):
+    if cpu_only.is_chosen:
+        config.hook.pytest_deselected(items=list(filter(cpu_only.is_left_out, items)))
+        items[:] = itertools.filterfalse(cpu_only.is_left_out, list(items))
+
+
 def pytest_collection_finish():
     """With JAX and every test in memory, the collector would take an eighth of the time."""
     gc.freeze()
@@ -52,6 +69,8 @@ def pytest_runtest_call():
 @pytest.fixture(scope="session")
 def messages():
     """Without a driver or the validation layers this raises, and the tests fail."""
+    if cpu_only.is_chosen:
+        return []
     on_gpu = os.environ.get("VALIDATE") == "gpu"
     checks = structs.VALIDATE_ON_GPU if on_gpu else structs.VALIDATE_SYNCHRONIZATION
     return system.start([checks]).instance.messages

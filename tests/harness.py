@@ -25,6 +25,7 @@ from staged.jit.platforms import as_target, platform_of
 from staged.precision.narrowing import Narrowing
 from staged.support import host
 from staged.targets.target import HvxFloats
+from tests import cpu_only
 
 ROOT = Path(__file__).parent.parent
 PROFILE = os.environ.get("HYPOTHESIS_PROFILE", "quick")
@@ -60,6 +61,8 @@ if host.processor()[0] == "x86_64":
     ):  # Those tiles are this machine's own, so mask its features instead.
         del TARGETS["avx512-tiles"]
         TARGETS["avx2"] = Target.cpu(features="avx2", threads=2)
+else:
+    TARGETS["baseline"] = Target.cpu(features="neon", threads=2)
 if {"avxvnni", "avx512vnni"} <= set(_HOST.features):
     TARGETS["avx2-vnni"] = Target.cpu(features="avx2-vnni", threads=2)
 if _HOST.has_matrices:
@@ -98,6 +101,8 @@ on_all = on(
     *(name for name in TARGETS if name not in ("minimum-with-float64", "avx2-vnni", "no-amx")),
     long=["desktop", "mobile", "minimum", "neon-tiles", "avx2", "hexagon", "hvx-scalarised"],
 )
+on_posix = pytest.mark.skipif(os.name != "posix", reason="It tests what Windows does not have.")
+on_linux = pytest.mark.skipif(host.SYSTEM != "linux", reason="It tests what only Linux has.")
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 
 
@@ -122,6 +127,7 @@ def given_on_target(*strategies, share=1):
 
 def tool(name):
     """The program itself: the script of its name starts Python first, at 50 times the cost."""
+    cpu_only.needs(name)
     found = shutil.which(name, path=SPIRV_TOOLS / "bin")
     assert found, f"{name} is not installed"
     return found

@@ -19,7 +19,7 @@ from staged.jit.platforms import platform_of
 from staged.precision.report import to_paste
 from staged.support.files import write_atomically
 from staged.support.tables import aligned
-from staged.tools.exporting.paths import check_replaceable, paths_at
+from staged.tools.exporting.paths import check_replaceable, companions, paths_at
 from staged.tools.profiling import what_runs
 
 _SHOWN_VALUES, _SHOWN_LABELS = 6, 5
@@ -208,10 +208,12 @@ def export(options: argparse.Namespace) -> Outcome:
         "float32",
     )
     job, rules = Job(options, later_steps=1 + needs_run), platform_of(options.target).export
-    path = options.output or Path(f"{job.model.name}-{options.target}", f"model{rules.suffixes[0]}")
+    usual = f"model{rules.suffixes(job.target)[0]}"
+    path = options.output or Path(f"{job.model.name}-{options.target}", usual)
     planned = paths_at(path, job.target, has_weights=not getattr(job.target, "link_params", False))
-    job.check_outputs(*planned)
-    check_replaceable(planned._replace(weights=None))  # The model may turn out to have none.
+    job.check_outputs(*planned, *(others := companions(planned.library, job.target)))
+    # The model may turn out to have no weights.
+    check_replaceable(planned._replace(weights=None), job.target)
     if needs_run:
         job.warn_if_seeded()
         with job.progress.step(f"Running {job.model.name} to check it on its inputs"):
@@ -219,6 +221,7 @@ def export(options: argparse.Namespace) -> Outcome:
     with job.progress.step(f"Compiling {job.model.name} and writing it"):
         written = staged.export(job.function, *job.arguments, path=path)
     files = {kind: str(file) for kind, file in written._asdict().items() if file}
+    files |= {file.suffix.lstrip("."): str(file) for file in others}
     widened = job.widened(job.function.policy)
     manifest = json.loads(written.manifest.read_text())
     triple = manifest["target"].get("triple")

@@ -175,6 +175,7 @@ def chosen_target(options: argparse.Namespace) -> staged.Target:
     flags = {
         "threads": options.threads,
         "features": options.features,
+        "system": options.target_system,
         "device": device,
         "arch": options.arch,
         "hvx": HVX.get(options.hvx),

@@ -11,6 +11,7 @@ from staged.cli.job import HVX, PRECISIONS
 from staged.jit.platforms import PLATFORMS
 from staged.models import catalog
 from staged.precision.search import as_tolerance
+from staged.targets.target import LEVELS, SYSTEMS
 
 _EXAMPLES = """examples:
   staged run resnet50 --target vulkan --precision float16
@@ -107,9 +108,9 @@ def _add_compiling_flags(parser: argparse.ArgumentParser, precision: str | None 
     add(
         "--features",
         metavar="NAME",
-        help="for cpu: avx512, avx2, baseline, neon, or with integer dot products avx512-vnni, "
-        "avx2-vnni, neon-dotprod or neon-i8mm (default: all that this processor has)",
+        help=f"for cpu: {', '.join(LEVELS)} (default: all that this processor has)",
     )
+    parser.set_defaults(target_system=None)
     add("--arch", help="for hexagon: v68, v69 or v73 (default: v68)")
     add("--hvx", choices=list(HVX), help="for hexagon: its vector arithmetic (default: qfloat)")
     add("--device", help="for vulkan: an index of `staged devices`, or a part of a name")
@@ -165,8 +166,9 @@ def parser() -> argparse.ArgumentParser:
         "-o",
         "--output",
         metavar="PATH",
-        help="X.o, X.so, for vulkan X.c, or a folder (MODEL-TARGET/)",
+        help="X.o; X.so, X.dll or X.dylib; for vulkan X.c; or a folder (MODEL-TARGET/)",
     )
+    add("--system", dest="target_system", choices=SYSTEMS, help="for cpu (default: this one)")
 
     _add_generate(commands)
 

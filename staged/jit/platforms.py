@@ -22,9 +22,10 @@ from staged.runtime.vulkan.executable import VulkanExecutable, VulkanStorage
 from staged.runtime.vulkan.system import find_device
 from staged.support.disk_cache import Key, folder
 from staged.targets import machine_code
+from staged.targets.linking import shared
 from staged.targets.linking.tools import standalone_for_hexagon
 from staged.targets.program import Program
-from staged.targets.target import HexagonTarget, Target, VulkanTarget
+from staged.targets.target import CpuTarget, HexagonTarget, Target, VulkanTarget
 from staged.targets.vulkan_profile import ANY_GPU, VulkanProfile
 
 _Target = TypeVar("_Target", bound=Target)
@@ -33,14 +34,16 @@ _Target = TypeVar("_Target", bound=Target)
 class ExportRules(NamedTuple):
     """How a platform's kernels become files for a C program."""
 
-    #: Of the file that holds the code. The first is the default.
-    suffixes: tuple[str, ...] = (".o", ".so")
-    #: The target without what only this process can use. AMX kills a program that has not asked.
-    portable: Callable[[Any], Target] = lambda target: target.without_matrices()
+    #: The target without what only this process can use.
+    portable: Callable[[Any], Target] = lambda target: target
+    #: A target's suffixes for the file that holds the code. The first is the default.
+    suffixes: Callable[[Any], tuple[str, ...]] = shared.suffixes
     #: What the caller must align every array to. 0 where its elements' size is enough.
     alignment: int = 0
     #: Given the LLVM IR and the bytes of memory that it uses, adds what it needs to link alone.
     standalone: Callable[[str, int], str] = lambda text, nbytes: text
+    #: Whether an app calls the code on another processor, by FastRPC.
+    is_remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,7 @@ PLATFORMS: dict[str, Platform[Any]] = {
         machine_code.cache_key,
         CpuExecutable,
         cpu_devices,
-        ExportRules(),
+        ExportRules(CpuTarget.for_export),
     ),
     "vulkan": Platform(
         Target.vulkan,
@@ -95,7 +98,7 @@ PLATFORMS: dict[str, Platform[Any]] = {
         lambda t, **parts: Key.of(t.platform, **parts, target=f"{t.profile}, tune={t.tune}"),
         VulkanExecutable,
         vulkan_devices,
-        ExportRules((".c",), _for_export),
+        ExportRules(_for_export, lambda target: (".c",)),
         storage=VulkanStorage,
         resolve=_with_device_profile,
         roomy=lambda target: min(_with_device_profile(target).profile.binding_bytes, 2**30),  # type: ignore[union-attr]
@@ -106,7 +109,9 @@ PLATFORMS: dict[str, Platform[Any]] = {
         machine_code.cache_key,
         HexagonExecutable,
         hexagon_devices,
-        ExportRules(alignment=HexagonTarget.vector_bytes, standalone=standalone_for_hexagon),
+        ExportRules(
+            alignment=HexagonTarget.vector_bytes, standalone=standalone_for_hexagon, is_remote=True
+        ),
         as_called=as_emulated,
         roomy=lambda target: 2**26,
     ),

@@ -15,6 +15,7 @@ from staged.ir.scalar import Expr
 from staged.ir.sizes import Symbol, ceil_div, minimum, most, varies
 from staged.ops.elementwise import COSTS
 from staged.support.locks import cached_property
+from staged.targets.dots import PairDot
 
 #: The operations in one element of each op, where that is more than one.
 _COSTS = {**COSTS, "sorted": 64, "fourier": 16, "hadamard": 8, "dot": 8}
@@ -50,12 +51,16 @@ class Panel(NamedTuple):
     depth: int | None = None
     #: Whether its pairs are multiplied in matrix registers.
     matrices: bool = False
+    #: The instruction that takes its pairs, if they are floats.
+    dot: PairDot | None = None
 
     def arrangement(self, batch: int, depth: int, columns: int) -> tuple[Shape, list[int]]:
         """The reshape, and then the transpose, that pack [batch, depth, columns] once padded."""
         panels = ceil_div(columns, self.width)
         if self.pairs:
-            return (batch, depth // 2, 2, panels, self.width), [0, 3, 1, 4, 2]
+            together = self.dot.together if self.dot else 1
+            shape = batch, depth // 2, 2, panels, self.width // together, together
+            return shape, [0, 3, 1, 4, 2, 5]
         return (batch, depth, panels, self.width), [0, 2, 1, 3]
 
     def offset(self, depth: int, panel: Index, step: Index) -> Index:

@@ -59,7 +59,9 @@ class Opcode(enum.Enum):
     SIZE = "the size `detail`, which the runtime computes for each call"
     # Only for processors that have the instruction.
     ROUND_HALF = "a rounded to the nearest float16, and held as float32"
-    DOT_PAIRS = "c plus the products of the two bfloat16 in each word of a and of b"
+    DOT_PAIRS = (
+        "c plus two steps' products of the narrow floats in a and b, by the `PairDot` in `detail`"
+    )
     DOT_BYTES = "c plus the products within each word of a and of b, by the `ByteDot` in `detail`"
     SPREAD_BYTES = "the even bytes of each word, or with `detail` the odd ones, as signed halves"
 
@@ -364,9 +366,11 @@ def _is_well_typed(statement: Statement) -> bool:
     match statement:
         case Op(code=Opcode.SELECT):
             return statement.args[0].dtype == dtypes.BOOL and _alike(*statement.args[1:])
-        case Op(code=Opcode.DOT_PAIRS | Opcode.MATRIX_MUL_ADD):
+        case Op(code=Opcode.DOT_PAIRS):  # Arm takes a scalar for b.
+            return statement.args[0].dtype == statement.args[1].dtype
+        case Op(code=Opcode.MATRIX_MUL_ADD):
             return _alike(*statement.args[:2])
-        case Op(code=Opcode.DOT_BYTES):  # HVX takes a scalar for b.
+        case Op(code=Opcode.DOT_BYTES):  # HVX and Arm take a scalar for b.
             return _alike(*statement.args[::2])
         case Op():
             return isinstance(statement.code, Opcode) and _alike(*statement.args)

@@ -23,7 +23,7 @@ from staged.lower.fusion import Fused, fuse, move
 from staged.lower.fusion.attention import block_attention
 from staged.lower.fusion.quantising import block_quantising
 from staged.lower.guarding import GuardBuffers, add_guard, commit, new_verdict
-from staged.lower.integers.products import use_byte_dots
+from staged.lower.integers.products import use_dots
 from staged.lower.joining import join_products
 from staged.lower.long_axes import divide_long_axes
 from staged.lower.loops import Loops, verify_loops
@@ -95,7 +95,7 @@ def lower(
     graph = divide_concatenations(
         drop_spare_taps(graph), frozen, backend.bindings.most, backend.joins
     )
-    graph = use_byte_dots(mask_updates(graph), frozen, backend.byte_dot)
+    graph = use_dots(mask_updates(graph), frozen, backend.byte_dot)
     graph = store_what_may_be_empty(use_winograd(graph, frozen, backend.direct_speeds))
     graph = split_depths(graph, frozen) if backend.streams else graph
     # Packing precedes the split, which then moves that of frozen weights out of the call.

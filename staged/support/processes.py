@@ -27,6 +27,9 @@ class Child:
             cwd=cwd,
             env={**os.environ, **environment},
             start_new_session=True,
+            creationflags=getattr(
+                subprocess, "CREATE_NEW_PROCESS_GROUP", 0
+            ),  # The same, on Windows.
         )
         assert self._process.stdin and self._process.stdout
         self.input: IO[bytes] = self._process.stdin

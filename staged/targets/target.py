@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from staged.errors import TargetError, check_choice
 from staged.ir.dtypes import INT32, DType
 from staged.support import host
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot, PairDot
 from staged.targets.vulkan_profile import VulkanProfile, check_flags, checked_mask
 
 
@@ -24,26 +24,39 @@ class Target:
 
     @staticmethod
     def cpu(
-        *, features: str | None = None, threads: int | None = None, link_params: bool = False
+        *,
+        features: str | None = None,
+        threads: int | None = None,
+        link_params: bool = False,
+        system: str | None = None,
     ) -> CpuTarget:
         """This machine's processor.
 
         `features` limits the instructions to "avx512", "avx2", "baseline" (SSE2) or "neon", or to
         one of those with integer dot products: "avx512-vnni", "avx2-vnni", "neon-dotprod" or
-        "neon-i8mm". The default is all that the machine has. `threads` defaults to
+        "neon-i8mm". "neon-fp16fml" has dot products and products of float16, and "neon-bf16" has
+        all of Arm's. The default is all that the machine has. `threads` defaults to
         `STAGED_NUM_THREADS`, or else to the processors that this process may use. `link_params`
         puts frozen weights in the code's read-only data, where otherwise they are passed to it.
+
+        `system` is "linux", "android", "windows" or "macos", for an export to another system than
+        this one. `features` then defaults to "neon" for Android, and "neon-fp16fml" for macOS.
         """
+        asked = features, threads, system
+        if system is not None:
+            check_choice("system", system, SYSTEMS, TargetError)
+            if features is None and system != host.SYSTEM:
+                features = _ON_EVERY_DEVICE.get(system)
         check_flags(link_params=link_params)
         if features is not None:
-            check_choice("CPU features", features, _LEVELS, TargetError)
+            check_choice("CPU features", features, LEVELS, TargetError)
         if threads is not None and (
             not isinstance(threads, int) or not 1 <= threads <= host.MOST_THREADS
         ):
             raise TargetError(
                 f"threads={threads!r} is not an integer from 1 to {host.MOST_THREADS}"
             )
-        architecture, model, flags = host.processor() if features is None else _LEVELS[features]
+        architecture, model, flags = host.processor() if features is None else LEVELS[features]
         vector_bytes = 64 if "avx512bw" in flags else 32 if "avx2" in flags else 16
         return CpuTarget(
             architecture,
@@ -54,7 +67,8 @@ class Target:
             *host.cache_sizes(),
             threads or host.default_threads(),
             link_params,
-            (features, threads),
+            system or host.SYSTEM,
+            asked,
         )
 
     @staticmethod
@@ -104,7 +118,7 @@ class Target:
 _HEXAGONS = ("v68", "v69", "v73")
 _AVX2 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "sse4.1", "sse4.2")
 _AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
-_LEVELS = {
+LEVELS = {
     "avx512": ("x86_64", "x86-64-v4", _AVX512),
     "avx512-vnni": ("x86_64", "x86-64-v4", (*_AVX512, "avx512vnni")),
     "avx2": ("x86_64", "x86-64-v3", _AVX2),
@@ -113,7 +127,11 @@ _LEVELS = {
     "neon": ("aarch64", "generic", ("neon",)),
     "neon-dotprod": ("aarch64", "generic", ("neon", "dotprod")),
     "neon-i8mm": ("aarch64", "generic", ("neon", "dotprod", "i8mm")),
+    "neon-fp16fml": ("aarch64", "generic", ("neon", "dotprod", "fp16fml")),
+    "neon-bf16": ("aarch64", "generic", ("neon", "dotprod", "i8mm", "fp16fml", "bf16")),
 }
+SYSTEMS = "linux", "android", "windows", "macos"
+_ON_EVERY_DEVICE = {"android": "neon", "macos": "neon-fp16fml"}
 
 
 class Tile(NamedTuple):
@@ -138,10 +156,13 @@ class CpuTarget(Target):
     l2_bytes: int
     threads: int
     link_params: bool
-    #: The features and the threads as they were asked for, where None is "whatever there is".
-    options: tuple[str | None, int | None] = field(compare=False)
+    system: str
+    #: The features, threads and system as they were asked for, where None is "whatever there is".
+    options: tuple[str | None, int | None, str | None] = field(compare=False)
+    #: Whether the code is for a linker, and not for this process.
+    is_exported: bool = False
 
-    platform, abi = "cpu", "gnu"
+    platform = "cpu"
     disabled_features = llvm_passes = ()
     #: The most multiply-adds that one task may have.
     largest_task = sys.maxsize
@@ -173,17 +194,22 @@ class CpuTarget(Target):
     def has_fma(self) -> bool:
         return self.architecture == "aarch64" or "fma" in self.features
 
-    @property
-    def multiplies_bfloat16(self) -> bool:
-        return "avx512bf16" in self.features and self.vector_bytes == 64
+    def pair_dot(self, dtype: str) -> PairDot | None:
+        """The instruction for products of the narrow float of this name, if there is one."""
+        wanted = [(dtype, feature, self.vector_bytes) for feature in self.features]
+        return next((dot for dot in PairDot if dot.value in wanted), None)
 
     @property
     def has_matrices(self) -> bool:
         """Whether it multiplies bfloat16 in matrix registers, which Intel calls AMX."""
-        return "amx-bf16" in self.features and self.multiplies_bfloat16
+        return "amx-bf16" in self.features and self.pair_dot("bfloat16") is not None
 
     def without_matrices(self) -> CpuTarget:
         return replace(self, features=tuple(f for f in self.features if not f.startswith("amx")))
+
+    def for_export(self) -> CpuTarget:
+        """AMX kills a program that has not asked for it."""
+        return replace(self.without_matrices(), is_exported=True)
 
     @property
     def converts_float16(self) -> bool:
@@ -196,13 +222,14 @@ class CpuTarget(Target):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Unpickled, it is for the machine that it has landed on."""
-        features, threads = self.options
-        return partial(
-            Target.cpu, features=features, threads=threads, link_params=self.link_params
-        ), ()
+        asked: dict[str, Any] = dict(
+            zip(("features", "threads", "system"), self.options, strict=True)
+        )
+        return partial(Target.cpu, **asked, link_params=self.link_params), ()
 
     def __repr__(self) -> str:
-        return f"cpu ({self.model}, {8 * self.vector_bytes}-bit vectors, {self.threads} threads)"
+        vectors, other = 8 * self.vector_bytes, f", {self.system}" * (self.system != host.SYSTEM)
+        return f"cpu ({self.model}, {vectors}-bit vectors, {self.threads} threads{other})"
 
 
 class HvxFloats(enum.Enum):
@@ -223,7 +250,7 @@ class HexagonTarget(Target):
     link_params: bool
     floats: HvxFloats = HvxFloats.HVX
 
-    platform, architecture, abi = "hexagon", "hexagon", "musl"
+    platform, architecture, system, is_exported = "hexagon", "hexagon", "linux", False
     #: Off unless `features` names them. Enabling HVX would enable qfloat too, and a shared library
     #: can have no small data, which is addressed from one register.
     disabled_features = "hvx-qfloat", "small-data"
@@ -232,7 +259,7 @@ class HexagonTarget(Target):
     vector_bytes, registers, l1_bytes, l2_bytes, threads = 128, 32, 32 << 10, 1 << 20, 1
     #: A task this large takes some seconds under the emulator, which must report between tasks.
     largest_task = 2**25
-    prefetches = multiplies_bfloat16 = has_matrices = widening_delays_products = False
+    prefetches = has_matrices = widening_delays_products = False
     has_fma = True
 
     def lanes(self, dtype: DType) -> int:
@@ -250,8 +277,8 @@ class HexagonTarget(Target):
     def byte_dot(self, bits: int) -> ByteDot:
         return ByteDot.VRMPY if self.hvx else ByteDot.PLAIN
 
-    def without_matrices(self) -> HexagonTarget:
-        return self
+    def pair_dot(self, dtype: str) -> PairDot | None:
+        return None
 
     @property
     def model(self) -> str:

@@ -40,4 +40,5 @@ def test_all_with_varying_inputs(tmp_path):
         except TracerError:
             declined.append(name)
     may_decline = "resize|gathernd|scatternd|causal_conv|instancenorm|split_to_sequence"
+    may_decline += "|_det_|_dft|_stft|unique.*axis"  # Sides and lengths that algorithms fix.
     assert [name for name in declined if not re.search(may_decline, name)] == []

@@ -14,7 +14,8 @@ import staged
 from staged import Target
 from staged.errors import ArgumentError
 from staged.runtime.cpu import pool
-from staged.support import cgroups, host
+from staged.support import host
+from staged.support.host import cgroups
 from staged.targets import machine_code
 from tests.harness import (
     TARGETS,

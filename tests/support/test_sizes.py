@@ -9,7 +9,7 @@ import staged
 import staged.numpy as snp
 from staged.errors import ShapeError, SizeError, TargetError
 from staged.ir.tracing import DEEPEST_NESTING
-from staged.support import cgroups
+from staged.support.host import cgroups
 
 X = np.ones(4, np.float32)
 ENORMOUS = np.broadcast_to(np.float32(1), (10**7, 10**6))

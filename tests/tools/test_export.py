@@ -17,6 +17,7 @@ from staged.runtime.host_memory import aligned_bytes
 from staged.support import host
 from staged.targets import machine_code
 from staged.targets.linking.tools import link
+from tests import cpu_only
 from tests.harness import ROOT, assert_same, normal, small_integers
 from tests.models.resnet_inputs import INPUTS
 
@@ -29,6 +30,7 @@ def layer(w, x):
 
 
 def command(*words, **options):
+    cpu_only.needs(words[0])
     done = subprocess.run(list(map(str, words)), capture_output=True, check=False, **options)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout

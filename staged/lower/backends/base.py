@@ -13,7 +13,7 @@ from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.looped import Launched, Looped
 from staged.lower.loops import Loops
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 from staged.targets.program import NativeCode, Shader
 
 

@@ -19,7 +19,7 @@ from staged.lower.fusion.quantising import Threads
 from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.legalising import hvx
 from staged.lower.llvm.amx import AmxWriter
-from staged.lower.llvm.emit import FunctionWriter, emit_module
+from staged.lower.llvm.emit import ArmWriter, FunctionWriter, emit_module
 from staged.lower.llvm.hexagon import HexagonWriter, vector_routines
 from staged.lower.looped import Launched, Looped
 from staged.lower.loops import Loops
@@ -31,7 +31,7 @@ from staged.lower.schedules.matrix_tile import matrix_contraction
 from staged.lower.schedules.streaming import Streamed, streaming
 from staged.lower.values import NeedsScalars, VectorFloats
 from staged.targets import machine_code
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 from staged.targets.program import NativeCode, NativeKernel
 from staged.targets.target import CpuTarget, HexagonTarget, HvxFloats, SimdTarget
 
@@ -86,7 +86,8 @@ class SimdBackend:
     def module(
         self, functions: Sequence[Loops], is_private: bool = False
     ) -> tuple[str, list[NativeKernel]]:
-        writer = AmxWriter if self._target.has_matrices else FunctionWriter
+        writer: type[FunctionWriter] = AmxWriter if self._target.has_matrices else FunctionWriter
+        writer = ArmWriter if self._target.architecture == "aarch64" else writer
         return emit_module([writer(function, is_private) for function in functions])
 
     def runs_attention(self, blocked: Blocked) -> bool:
@@ -123,7 +124,7 @@ class CpuBackend(SimdBackend):
             has_fma=target.has_fma,
             row_cache=target.l2_bytes // 32,
         )
-        with_pairs = 6 if target.has_matrices else 1.8 if target.multiplies_bfloat16 else 1
+        with_pairs = 6 if target.has_matrices else 1.8 if target.pair_dot("bfloat16") else 1
         self.direct_speeds = {"float32": 1, "float16": 1, "bfloat16": with_pairs}
 
     def schedule(self, kernel: Launched, name: str) -> Loops:

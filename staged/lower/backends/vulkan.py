@@ -33,7 +33,7 @@ from staged.lower.spirv.emit import ShaderWriter
 from staged.lower.spirv.sharing import families
 from staged.lower.values import VectorFloats
 from staged.ops import contractions
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 from staged.targets.program import ALIGNMENT, Shader
 from staged.targets.vulkan_profile import FEATURES, Style, VulkanProfile
 

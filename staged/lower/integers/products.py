@@ -27,12 +27,12 @@ from staged.passes.fold import fold
 from staged.passes.rewrite import Rewriter, rewrite
 from staged.passes.simplify import simplify
 from staged.passes.split import invariant_values
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 
 _SIGN_BITS = 0x80808080 - 2**32
 
 
-def use_byte_dots(graph: Graph, frozen: Collection[Var], choose: Callable[[int], ByteDot]) -> Graph:
+def use_dots(graph: Graph, frozen: Collection[Var], choose: Callable[[int], ByteDot]) -> Graph:
     """`choose` is given the bits of the right operand's codes."""
     if not any(node.primitive is grouped_dot or _is_in_int32(node) for node in graph.nodes):
         return graph

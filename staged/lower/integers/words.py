@@ -18,7 +18,7 @@ from staged.ir.scalar import Expr
 from staged.ir.tensor_type import TensorType
 from staged.ops import contractions
 from staged.ops.quantised import grouped_factors
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 
 IN_WORDS = "codes, to be read as words"
 

@@ -10,7 +10,7 @@ from staged.ir import dtypes
 from staged.ir.dtypes import DType
 from staged.ir.sizes import room, round_up, varies
 from staged.lower import loops
-from staged.lower.llvm.byte_dots import byte_dot
+from staged.lower.llvm.dots import Pen, byte_dot, mask, pair_dot, type_in
 from staged.lower.loops import Address, Atomic, Loops, Opcode, Register
 from staged.targets.program import NativeKernel
 
@@ -72,10 +72,6 @@ def typed(value: Register) -> str:
 def phi(value: Register, first: str, before: str, later: str, loop: str) -> str:
     """`first` on coming from the block `before`, and `later` after each trip of `loop`."""
     return f"phi {type_of(value)} [{first}, %{before}], [{later}, %{loop}.next]"
-
-
-def _mask(lanes: Sequence[int]) -> str:
-    return f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
 
 
 def _bits_type(address: Address) -> str:
@@ -163,6 +159,14 @@ class FunctionWriter:
         self.lines.append(f"  {name} = {instruction}")
         return name
 
+    @property
+    def _pen(self) -> Pen:
+        def keep(operand: str) -> None:
+            self.declarations.add("declare void @llvm.fake.use(...)")
+            self._add(f"call void (...) @llvm.fake.use({operand})")
+
+        return Pen(self._new, self._call, keep)
+
     def _define(self, value: Register, instruction: str) -> None:
         self.lines.append(f"  {name_of(value)} = {instruction}")
 
@@ -227,20 +231,23 @@ class FunctionWriter:
 
     def _trip(self, loop: loops.For, label: str) -> None:
         """The loop's body, and then the counter's next value."""
-        has_bytes = any(getattr(s, "code", None) is Opcode.DOT_BYTES for s in loop.body)
-        if _is_tile(loop) and (self._varies or has_bytes) and self._is_out_of_order:
+        if _is_tile(loop) and self._needs_order(loop):
             self._in_order(loop.body)
         else:
             self._body(loop.body)
         self._jump(f"{label}.next")
         self._add(f"%{label}.count = add nuw nsw {typed(loop.counter)}, 1")
 
+    def _needs_order(self, tile: loops.For) -> bool:
+        has_bytes = any(getattr(s, "code", None) is Opcode.DOT_BYTES for s in tile.body)
+        return self._is_out_of_order and (self._varies or has_bytes)
+
     def _in_order(self, body: Sequence[loops.Statement]) -> None:
         """Writes a label after each run of multiply-adds, as LLVM moves nothing across a label.
 
         Where strides vary, its scheduler runs short of integer registers. It then moves all of a
         trip's loads to the top and spills the sums, which takes up to four times as long. It does
-        the same to a tile of bytes.
+        the same to a tile of bytes, and on Arm to one that widens its weights.
         """
         self.declarations.add("declare void @llvm.codeview.annotation(metadata)")
         for adds, run in itertools.groupby(body, lambda s: getattr(s, "code", None) in _SUMMING):
@@ -282,18 +289,11 @@ class FunctionWriter:
             case Opcode.LANE:
                 return f"extractelement {operands}, i32 {op.detail}"
             case Opcode.SHUFFLE:
-                return f"shufflevector {typed(first)}, {typed(op.args[-1])}, {_mask(op.detail)}"
+                return f"shufflevector {typed(first)}, {typed(op.args[-1])}, {mask(op.detail)}"
             case Opcode.DOT_PAIRS:
-                pairs = f"<{2 * first.lanes} x bfloat>"
-                callee = f"{type} @llvm.x86.avx512bf16.dpbf16ps.{32 * first.lanes}"
-                self.declarations.add(f"declare {callee}({type}, {pairs}, {pairs})")
-                a, b = (self._new(f"bitcast {typed(x)} to {pairs}") for x in op.args[:2])
-                return f"call {callee}({typed(op.args[2])}, {pairs} {a}, {pairs} {b})"
+                return pair_dot(op.detail, list(map(typed, op.args)), self._pen)
             case Opcode.DOT_BYTES:
-                names = list(map(name_of, op.args))
-                return byte_dot(
-                    op.detail, first.lanes, names, self._new, self._add, self.declarations
-                )
+                return byte_dot(op.detail, first.lanes, list(map(typed, op.args)), self._pen)
             case Opcode.SPREAD_BYTES:
                 halves = f"<{2 * first.lanes} x i16>"
                 high = self._new(f"bitcast {operands} to {halves}")
@@ -305,7 +305,7 @@ class FunctionWriter:
                 for lane, x in enumerate(op.args):
                     vector = self._new(f"insertelement {type} {vector}, {typed(x)}, i32 {lane}")
                 lanes = [0] * op.result.lanes if op.code is Opcode.SPLAT else range(op.result.lanes)
-                return f"shufflevector {type} {vector}, {type} poison, {_mask(lanes)}"
+                return f"shufflevector {type} {vector}, {type} poison, {mask(lanes)}"
         raise loops.not_implemented(op, "for LLVM")
 
     def _pointer(self, address: Address) -> str:
@@ -330,7 +330,7 @@ class FunctionWriter:
         if address.active < result.lanes:
             lanes = [min(lane, address.active) for lane in range(result.lanes)]
             loaded = self._new(instruction)
-            instruction = f"shufflevector {part} {loaded}, {part} zeroinitializer, {_mask(lanes)}"
+            instruction = f"shufflevector {part} {loaded}, {part} zeroinitializer, {mask(lanes)}"
         if memory.dtype != result.dtype:
             widen = _conversion(memory.dtype, result.dtype)
             instruction = f"{widen} {whole} {self._new(instruction)} to {type_of(result)}"
@@ -342,7 +342,7 @@ class FunctionWriter:
         if dtype != value.dtype:
             stored = self._new(f"{_conversion(value.dtype, dtype)} {typed(value)} to {whole}")
         if address.active < value.lanes:
-            active = _mask(range(address.active))
+            active = mask(range(address.active))
             stored = self._new(f"shufflevector {whole} {stored}, {whole} poison, {active}")
         if address.mask is None:
             self._add(f"store {part} {stored}, {self._access(address)}")
@@ -373,6 +373,13 @@ class FunctionWriter:
     def _call(self, result: str, intrinsic: str, *arguments: str) -> str:
         """Declares an intrinsic, and gives a call of it. Each argument is a type and a name."""
         callee = f"{result} @llvm.{intrinsic}"
-        types = ", ".join(argument.rpartition(" ")[0] for argument in arguments)
+        types = ", ".join(map(type_in, arguments))
         self.declarations.add(f"declare {callee}({types})")
         return f"call {callee}({', '.join(arguments)})"
+
+
+class ArmWriter(FunctionWriter):
+    """Writes one function for AArch64."""
+
+    def _needs_order(self, tile: loops.For) -> bool:
+        return True

@@ -6,7 +6,7 @@ from staged.ir.dtypes import INT32
 from staged.lower.integers.words import Codes
 from staged.lower.loops import Opcode
 from staged.lower.values import Value
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 
 
 def parts_of(word: Value, codes: Codes) -> list[Value]:
@@ -28,6 +28,7 @@ def multiply_add(left: Value, right: Value, total: Value, codes: Codes) -> Value
             a, b = ((x << shift if shift else x) >> 24 for x in (left, right))
             total = a.mul_add(b, total)
         return total
-    left = left if dot is ByteDot.VRMPY else builder.splat(left, right.lanes)
-    pair = (right, left) if codes.is_right_unsigned else (left, right)
+    takes_scalar = dot in (ByteDot.VRMPY, ByteDot.SDOT)
+    left = left if takes_scalar else builder.splat(left, right.lanes)
+    pair = (right, left) if takes_scalar or codes.is_right_unsigned else (left, right)
     return builder.emit(Opcode.DOT_BYTES, INT32, right.lanes, *pair, total, detail=dot)

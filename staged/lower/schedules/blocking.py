@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from staged.ir.dtypes import INT32, is_bfloat16
+from staged.ir import dtypes
+from staged.ir.dtypes import INT32
 from staged.ir.graph import Node
 from staged.ir.sizes import (
     ceil_div,
@@ -22,7 +23,7 @@ from staged.lower.kernel import Buffer, Panel
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.winograd import winograd
 from staged.ops import contractions
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 from staged.targets.target import SimdTarget
 
 TASKS_PER_THREAD = 4
@@ -57,14 +58,17 @@ def choose_panel(target: SimdTarget, node: Node, frozen: bool) -> Panel:
         return Panel(min(target.word_tile.vectors, ceil_div(columns, lanes)) * lanes, pairs)
     lanes, left = target.lanes(node.output.type.dtype), node.inputs[0].type
     run = node.inputs[1].type.shape[-2] if node.primitive is contractions.conv else left.shape[-1]
-    pairs = target.multiplies_bfloat16 and is_bfloat16(left.dtype) and not run % 2
+    dot = target.pair_dot(dtypes.name(left.dtype))
+    pairs = dot is not None and not run % 2
     width = min(target.tile(node.output.type.dtype).vectors, ceil_div(columns, lanes)) * lanes
     if node.primitive is winograd:
         return Panel(width, winograd=(node.output.type.shape[1], node.output.type.shape[2]))
     has_matrices = pairs and target.has_matrices and depth >= MATRIX_DEPTH
     if has_matrices and (frozen or rows >= _FEWEST_ROWS_FOR_MATRICES):
-        return Panel(min(width, 2 * MATRIX), pairs, matrices=True)
-    return Panel(width, pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE))
+        return Panel(min(width, 2 * MATRIX), pairs, matrices=True, dot=dot)
+    if pairs and (frozen or rows >= _FEWEST_ROWS_TO_INTERLEAVE):
+        return Panel(width, pairs, dot=dot)
+    return Panel(width)
 
 
 def attention_rows(target: SimdTarget, batch: int, rows: int, row_scratch: Sequence[Buffer]) -> int:
@@ -144,6 +148,8 @@ def word_blocking(product: Contraction, target: SimdTarget, parallel: bool) -> B
     assert product.codes is not None
     dot, vectors = product.codes.dot, product.width // target.lanes(INT32)
     spare = _SPARE_REGISTERS.get(dot, 1) + vectors
+    if dot in (ByteDot.SDOT, ByteDot.SMMLA) and product.codes.parts > 1:
+        spare += 2 * vectors  # The words that are being split, and their groups' scales.
     tallest = min((target.registers - spare) // vectors, target.word_tile.rows)
     if dot is ByteDot.VRMPY:  # LLVM spills more sums than these.
         tallest = min(tallest, 16 // vectors)

@@ -47,7 +47,7 @@ class Contraction:
         self.depth = self.segments * self.run.size
         self.lhs, rhs = summed.args[0].args
         rhs = rhs.args[0] if rhs.op == "convert" else rhs
-        self.packed, self._packed_dtype = writer.buffers[rhs.detail], rhs.dtype
+        self.packed, self.packed_dtype = writer.buffers[rhs.detail], rhs.dtype
         assert rhs.index is not None
         origin = dict.fromkeys([self.columns, *self._depth_axes], ZERO)
         self._packed_start = rhs.index.substitute(origin)
@@ -110,7 +110,7 @@ class Contraction:
         return start + self.panel.offset(self.depth, panel, depth)
 
     def left_pair(self, batch: Index, row: Index, at: Index) -> Value:
-        """Two neighbouring bfloat16 of the left operand, in one word. Its rows are contiguous."""
+        """Two neighbouring elements of the left operand, in one word. Its rows are contiguous."""
         stored, row = self.lhs.args[0], row.clamp(0, self.rows.size - 1)
         assert stored.index is not None
         index = stored.index.substitute({self.batch: batch, self.rows: row, self.run: at})
@@ -150,7 +150,7 @@ class Contraction:
 
     def right_vector(self, offset: Index, lanes: int) -> Value:
         loaded = self.builder.load(self.packed, offset, lanes)
-        return formats.decoded(loaded, self._packed_dtype, self.writer.machine.half)
+        return formats.decoded(loaded, self.packed_dtype, self.writer.machine.half)
 
     def prefetch_words(self, batch: Index, row: Index, ahead: Index) -> None:
         """Prefetches the left operand, some words past where a row starts."""

@@ -84,6 +84,7 @@ class _MatrixTask(Task):
             lambda trip: None,
             is_even=True,
             unroll=1,
+            dot=self._product.panel.dot,
         )
         for place, total in zip(places, sums, strict=True):
             builder.store(self._sums, place, total)

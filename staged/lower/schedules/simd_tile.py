@@ -14,7 +14,6 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from staged.ir.dtypes import UINT16, bfloat16
 from staged.ir.index import ZERO, Index, unravel
 from staged.ir.sizes import ceil_div, least, maximum, most, round_up, varies
 from staged.lower.builder import SCALAR, Builder, Lanes
@@ -24,6 +23,7 @@ from staged.lower.schedules.blocking import CACHE_LINE, MATRIX_DEPTH, choose_blo
 from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.values import Value
+from staged.targets.dots import PairDot
 from staged.targets.target import SimdTarget
 
 UNROLL = 4
@@ -46,14 +46,19 @@ def register_tile(
     prefetch: Callable[[Index], None],
     is_even: bool = False,
     unroll: int = UNROLL,
+    dot: PairDot | None = None,
 ) -> list[Value]:
-    """Adds `left(row, step) * right(step)` to the sums. If `is_even`, `unroll` divides `steps`."""
+    """Adds `left(row, step) * right(step)` to the sums. If `is_even`, `unroll` divides `steps`.
+
+    With a `dot`, the operands are words of pairs.
+    """
 
     def multiply_add(scalar: Value, vector: Value, total: Value) -> Value:
-        if vector.dtype == total.dtype:
+        if dot is None:
             return scalar.mul_add(vector, total)
-        spread = builder.splat(scalar, vector.lanes)
-        return builder.emit(Opcode.DOT_PAIRS, total.dtype, total.lanes, spread, vector, total)
+        word = builder.splat(scalar, vector.lanes) if dot is PairDot.VDPBF16PS else scalar
+        operands = vector, word, total
+        return builder.emit(Opcode.DOT_PAIRS, total.dtype, total.lanes, *operands, detail=dot)
 
     def step(k: Index, sums: list[Value]) -> list[Value]:
         vectors, previous = right(k), iter(sums)
@@ -188,7 +193,7 @@ class Task:
         kept_tiles = blocking.tiles if self._depth_blocks != 1 else 1
         self._sums = builder.scratch(product.dtype, kept_tiles * blocking.rows * self._sums_pitch)
         # Gathered rows are an odd number of cache lines apart, so they fall into different sets.
-        gathered = UINT16 if product.pairs else product.dtype
+        gathered = product.packed.dtype if product.pairs else product.dtype
         line = max(CACHE_LINE // gathered.itemsize, self._lanes)
         self._rows_pitch = (ceil_div(most(blocking.depth), line) | 1) * line
         self._rows = self._widened = None
@@ -299,7 +304,11 @@ class Task:
 
             def copy(at: Index, lanes: Lanes) -> None:
                 value = product.left(self._batch, first_row + row, segment, at, lanes)
-                value = formats.encoded(value, bfloat16(), UINT16) if product.pairs else value
+                value = (
+                    formats.encoded(value, product.packed_dtype, rows.dtype)
+                    if product.pairs
+                    else value
+                )
                 self._builder.write(rows, start + at, lanes, value)
 
             span = round_up(run, self._lanes)
@@ -352,6 +361,7 @@ class Task:
             lambda trip: self._prefetch(block, tile, panel, trip),
             is_even=not (blocking.run % trip_depth or product.run.size % trip_depth),
             unroll=self._unroll,
+            dot=product.panel.dot,
         )
 
     def _prefetch(self, block: DepthBlock, tile: Index, panel: Index, trip: Index) -> None:

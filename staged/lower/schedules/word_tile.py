@@ -23,7 +23,7 @@ from staged.lower.schedules.contraction import Contraction
 from staged.lower.schedules.evaluation import Writer
 from staged.lower.schedules.simd_tile import AHEAD, finish_rows, prefetch_lines, unrolled_fold
 from staged.lower.values import Value
-from staged.targets.byte_dots import ByteDot
+from staged.targets.dots import ByteDot
 from staged.targets.target import SimdTarget
 
 _LINE = CACHE_LINE // INT32.itemsize

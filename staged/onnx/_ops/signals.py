@@ -13,7 +13,7 @@ from staged.onnx._table import choice, one, op
 
 
 def _joined(x: Array) -> Array:
-    is_real = choice("the last axis", x.shape[-1], {1: True, 2: False})
+    is_real = choice("the last axis", int(x.shape[-1]), {1: True, 2: False})
     return x[..., 0] if is_real else snp.add(x[..., 0], snp.multiply(x[..., 1], 1j))
 
 

@@ -1,14 +1,15 @@
 ; What pool.ll needs of the processor.
 
-declare void @llvm.aarch64.hint(i32)
+declare void @llvm.aarch64.isb(i32)
 declare i64 @llvm.aarch64.get.fpcr()
 declare i64 @llvm.aarch64.get.fpsr()
 declare void @llvm.aarch64.set.fpcr(i64)
 declare void @llvm.aarch64.set.fpsr(i64)
 declare i64 @llvm.readcyclecounter()
 
+; `yield` does nothing on most cores. `isb` waits about as long as x86's `pause`.
 define internal void @pause() nounwind {
-  call void @llvm.aarch64.hint(i32 1)
+  call void @llvm.aarch64.isb(i32 15)
   ret void
 }
 

@@ -42,7 +42,7 @@ class CpuExecutable(HostMemory):
         host.check_memory(
             least(tensors + program.arena_bytes + self.threads * scratch), "this call"
         )
-        self._library = Library(code.object_file, [kernel.symbol for kernel in code.kernels])
+        self._library = Library(code.object_file, [its.symbol for its in code.kernels], target)
         self.bases, self.table = (
             Bases(program),
             LaunchTable(program, code.kernels, self._library.address),
@@ -129,7 +129,8 @@ def _linked(executable: CpuExecutable, weights: Sequence[NDArray]) -> tuple[Libr
     block = packing.weights_block(executable.program.weights)
     text = packing.reserved_weights(block.nbytes, is_private=False)
     reserved = machine_code.support_code(text, executable.target)
-    library = Library(packing.with_weights(reserved, block.filled(weights)), [packing.WEIGHTS])
+    code = packing.with_weights(reserved, block.filled(weights))
+    library = Library(code, [packing.WEIGHTS], executable.target)
     return library, [library.address(packing.WEIGHTS) + offset for offset in block.offsets]
 
 
@@ -178,14 +179,15 @@ class _Workspace:
 
 def _check_runs_here(target: CpuTarget) -> None:
     architecture, _, features = host.processor()
-    missing = sorted(set(target.features) - {*features, "neon"})
-    if target.architecture != architecture or missing:
-        cause = (
-            f"lacks {', '.join(missing)}"
-            if target.architecture == architecture
-            else f"is {architecture}"
-        )
-        raise TargetError(
-            f"code for {target} cannot run here: this processor {cause}",
-            "Use target='cpu' to run. This target can still be lowered and printed.",
-        )
+    if target.system != host.SYSTEM:
+        cause = f"this system is {host.SYSTEM}"
+    elif target.architecture != architecture:
+        cause = f"this processor is {architecture}"
+    elif missing := sorted(set(target.features) - set(features)):
+        cause = f"this processor lacks {', '.join(missing)}"
+    else:
+        return
+    raise TargetError(
+        f"code for {target} cannot run here: {cause}",
+        "Use target='cpu' to run. This target can still be lowered, printed and exported.",
+    )

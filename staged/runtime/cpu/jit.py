@@ -2,31 +2,46 @@
 
 from __future__ import annotations
 
-import sys
+import re
 import weakref
 from collections.abc import Iterable
 
-from staged.errors import InternalError
+from staged.errors import DeviceError, InternalError
 from staged.support.interrupts import uninterrupted
-from staged.targets.machine_code import llvm
+from staged.targets.machine_code import llvm, target_machine
+from staged.targets.target import CpuTarget
+
+_HOW_TO_ALLOW = (
+    "On macOS, an app with the hardened runtime needs the entitlement "
+    "com.apple.security.cs.allow-unsigned-executable-memory. On Linux, look for systemd's "
+    "MemoryDenyWriteExecute or SELinux's execmem. An export needs neither."
+)
 
 
 class Library:
     """Code that stays mapped while this object lives. It may call nothing outside itself."""
 
     @uninterrupted()
-    def __init__(self, object_file: bytes, symbols: Iterable[str]) -> None:
+    def __init__(self, object_file: bytes, symbols: Iterable[str], target: CpuTarget) -> None:
         builder = llvm().JITLibraryBuilder().add_object_img(object_file)
         for symbol in dict.fromkeys(symbols):
             builder.export_symbol(symbol)
         # A shared linker would keep 8 KB of each library for ever. The tracker keeps this one.
-        # Without JITLink each section is mapped by itself, and aborts if they land 2 GiB apart.
-        linker = llvm().create_lljit_compiler(
-            use_jit_link=sys.platform == "linux", suppress_errors=True
-        )
+        # It compiles a little code of its own, by default for the name of this processor.
+        # JITLink, which llvmlite lacks on Windows, keeps sections together, and never makes a page
+        # both writeable and executable, which Apple's processors forbid.
         try:
+            linker = llvm().create_lljit_compiler(
+                target_machine(target),
+                use_jit_link=target.system != "windows",
+                suppress_errors=True,
+            )
             self._tracker = builder.link(linker, "staged")
         except RuntimeError as error:
+            if re.search("denied|not permitted", str(error), re.IGNORECASE):
+                raise DeviceError(
+                    f"this process may not run the code that it generates: {error}", _HOW_TO_ALLOW
+                ) from None
             raise InternalError(f"the generated code does not link: {error}") from error
         weakref.finalize(self, uninterrupted()(self._tracker.close)).atexit = False
 

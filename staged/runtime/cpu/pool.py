@@ -7,16 +7,16 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
 import threading
 from importlib import resources
-from typing import Any
 
 import numpy as np
 
 from staged.ir.dtypes import NDArray
 from staged.runtime.cpu.jit import Library
 from staged.runtime.host_memory import aligned_bytes
+from staged.support import host
+from staged.support.host import windows
 from staged.support.internals import offset_within
 from staged.support.locks import freed_by_fork
 from staged.targets import machine_code
@@ -43,7 +43,7 @@ class _Native:
     def __init__(self) -> None:
         target = Target.cpu(threads=1)
         code = machine_code.support_code(source(target.architecture), target)
-        self._library = Library(code, ["run", "serve"])
+        self._library = Library(code, ["run", "serve"], target)
         pointer, word = ctypes.c_void_p, ctypes.c_int64
         self.run = ctypes.CFUNCTYPE(word, pointer, pointer, ctypes.py_object, word, word)(
             self._library.address("run")
@@ -55,10 +55,8 @@ _native = functools.cache(_Native)
 
 
 def _yield_address() -> int:
-    if sys.platform == "win32":
-        function: Any = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
+    is_windows = host.SYSTEM == "windows"
+    function = windows.kernel32().SwitchToThread if is_windows else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

@@ -49,7 +49,7 @@ def location() -> Path | None:
     setting = os.environ.get("STAGED_CACHE_DIR", "")
     if setting.lower() == "off" or not most_bytes() or key.LIBRARY is None:
         return None
-    return Path(os.path.expanduser(setting or platformdirs.user_cache_dir("staged")))
+    return Path(os.path.expanduser(setting or platformdirs.user_cache_dir("staged", False)))
 
 
 def _listed(folder: Path, names: re.Pattern[str]) -> Iterator[Listed]:

@@ -15,6 +15,7 @@ from staged.errors import DeviceError
 from staged.targets.linking.packing import check_fits_hexagon
 
 HOW_TO_INSTALL = "On Debian or Ubuntu, `sudo apt-get install qemu-user lld-19` installs it."
+_ELSEWHERE = "So does `brew install lld` on macOS, and `winget install LLVM.LLVM` on Windows."
 _SECONDS = 120
 
 
@@ -35,16 +36,20 @@ def linker() -> str:
     for name in (*sorted(names, reverse=True), "ld.lld"):
         if found := shutil.which(name):
             return os.path.abspath(found)
-    raise DeviceError("the linker ld.lld is not on the PATH", HOW_TO_INSTALL)
+    raise DeviceError("the linker ld.lld is not on the PATH", f"{HOW_TO_INSTALL} {_ELSEWHERE}")
 
 
-def link(objects: Sequence[bytes], options: Sequence[str], output: Path) -> None:
+def link(
+    objects: Sequence[bytes], options: Sequence[str], output: Path, flavor: str = "gnu"
+) -> None:
+    """`flavor` is the linker that lld is to act as: "gnu", "link" or "darwin"."""
     program = linker()
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{at}.o") for at in range(len(objects))]
         for path, contents in zip(paths, objects, strict=True):
             path.write_bytes(contents)
-        command = [program, *options, "-o", str(output), *map(str, paths)]
+        naming = [f"/out:{output}"] if flavor == "link" else ["-o", str(output)]
+        command = [program, "-flavor", flavor, *options, *naming, *map(str, paths)]
         try:
             done = subprocess.run(command, capture_output=True, timeout=_SECONDS, check=False)
         except (OSError, subprocess.TimeoutExpired) as error:

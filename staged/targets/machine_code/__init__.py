@@ -12,9 +12,18 @@ from staged.support.disk_cache import Key, digest
 from staged.support.interrupts import uninterrupted
 from staged.targets.machine_code import compiler
 from staged.targets.machine_code.isolation import compile_apart
+from staged.targets.machine_code.machine import adapted, machine_for, triple
 from staged.targets.target import SimdTarget
 
-__all__ = ["assembly", "cache_key", "llvm", "object_file", "support_code", "triple"]
+__all__ = [
+    "assembly",
+    "cache_key",
+    "llvm",
+    "object_file",
+    "support_code",
+    "target_machine",
+    "triple",
+]
 
 
 @functools.cache
@@ -25,26 +34,13 @@ def llvm() -> Any:
 
 
 def _is_native(target: SimdTarget) -> bool:
-    return target.architecture == host.processor()[0]
+    return (target.architecture, target.system) == (host.processor()[0], host.SYSTEM)
 
 
 @uninterrupted()
-def triple(target: SimdTarget) -> str:
-    if _is_native(target):
-        return str(llvm().get_process_triple())
-    return f"{target.architecture}-unknown-linux-{target.abi}"
-
-
-@uninterrupted()
-def _features(target: SimdTarget) -> str:
-    flags = dict.fromkeys(target.features, True)
-    for name in target.disabled_features:
-        flags.setdefault(name, False)
-    if _is_native(target) and target.model == host.processor()[1] != "generic":
-        # A virtual machine may hide features that its model implies.
-        flags = {**dict.fromkeys(llvm().get_host_cpu_features(), False), **flags}
-        flags = dict(sorted(flags.items(), key=lambda pair: pair[1]))
-    return ",".join(f"{'+' if is_on else '-'}{name}" for name, is_on in flags.items())
+def target_machine(target: SimdTarget) -> Any:
+    llvm()
+    return compiler.target_machine(*machine_for(target))
 
 
 def _options(target: SimdTarget, pipelines: bool) -> list[str]:
@@ -59,7 +55,8 @@ def _options(target: SimdTarget, pipelines: bool) -> list[str]:
 
 
 def _compile(text: str, target: SimdTarget, as_text: bool) -> bytes:
-    request = text, triple(target), target.model, _features(target), target.llvm_passes, as_text
+    llvm()
+    request = adapted(text, target), tuple(machine_for(target)), target.llvm_passes, as_text
     try:
         if _is_native(target):
             with uninterrupted():

@@ -21,18 +21,20 @@ def llvm() -> Any:
     return binding
 
 
+def target_machine(triple: str, model: str, features: str, is_far: bool) -> Any:
+    reloc, size = ("static", "large") if is_far else ("pic", "small")
+    target = llvm().Target.from_triple(triple)
+    return target.create_target_machine(model, features, opt=2, reloc=reloc, codemodel=size)
+
+
 def compile_module(
-    text: str, triple: str, model: str, features: str, passes: tuple[str, ...], as_text: bool
+    text: str, described: tuple[Any, ...], passes: tuple[str, ...], as_text: bool
 ) -> bytes:
     """An object file, or assembly. Raises a `RuntimeError` for a module that is not valid."""
-    machine = (
-        llvm()
-        .Target.from_triple(triple)
-        .create_target_machine(cpu=model, features=features, opt=2, reloc="pic", codemodel="small")
-    )
+    machine = target_machine(*described)
     # Closed in order here: the garbage collector might free the context before its module.
     with llvm().create_context() as context, llvm().parse_assembly(text, context) as module:
-        module.triple, module.data_layout = triple, str(machine.target_data)
+        module.triple, module.data_layout = described[0], str(machine.target_data)
         module.verify()  # LLVM aborts the process on an invalid module.
         if passes:
             _optimise(module, machine, passes)

@@ -22,7 +22,7 @@ from staged.jit.function import (
     target_of,
     tracing,
 )
-from staged.jit.platforms import platform_of
+from staged.jit.platforms import as_target, platform_of
 from staged.jit.retrying import Retrying
 from staged.jit.specialization import Specialization
 from staged.jit.weights import prepare_weights
@@ -32,10 +32,9 @@ from staged.runtime.host_memory import HostMemory
 from staged.support.files import write_together
 from staged.targets.target import Target
 from staged.tools.exporting import native, vulkan
-from staged.tools.exporting.header import identifier
 from staged.tools.exporting.interface import Built, Interface, Tensor
 from staged.tools.exporting.one_trace import trace_for_export
-from staged.tools.exporting.paths import Exported, check_replaceable, paths_at
+from staged.tools.exporting.paths import Exported, c_name, check_replaceable, paths_at
 from staged.tools.exporting.sizes import SizeParameters
 from staged.tools.names import input_names, output_names
 
@@ -45,9 +44,10 @@ def export(
 ) -> Exported:
     """Compiles `fn` for its target and for arguments like these. A plain one is for the CPU.
 
-    `path` ends in ".o" for an object, or in ".so" for a shared library, which needs `ld.lld`, or
-    is a folder for "model.o". For Vulkan it ends in ".c", or is a folder for "model.c". The header,
-    the manifest and any weights are written beside it. They replace an earlier export's files only.
+    `path` ends in ".o" for an object, or in the target system's ".so", ".dll" or ".dylib" for a
+    shared library, which needs `ld.lld`, or is a folder for "model.o". For Vulkan it ends in ".c",
+    or is a folder for "model.c". The header, the manifest and any weights are written beside it,
+    and for Hexagon the files for FastRPC. They replace an earlier export's files only.
     Frozen and closed-over arrays are the weights, and every other array is a parameter.
 
     So is each name in an explicit `shapes`, which then needs a bound. Under "auto", the export is
@@ -55,8 +55,8 @@ def export(
     """
     function = as_compiled(fn)
     # Before the work, and again once it is known if there are weights.
-    planned = paths_at(path, target_of(function), has_weights=False)
-    check_replaceable(planned)
+    planned = paths_at(path, target := as_target(target_of(function)), has_weights=False)
+    check_replaceable(planned, target)
     arguments = arguments_for(function, args, kwargs)
     traced, sizes = trace_for_export(function, arguments)
     if traced.capture.results.show:
@@ -74,13 +74,13 @@ def export(
 
     names = input_names(function, arguments, traced.capture), output_names(function)
     library, tensors = planned.library, _tensors(lowered, *names, rules.alignment, sizes)
-    interface = Interface(_c_name(library), sizes, tensors, rules.alignment or 8)
-    build = vulkan.build if library.suffix == ".c" else native.build
-    built = build(lowered, arrays, interface, target)
-    check_replaceable(exported := paths_at(path, target, has_weights=built.weights is not None))
-    is_shared = library.suffix == ".so"
+    interface = Interface(c_name(library), sizes, tensors, rules.alignment or 8)
+    is_source = library.suffix == ".c"
+    built = (vulkan.build if is_source else native.build)(lowered, arrays, interface, target)
+    exported = paths_at(path, target, has_weights=built.weights is not None)
+    check_replaceable(exported, target)
     files: dict[Path, bytes | memoryview] = {
-        library: native.shared_library(built.code, library.name) if is_shared else built.code,
+        **({library: built.code} if is_source else native.files(built, library, target)),
         exported.header: built.header.encode(),
     }
     if exported.weights and built.weights is not None:
@@ -95,12 +95,6 @@ def _check_on_this_processor(function: CompiledFunction[...], arguments: Argumen
     """Lets the function learn from these arguments, which its own target may be unable to run."""
     traced = replace(tracing(function, arguments).at_fixed_sizes(), target=Target.cpu())
     Specialization(traced).run(on_host(arguments.leaves))
-
-
-def _c_name(library: Path) -> str:
-    stem = library.stem.removeprefix("lib") if library.suffix == ".so" else library.stem
-    name = identifier(stem)
-    return name if name[:1].isalpha() else f"model{name}"
 
 
 def _lower_with_weights(

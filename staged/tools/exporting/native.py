@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,16 +13,16 @@ from staged.jit.compilation import Intermediates
 from staged.jit.platforms import platform_of
 from staged.lower.backends.simd import SimdBackend
 from staged.targets import machine_code
-from staged.targets.linking import packing, tools
+from staged.targets.linking import packing, shared
 from staged.targets.linking.steps import steps_function
 from staged.targets.target import SimdTarget, Target
-from staged.tools.exporting import entry
+from staged.tools.exporting import entry, fastrpc
 from staged.tools.exporting.header import Declarations
 from staged.tools.exporting.interface import Built, Interface, Workspace
+from staged.tools.exporting.paths import companions
 
 #: The manifest's version. One without sizes is still readable by all that read the first.
 _FIXED_FORMAT, _SIZED_FORMAT = 1, 2
-_SHARED = ("-shared", "-Bsymbolic", "-z", "defs", "-z", "text")
 
 
 def build(
@@ -80,7 +79,13 @@ def _header(interface: Interface, workspace: Workspace, target: str) -> str:
     return declared.header(target, "", function, macro)
 
 
-def shared_library(code: bytes, name: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        tools.link([code], [*_SHARED, f"--soname={name}"], output := Path(folder, "library"))
-        return output.read_bytes()
+def files(built: Built, library: Path, target: Target) -> dict[Path, bytes]:
+    """The library, and the companions that `paths.companions` names."""
+    target, interface, found = cast(SimdTarget, target), built.interface, {library: built.code}
+    if library.suffix == shared.suffixes(target)[-1]:
+        symbols = [interface.entry, *[interface.measure] * bool(interface.sizes.symbols)]
+        found = shared.shared_library(built.code, library, symbols, target)
+    if platform_of(target).export.is_remote:
+        texts = fastrpc.sources(built, uses_hvx=bool(target.features))
+        found |= zip(companions(library, target), map(str.encode, texts), strict=True)
+    return found

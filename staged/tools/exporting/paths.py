@@ -11,11 +11,15 @@ from typing import Any, NamedTuple
 from staged.errors import ArgumentError
 from staged.jit.platforms import platform_of
 from staged.targets.linking import packing
+from staged.targets.linking.shared import IMPORT_LIBRARY
 from staged.targets.target import Target
+from staged.tools.exporting.fastrpc import remote_name
+from staged.tools.exporting.header import identifier
 
 #: How each file but an object starts, if an export wrote it.
 _OPENINGS = {
-    **dict.fromkeys((".h", ".c"), rb"/\* Exported by staged "),
+    **dict.fromkeys((".h", ".c", ".idl"), rb"/\* Exported by staged "),
+    IMPORT_LIBRARY: rb"(?s)!<arch>.*__IMPORT_DESCRIPTOR_",
     ".json": rb'\{\s*"format":\s*"staged export"',
     ".weights": re.escape(packing.MAGIC),
 }
@@ -34,10 +38,25 @@ class Exported(NamedTuple):
     manifest: Path
 
 
-def paths_at(path: Any, target: str | Target, has_weights: bool) -> Exported:
-    library = _library_at(path, platform_of(target).export.suffixes)
+def paths_at(path: Any, target: Target, has_weights: bool) -> Exported:
+    library = _library_at(path, platform_of(target).export.suffixes(target))
     weights = library.with_suffix(".weights") if has_weights else None
     return Exported(library, library.with_suffix(".h"), weights, library.with_suffix(".json"))
+
+
+def c_name(library: Path) -> str:
+    """What the export's names in C start with."""
+    is_prefixed = library.suffix in (".so", ".dylib")
+    name = identifier(library.stem.removeprefix("lib") if is_prefixed else library.stem)
+    return name if name[:1].isalpha() else f"model{name}"
+
+
+def companions(library: Path, target: Target) -> list[Path]:
+    """What else a program may need to call the code: FastRPC's files, or an import library."""
+    if platform_of(target).export.is_remote:
+        stem = remote_name(c_name(library))
+        return [library.with_name(stem + suffix) for suffix in (".idl", ".c")]
+    return [library.with_suffix(IMPORT_LIBRARY)] * (library.suffix == ".dll")
 
 
 def _library_at(path: Any, suffixes: Sequence[str]) -> Path:
@@ -52,9 +71,9 @@ def _library_at(path: Any, suffixes: Sequence[str]) -> Path:
     )
 
 
-def check_replaceable(paths: Exported) -> None:
+def check_replaceable(paths: Exported, target: Target) -> None:
     """The user named only the library, so may not know that a file beside it is in the way."""
-    for path in paths:
+    for path in *paths, *companions(paths.library, target):
         if path and path.suffix in _OPENINGS and path.is_file():
             with path.open("rb") as file:
                 opening = file.read(_OPENING_BYTES)

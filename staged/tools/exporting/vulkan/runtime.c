@@ -10,7 +10,9 @@ static void *load_loader(void) { return LoadLibraryA("vulkan-1.dll"); }
 #include <dlfcn.h>
 #define find_function dlsym
 static void *load_loader(void) {
-    static const char *const names[] = {"libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib"};
+    static const char *const names[] = {
+        "libvulkan.so.1", "libvulkan.so", "libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib",
+        "/usr/local/lib/libvulkan.1.dylib", "libMoltenVK.dylib", "/opt/homebrew/lib/libMoltenVK.dylib"};
     void *library = NULL;
     for (size_t at = 0; at < sizeof names / sizeof *names && !library; at++)
         library = dlopen(names[at], RTLD_NOW);

@@ -1,4 +1,4 @@
-"""The instructions that multiply small integers. None of them can saturate."""
+"""The instructions that multiply narrow numbers into wide sums. None of them can saturate."""
 
 from __future__ import annotations
 
@@ -21,3 +21,20 @@ class ByteDot(enum.Enum):
     def is_uneven(self) -> bool:
         """Whether one operand is unsigned and the other signed."""
         return self in (ByteDot.NIBBLES, ByteDot.VNNI, ByteDot.VRMPY)
+
+
+class PairDot(enum.Enum):
+    """How a target adds two steps of a product of 16-bit floats to float32 sums.
+
+    Each has its operands' dtype, the feature that it needs, and the bytes of its vectors.
+    """
+
+    VDPBF16PS = "bfloat16", "avx512bf16", 64
+    BFDOT = "bfloat16", "bf16", 16
+    #: `fmlal` and then `fmlal2`, which take the low and the high half of a vector.
+    FMLAL = "float16", "fp16fml", 16
+
+    @property
+    def together(self) -> int:
+        """How many columns of the first step lie side by side, before as many of the second."""
+        return 4 if self is PairDot.FMLAL else 1

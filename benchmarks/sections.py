@@ -17,6 +17,7 @@ from benchmarks.precision.checks import checks
 from benchmarks.precision.divergence import divergence
 from benchmarks.precision.guard import guard
 from benchmarks.precision.quantised import quantised
+from benchmarks.targets.arm import arm
 from benchmarks.targets.cpu import threads
 from benchmarks.targets.hexagon import hexagon
 from benchmarks.targets.shaders import shaders
@@ -47,6 +48,7 @@ SECTIONS = {
         soak,
         vulkan,
         shaders,
+        arm,
         hexagon,
     )
 }

@@ -43,6 +43,10 @@ def pytest_configure(config):
         cpu_only.choose()
 
 
+def pytest_ignore_collect(collection_path):
+    return (cpu_only.is_chosen and cpu_only.names_another_target(collection_path.name)) or None
+
+
 def pytest_collection_modifyitems(config, items):
     if cpu_only.is_chosen:
         config.hook.pytest_deselected(items=list(filter(cpu_only.is_left_out, items)))

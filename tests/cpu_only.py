@@ -38,7 +38,11 @@ def choose():
     Emulator.__init__ = lambda *_: needs("Hexagon's emulator")
 
 
+def names_another_target(text):
+    return any(name in text for name in (*_OTHER_TARGETS, "gpu"))
+
+
 def is_left_out(item):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
     platforms = {value.platform for value in values if isinstance(value, Target)}
-    return any(name in platforms or name in item.nodeid for name in _OTHER_TARGETS)
+    return bool(platforms & _OTHER_TARGETS) or names_another_target(item.nodeid)

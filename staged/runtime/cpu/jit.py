@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import re
+import ctypes
+import mmap
+import os
+import sys
 import weakref
 from collections.abc import Iterable
 
@@ -11,11 +14,23 @@ from staged.support.interrupts import uninterrupted
 from staged.targets.machine_code import llvm, target_machine
 from staged.targets.target import CpuTarget
 
-_HOW_TO_ALLOW = (
-    "On macOS, an app with the hardened runtime needs the entitlement "
-    "com.apple.security.cs.allow-unsigned-executable-memory. On Linux, look for systemd's "
-    "MemoryDenyWriteExecute or SELinux's execmem. An export needs neither."
-)
+
+def _check_that_code_may_run() -> None:
+    """Asks for a page of code as JITLink will, which aborts if it is refused."""
+    if sys.platform == "win32":
+        return
+    protect = ctypes.CDLL(None, use_errno=True).mprotect
+    protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        if protect(start, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_EXEC):
+            reason = os.strerror(ctypes.get_errno())
+            raise DeviceError(
+                f"this process may not run the code that it generates: {reason}",
+                "On macOS, an app with the hardened runtime needs the entitlement "
+                "com.apple.security.cs.allow-unsigned-executable-memory. On Linux, look for "
+                "systemd's MemoryDenyWriteExecute or SELinux's execmem. An export needs neither.",
+            )
 
 
 class Library:
@@ -23,6 +38,7 @@ class Library:
 
     @uninterrupted()
     def __init__(self, object_file: bytes, symbols: Iterable[str], target: CpuTarget) -> None:
+        _check_that_code_may_run()
         builder = llvm().JITLibraryBuilder().add_object_img(object_file)
         for symbol in dict.fromkeys(symbols):
             builder.export_symbol(symbol)
@@ -38,10 +54,6 @@ class Library:
             )
             self._tracker = builder.link(linker, "staged")
         except RuntimeError as error:
-            if re.search("denied|not permitted", str(error), re.IGNORECASE):
-                raise DeviceError(
-                    f"this process may not run the code that it generates: {error}", _HOW_TO_ALLOW
-                ) from None
             raise InternalError(f"the generated code does not link: {error}") from error
         weakref.finalize(self, uninterrupted()(self._tracker.close)).atexit = False
 

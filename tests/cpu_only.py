@@ -38,6 +38,11 @@ def choose():
     Emulator.__init__ = lambda *_: needs("Hexagon's emulator")
 
 
+def among(*platforms):
+    """Those that are being tested, for a program that runs in another process."""
+    return [name for name in platforms if not (is_chosen and name in _OTHER_TARGETS)]
+
+
 def names_another_target(text):
     return any(name in text for name in (*_OTHER_TARGETS, "gpu"))
 

@@ -9,6 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from errno import EINVAL
 from typing import Any
 
 from staged.cli import commands
@@ -33,10 +34,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             _run(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # As under `head`. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
     except (StagedError, OSError, MemoryError) as error:
+        if _is_a_closed_pipe(error):  # As under `head`. Python would complain again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return _PIPE_CLOSED
         print(f"error: {printable(_one_line(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
@@ -58,6 +59,12 @@ def _run(options: argparse.Namespace) -> None:
     else:
         outcome = getattr(commands, options.command)(options)
         print(_as_json(outcome.data) if options.json else printable(outcome.text))
+
+
+def _is_a_closed_pipe(error: Exception) -> bool:
+    """Windows calls that an invalid argument, as it does a bad name for a file."""
+    is_nameless = isinstance(error, OSError) and (error.errno, error.filename) == (EINVAL, None)
+    return isinstance(error, BrokenPipeError) or (sys.platform == "win32" and is_nameless)
 
 
 def _as_json(data: dict[str, Any]) -> str:

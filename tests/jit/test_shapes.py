@@ -21,6 +21,7 @@ from staged.errors import (
     SizeError,
     TracerError,
 )
+from tests import cpu_only
 from tests.harness import (
     assert_same,
     mostly_long,
@@ -430,13 +431,15 @@ def test_another_process_finds_it_on_disk_from_another_size(tmp_path):
     program = """
         import sys, numpy as np, staged
         w = np.ones((8, 8), np.float32)
-        for target in "cpu", "vulkan", "hexagon":
+        for target in sys.argv[2:]:
             options = {"shapes": ("n<=99, _",), "target": target, "precision": "float16"}
             f = staged.compile(lambda x: (x[::-2] @ w).sum(), **options)
             print(f(np.ones((int(sys.argv[1]), 8), np.float32)), *f.cache_info()[1:])
     """
-    first, second = (run_python(program, n, STAGED_CACHE_DIR=str(tmp_path)) for n in (4, 9))
-    assert (first.stdout, second.stdout) == ("128.0 0 1\n" * 3, "320.0 1 0\n" * 3), second.stderr
+    names = cpu_only.among("cpu", "vulkan", "hexagon")
+    for rows, printed in (4, "128.0 0 1\n"), (9, "320.0 1 0\n"):
+        done = run_python(program, rows, *names, STAGED_CACHE_DIR=str(tmp_path))
+        assert done.stdout == printed * len(names), done.stderr
 
 
 def test_memory_follows_the_real_size():

@@ -19,6 +19,7 @@ from staged.lower.kernel import verify_kernel
 from staged.lower.loops import verify_loops
 from staged.lower.spirv import grammar
 from staged.support import host
+from tests import cpu_only
 from tests.harness import (
     SPIRV_TOOLS,
     assert_same,
@@ -85,6 +86,10 @@ def test_the_verifiers_refuse_broken_programs():
         verify_loops(replace(lowering.functions[0], constants=()))
 
 
+#: A vector that is stored on the stack, or read from it.
+_SPILL = r"[xyz]mm\d+, -?\d*\(%r[sb]p|\(%r[sb]p\), %[xyz]mm|\b[qd]\d+, \[sp"
+
+
 def innermost_loops(assembly):
     pattern = r"^(\.LBB\w+):.*\n((?:(?!\.LBB\w+:).*\n)*?)\s+(?:j\w+|b(?:\.\w+)?)\s+\1$"
     return [match[2] for match in re.finditer(pattern, assembly, re.MULTILINE)]
@@ -97,10 +102,11 @@ def innermost_loops(assembly):
 )
 def test_the_register_tile_does_not_spill(features, multiply_add, per_step, precision):
     """These are compiled and read, not run."""
-    f = staged.compile(layer, target=Target.cpu(features=features), precision=precision)
+    target = Target.cpu(features=features, system="linux")
+    f = staged.compile(layer, target=target, precision=precision)
     loop = max(innermost_loops(f.lower(*ARGS).as_text("assembly")), key=len)
     assert len(re.findall(multiply_add, loop)) == 4 * per_step
-    assert not re.search(r"Spill|Reload|call|\bbl\b", loop)
+    assert not re.search(rf"{_SPILL}|call|\bbl\b", loop)
 
 
 @pytest.mark.parametrize("l2_bytes", [1 << 19, 1 << 20])
@@ -108,13 +114,14 @@ def test_an_epilogue_s_constants_do_not_displace_the_sums(l2_bytes):
     def f(w, x):
         return staged.nn.gelu(x @ w, approximate=False).astype(np.float16)
 
-    target = replace(Target.cpu(features="avx512", threads=2), l1_bytes=48 << 10, l2_bytes=l2_bytes)
+    target = Target.cpu(features="avx512", threads=2, system="linux")
+    target = replace(target, l1_bytes=48 << 10, l2_bytes=l2_bytes)
     arguments = staged.freeze(np.zeros((768, 3072), "f")), np.zeros((128, 768), "f")
     text = (
         staged.compile(f, target=target, precision="float16").lower(*arguments).as_text("assembly")
     )
-    tiles = [x for x in re.split(r"(?m)^\.LBB", text) if x.count("vfmadd231ps") >= 96]
-    assert tiles and not any(re.search(r"64-byte (Folded )?(Spill|Reload)", x) for x in tiles)
+    tiles = [x for x in innermost_loops(text) if x.count("vfmadd231ps") >= 96]
+    assert tiles and not any(re.search(_SPILL, x) for x in tiles)
 
 
 @pytest.mark.parametrize("features", ["avx512", "avx2", "baseline", "neon"])
@@ -124,7 +131,8 @@ def test_no_instruction_set_calls_a_library(features):
         return block(params, x), rest, halves.astype(snp.uint64) // 3, halves.astype(snp.bfloat16)
 
     args = block_params(24, 2), normal(1, 7, 24), normal(19, dtype="f2"), normal(19, dtype="f8")
-    lowered = staged.compile(f, target=Target.cpu(features=features), precision=None).lower(*args)
+    target = Target.cpu(features=features, system="linux")
+    lowered = staged.compile(f, target=target, precision=None).lower(*args)
     callees = re.findall(
         r"^\s+(?:callq?|bl|jmp|b)\s+([^.\s]\S*)", lowered.as_text("assembly"), re.M
     )
@@ -146,6 +154,7 @@ def test_printed_spirv_assembles():
 
 
 def test_spirv_numbers_match_the_khronos_grammar():
+    cpu_only.needs("Khronos' grammar")
     folder = SPIRV_TOOLS / "include/spirv/unified1"
     core = json.loads((folder / "spirv.core.grammar.json").read_text())
     glsl = json.loads((folder / "extinst.glsl.std.450.grammar.json").read_text())

@@ -20,7 +20,16 @@ from staged.runtime.vulkan import pipelines
 from staged.support import disk_cache
 from staged.support.disk_cache import Key, folder, key
 from staged.targets import machine_code
-from tests.harness import TARGETS, assert_same, on, on_each_target, run_python, small_integers
+from tests.harness import (
+    TARGETS,
+    assert_same,
+    on,
+    on_each_target,
+    on_linux,
+    on_posix,
+    run_python,
+    small_integers,
+)
 
 W, X = small_integers(8, 8), small_integers(4, 8)
 
@@ -173,8 +182,8 @@ def _flipped(data, at):
         lambda path: path.write_bytes(b""),
         lambda path: path.write_bytes(path.read_bytes()[:-9]),
         *(lambda p, at=at: p.write_bytes(_flipped(p.read_bytes(), at)) for at in (3, 90, -20)),
-        lambda path: path.chmod(0o666),
-        lambda path: (path.unlink(), os.mkfifo(path)),
+        pytest.param(lambda path: path.chmod(0o666), marks=on_posix),
+        pytest.param(lambda path: (path.unlink(), os.mkfifo(path)), marks=on_posix),
     ],
 )
 def test_damage_is_a_warning_and_is_repaired(root, damage):
@@ -194,6 +203,7 @@ def test_an_entry_under_another_s_name_is_not_used(root):
         assert_same(staged.compile(lambda x: x * 4)(X), X * 4)
 
 
+@on_posix
 def test_entries_are_private(root):
     outcome(dense, W, X)
     modes = [stat.S_IMODE(path.stat().st_mode) for path in (root, *sorted(root.rglob("*")))]
@@ -201,7 +211,9 @@ def test_entries_are_private(root):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("trouble", ["a file", "a long name", "a read-only folder", "off"])
+@pytest.mark.parametrize(
+    "trouble", ["a file", "a long name", pytest.param("a read-only folder", marks=on_linux), "off"]
+)
 def test_an_unusable_folder_fails_no_call(root, monkeypatch, caplog, trouble):
     root.write_text("mine")
     others = {"a long name": f"{root}{'x' * 5000}", "a read-only folder": "/proc", "off": "off"}
@@ -230,6 +242,17 @@ def test_the_least_recently_used_go_first_and_nothing_else_does(root, monkeypatc
         outcome(dense, W, X)
 
 
+def test_an_entry_is_written_again_while_another_process_reads_it(root, caplog):
+    """Windows replaces and removes no file that is open."""
+    disk_cache.store(_entry(0), b"code")
+    with open(root / "cpu" / _entry(0).name, "rb"):
+        disk_cache.store(_entry(0), b"code")
+        assert disk_cache.load(_entry(0), "") == b"code"
+        folder.trim(root, 0)
+    assert not caplog.messages and not list((root / "cpu").glob(".*"))
+
+
+@on_posix
 def test_racing_processes_a_full_disk_and_a_killed_writer(root):
     done = run_python("""
         import os, resource, signal, warnings, numpy as np, staged

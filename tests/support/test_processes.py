@@ -2,12 +2,12 @@
 
 import ctypes
 import pickle
-import platform
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import staged
@@ -17,10 +17,13 @@ from staged.runtime.cpu import pool
 from staged.support import host
 from staged.support.host import cgroups
 from staged.targets import machine_code
+from tests import cpu_only
 from tests.harness import (
     TARGETS,
     assert_same,
     on,
+    on_linux,
+    on_posix,
     on_the_quicker_targets,
     run_python,
     small_integers,
@@ -44,13 +47,21 @@ def test_eight_threads_on_one_cold_function(target):
     assert f.cache_info() == (47, 0, 1)
 
 
+@on_posix
 def test_forking_while_other_threads_compile_and_call():
-    done = run_python("""
-        import itertools, os, signal, threading, time, numpy as np, staged
+    program = """
+        import itertools, os, signal, sys, threading, time, numpy as np, staged
         target = staged.Target.cpu(threads=2)
         f = staged.compile(lambda x, c: x * c, static_argnums=1, target=target)
-        g, x = staged.compile(lambda x: x + 1, target="vulkan"), np.ones(200_000, np.float32)
-        g(x)
+        others = [staged.compile(lambda x: x + 1, target=name) for name in sys.argv[1:]]
+        x = np.ones(200_000, np.float32)
+        [g(x) for g in others]
+
+        def is_refused(g):
+            try:
+                g(x)
+            except staged.errors.DeviceError as error:
+                return "spawn" in str(error)
 
         def forever(call):
             calls = (call(c) is None for c in itertools.count())
@@ -62,12 +73,10 @@ def test_forking_while_other_threads_compile_and_call():
             time.sleep(0.07)
             if not os.fork():
                 signal.alarm(60)
-                try:
-                    g(x)
-                except staged.errors.DeviceError as error:
-                    os._exit(int("spawn" in str(error) and (f(x, c) == c).all()))
+                os._exit(int(all(map(is_refused, others)) and (f(x, c) == c).all()))
             print(os.waitstatus_to_exitcode(os.wait()[1]), end="")
-    """)
+    """
+    done = run_python(program, *cpu_only.among("vulkan"))
     assert (done.returncode, done.stdout) == (0, "111111"), done.stderr
 
 
@@ -99,13 +108,14 @@ def test_exit_while_daemon_threads_take_arguments_apart_and_compile():
 
 
 def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
-    done = run_python("""
+    program = """
         import os, signal, sys, threading, time, numpy as np, staged
         from concurrent.futures import ThreadPoolExecutor
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
 
-        def press_after(seconds):
-            threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT)).start()
+        def press_after(seconds):  # Windows calls the handler on a thread of its own.
+            send = signal.raise_signal if os.name == "nt" else lambda n: os.kill(os.getpid(), n)
+            threading.Timer(seconds, send, [signal.SIGINT]).start()
 
         def press_again(dropped):  # Python drops an interrupt that lands in a finalizer.
             if dropped.exc_type is KeyboardInterrupt:
@@ -124,7 +134,8 @@ def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
         def endless(x):
             return staged.while_loop(lambda x: x[0] != 0, lambda x: x * x % 7, x)
 
-        for target, size in ("vulkan", 1), ("cpu", 1), (staged.Target.cpu(threads=2), 200_000):
+        sizes = {**dict.fromkeys(sys.argv[1:], 1), staged.Target.cpu(threads=2): 200_000}
+        for target, size in sizes.items():
             f, x = staged.compile(endless, target=target), np.ones(size, np.int32)
             f(7 * x)
             interrupted(0.05, lambda: f(x))
@@ -135,8 +146,9 @@ def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
             print(other.submit(staged.compile(endless), 7 * x).result(60).sum())
         threading.Thread(target=f, args=(x,), daemon=True).start()
         time.sleep(0.05)
-    """)
-    assert (done.returncode, done.stdout) == (0, "0 0 0 0\n"), done.stderr
+    """
+    done = run_python(program, *(platforms := cpu_only.among("vulkan", "cpu")))
+    assert (done.returncode, done.stdout) == (0, "0 " * len(platforms) + "0 0\n"), done.stderr
 
 
 def test_a_signal_at_any_call_into_llvm_waits_until_llvm_is_done():
@@ -145,18 +157,18 @@ def test_a_signal_at_any_call_into_llvm_waits_until_llvm_is_done():
         from staged.runtime.cpu.jit import Library
         target, text = staged.Target.cpu(), "define void @f() { ret void }"
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         staged.targets.machine_code.llvm()
 
         def watch(frame, event, _):
             if "llvmlite" in frame.f_code.co_filename and next(events) == chosen:
-                signal.raise_signal(signal.SIGALRM if chosen % 2 else signal.SIGINT)
+                signal.raise_signal(signal.SIGTERM if chosen % 2 else signal.SIGINT)
 
         for chosen in itertools.count(0, 7):
             events = itertools.count()
             sys.setprofile(watch)
             try:
-                kept = Library(staged.targets.machine_code.object_file(text, target), ["f"])
+                kept = Library(staged.targets.machine_code.object_file(text, target), ["f"], target)
                 break
             except KeyboardInterrupt as interrupt:
                 assert "llvmlite" not in str(traceback.format_exception(interrupt))
@@ -180,24 +192,30 @@ def test_a_call_that_pauses_for_signals_goes_on_where_it_was(monkeypatch):
         assert f(n) == n
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="It sets x86's control register.")
+#: In glibc's `fenv_t`: the word with the modes, the count of flags below them, and a value that
+#: flushes subnormals and rounds towards zero.
+_MODES = {"x86_64": (7, 6, 0xFFC0), "aarch64": (0, 0, 0x1C00000)}
+
+
+@on_linux
 @on("cpu", "vulkan")
 def test_the_floating_point_state_is_left_as_found_and_changes_no_cpu_result(target):
     libm, x = ctypes.CDLL("libm.so.6"), np.full(300_000, 1e-38, np.float32)
     usual, odd, after = ((ctypes.c_uint32 * 8)() for _ in range(3))
     f, expected = staged.compile(lambda x: x / 3, target=target), x / np.float32(3)
+    word, flags, modes = _MODES[host.processor()[0]]
     libm.fegetenv(usual)
     f(x)
     libm.fegetenv(odd)
-    assert odd[7] >> 6 == usual[7] >> 6
-    odd[7] = 0xFFC0  # Flushes subnormals, and rounds towards zero.
+    assert odd[word] >> flags == usual[word] >> flags
+    odd[word] = modes
     libm.fesetenv(odd)
     try:
         result = f(x)
         libm.fegetenv(after)
     finally:
         libm.fesetenv(usual)
-    assert after[7] >> 6 == odd[7] >> 6
+    assert after[word] >> flags == odd[word] >> flags
     if target is TARGETS["cpu"]:
         assert_same(result, expected)
 
@@ -207,6 +225,7 @@ def test_the_pool_compiles_for_aarch64_with_instructions_that_a_process_may_use(
     assert set(re.findall(r"mrs\s+\w+, (\w+)", text)) == {"CNTVCT_EL0", "FPCR", "FPSR"}
 
 
+@on_linux
 @pytest.mark.parametrize(
     ("membership", "files", "threads"),
     [
@@ -227,7 +246,7 @@ def test_threads_keep_to_the_affinity_and_the_quota(
     monkeypatch.delenv("STAGED_NUM_THREADS", raising=False)
     monkeypatch.setattr(cgroups, "_MOUNT", tmp_path)
     monkeypatch.setattr(cgroups, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(6))
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(6))
     assert Target.cpu().threads == threads
 
 

@@ -1,7 +1,6 @@
 """Code for Windows, macOS and Android, as far as it can be checked from another system."""
 
 import json
-import os
 import pickle
 import re
 import struct
@@ -17,7 +16,7 @@ from staged.runtime.cpu import pool
 from staged.support import host
 from staged.targets import machine_code
 from staged.targets.linking.tools import link
-from tests.harness import ROOT, assert_same, on_linux, run_python
+from tests.harness import assert_same, on_linux, run_python
 from tests.tools.test_export import W, X, command, layer, run_bare
 from tests.transformer import block, block_params
 
@@ -193,44 +192,3 @@ def test_a_frame_of_many_pages_on_a_fresh_thread():
     threading.Thread(target=lambda: print(deep())).start()
     """
     assert run_python(program).stdout == "7\n"
-
-
-_SMOKE = "tests/targets/test_cpu_runtime.py", "tests/targets/test_processors.py"
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("option", ["--wine", "--aarch64"])
-def test_a_sample_of_the_tests_passes_on(option):
-    chosen = "thread_count or any_name or caches or numpy_finds or fresh_thread or every_pair"
-    files = *_SMOKE, "tests/targets/test_systems.py", "tests/lower/test_arm_tiles.py"
-    printed = command(ROOT / "scripts/test", option, *files, "-k", chosen, env=_unmixed())
-    assert int(re.search(rb"(\d+) passed", printed)[1]) >= 4
-
-
-def _unmixed():
-    return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
-
-
-def built_for_windows(folder, *words):
-    """MinGW is large, and only long tests use it, so it is installed here."""
-    install = 'source "$0" && install_packages gcc-mingw-w64-x86-64-win32'
-    command("bash", "-c", install, ROOT / "scripts/setup.sh")
-    command("x86_64-w64-mingw32-gcc", "-static", *words, "-o", "main.exe", cwd=folder)
-
-
-def run_under_wine(folder, **options):
-    start = "import subprocess; subprocess.run(['main.exe'], check=True)"
-    return command(ROOT / "scripts/wine", "-c", start, cwd=folder, **options)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["model.obj", "model.dll"])
-def test_the_c_caller_in_the_docs_runs_on_windows(tmp_path, name):
-    options = {"system": "windows", "features": "avx2", "link_params": True}
-    _exported(tmp_path / name, lambda w, x: nn.relu(x @ w), staged.freeze(W), X, **options)
-    source, *_ = re.findall(r"```c\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
-    binary = "#include <fcntl.h>\n__attribute__((constructor)) void without_text_mode(void) {"
-    binary += "_setmode(0, _O_BINARY), _setmode(1, _O_BINARY); }"
-    (tmp_path / "main.c").write_text(source + binary)
-    built_for_windows(tmp_path, "-fopenmp", "main.c", name.replace(".dll", ".lib"))
-    assert run_under_wine(tmp_path, input=X.tobytes()) == np.maximum(X @ W, 0).tobytes()

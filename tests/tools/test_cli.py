@@ -78,6 +78,13 @@ def test_export(as_json):
     files = as_json("export classifier.onnx --target hexagon")["files"]
     assert files["library"] == "classifier-hexagon/model.o"
     assert "hexagon" in json.loads(Path(files["manifest"]).read_text())["target"]["triple"]
+    assert files["idl"] == "classifier-hexagon/model_fastrpc.idl"
+
+
+def test_an_export_for_another_system(as_json):
+    files = as_json("export classifier.onnx --system android -i x.npy --precision float16")["files"]
+    triple = json.loads(Path(files["manifest"]).read_text())["target"]["triple"]
+    assert triple == "aarch64-unknown-linux-android"
 
 
 def test_an_export_with_sizes_that_vary(as_json, capsys):
@@ -213,3 +220,10 @@ def test_a_long_step_shows_a_count_and_the_time(capsys, monkeypatch, is_terminal
     printed, shown = capsys.readouterr()
     assert not printed
     assert re.fullmatch(f"({erase}{line})+{erase}" if is_terminal else f"({line}\n)+", shown)
+
+
+def test_a_reader_that_leaves_early_is_no_error():
+    words = [sys.executable, "-m", "staged", "run", "classifier.onnx", "-i", "x.npy"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

@@ -71,15 +71,21 @@ def write(key: Key, chunks: Iterable[bytes | memoryview]) -> None:
             level.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_privately(path, chunks)
     except OSError as error:
-        _log.log(
-            logging.INFO if root in _complained else logging.WARNING,
-            "staged cannot write to its cache, so other processes will compile again: %s. "
-            "Set STAGED_CACHE_DIR to another folder, or to 'off'.",
-            error,
-        )
-        _complained.add(root)
+        # Another process was first, and is reading the entry: Windows replaces no open file.
+        if not (os.name == "nt" and isinstance(error, PermissionError) and os.path.isfile(path)):
+            _complain(root, error)
     _mark_used(path)
     folder.trim(root, folder.most_bytes())
+
+
+def _complain(root: Path, error: OSError) -> None:
+    _log.log(
+        logging.INFO if root in _complained else logging.WARNING,
+        "staged cannot write to its cache, so other processes will compile again: %s. "
+        "Set STAGED_CACHE_DIR to another folder, or to 'off'.",
+        error,
+    )
+    _complained.add(root)
 
 
 def _mark_used(path: Path) -> None:

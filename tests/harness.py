@@ -1,5 +1,6 @@
 """Targets to test on, and comparison with the interpreter."""
 
+import ctypes
 import inspect
 import math
 import os
@@ -103,6 +104,7 @@ on_all = on(
 )
 on_posix = pytest.mark.skipif(os.name != "posix", reason="It tests what Windows does not have.")
 on_linux = pytest.mark.skipif(host.SYSTEM != "linux", reason="It tests what only Linux has.")
+IS_WINE = host.SYSTEM == "windows" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 
 
@@ -131,6 +133,18 @@ def tool(name):
     found = shutil.which(name, path=SPIRV_TOOLS / "bin")
     assert found, f"{name} is not installed"
     return found
+
+
+def shared_library(name):
+    """The name of its file on this system."""
+    return {"windows": "{}.dll", "macos": "lib{}.dylib"}.get(host.SYSTEM, "lib{}.so").format(name)
+
+
+def symlink(path, to):
+    """Windows lets few users make a symbolic link."""
+    if os.name == "nt":
+        pytest.skip("it needs a symbolic link")
+    Path(path).symlink_to(to)
 
 
 def run_python(program, *arguments, cwd=ROOT, **environment):

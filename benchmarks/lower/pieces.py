@@ -83,7 +83,8 @@ def fma_peak(threads):
         *(f"store {type} %b{k}, ptr %p{k}, align 4" for k in chains),
         f"ret void\n}}\ndeclare {callee}({type}, {type}, {type})",
     ]
-    library = Library(machine_code.object_file("\n".join(lines), staged.Target.cpu()), ["spin"])
+    target = staged.Target.cpu()
+    library = Library(machine_code.object_file("\n".join(lines), target), ["spin"], target)
 
     def run():
         spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library.address("spin"))

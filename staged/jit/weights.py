@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,7 @@ _resident: weakref.WeakValueDictionary[tuple[Hashable, bytes], Any] = weakref.We
 _lock = freed_by_fork(threading.Lock())
 #: A weight this large that needs no packing is read in place. Smaller ones get an aligned copy.
 _TABLE = 1 << 20
+_SMALL_BLOCK = 1 << 17
 
 
 @dataclass
@@ -54,6 +55,7 @@ def prepare_weights(
     with _lock:
         found = {key: weight for key in keys if (weight := _resident.get(key)) is not None}
     if storage.reads_arrays:
+        found = _worth_sharing(found)
         pairs = zip(prepare.inputs, inputs, strict=True)
         tables = {v: x for v, x in pairs if x.nbytes >= _TABLE and not isinstance(x, DeferredArray)}
         found.update(
@@ -91,6 +93,18 @@ def prepare_weights(
     with _lock:
         _resident.update(found)
     return [found[key] for key in keys]
+
+
+def _worth_sharing(found: dict[Any, NDArray]) -> dict[Any, NDArray]:
+    """Less those that would keep alive a block which is mostly another program's, as a check's."""
+    used = Counter[int]()
+    for weight in found.values():
+        used[id(weight.base)] += weight.nbytes
+    return {
+        key: weight
+        for key, weight in found.items()
+        if getattr(weight.base, "nbytes", 0) <= 2 * used[id(weight.base)] + _SMALL_BLOCK
+    }
 
 
 def _by_source(graph: Graph) -> list[list[Var]]:

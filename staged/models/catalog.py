@@ -111,7 +111,8 @@ def _spilled(params: Any) -> Any:
 def _is_location(name: Any) -> bool:
     if not isinstance(name, str):
         return isinstance(name, os.PathLike)
-    return name not in _MODELS and ("/" in name or os.path.isdir(os.path.expanduser(name)))
+    has_parts = "/" in name or os.sep in name
+    return name not in _MODELS and (has_parts or os.path.isdir(os.path.expanduser(name)))
 
 
 def _bundled(name: Any) -> str:

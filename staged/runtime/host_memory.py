@@ -49,7 +49,8 @@ class HostMemory:
 
     def allocate(self, types: Sequence[TensorType]) -> list[NDArray]:
         block = TensorBlock.of(types)
-        return block.views(aligned_bytes(block.nbytes))
+        # Through a memoryview, so that each buffer's base is the block, without its margins.
+        return block.views(np.frombuffer(aligned_bytes(block.nbytes).data, np.uint8))
 
     def write(self, buffer: NDArray, array: NDArray) -> None:
         copy_into(buffer, array)

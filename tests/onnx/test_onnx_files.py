@@ -1,6 +1,7 @@
 """Files that cannot be read, and models that cannot be compiled."""
 
 import os
+import re
 
 import numpy as np
 import onnx
@@ -8,7 +9,7 @@ import pytest
 
 import staged
 from staged.errors import ArgumentError, ModelError, StagedError, UnsupportedError
-from tests.harness import assert_same, normal
+from tests.harness import assert_same, normal, on_linux, symlink
 from tests.onnx.onnx_models import classifier, loaded, saved, with_onnxruntime
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
@@ -20,13 +21,13 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 )
 def test_another_kind_of_file(tmp_path, contents, words):
     (path := tmp_path / "model.onnx").write_bytes(contents)
-    with pytest.raises(ModelError, match=f"{path}.*{words}"):
+    with pytest.raises(ModelError, match=f"{re.escape(str(path))}.*{words}"):
         staged.onnx.load(path)
 
 
 def test_no_file(tmp_path):
     for path in tmp_path, tmp_path / "none.onnx":
-        with pytest.raises(ModelError, match=str(path)):
+        with pytest.raises(ModelError, match=re.escape(str(path))):
             staged.onnx.load(path)
     with pytest.raises(ArgumentError, match="path"):
         staged.onnx.load(onnx.ModelProto())
@@ -81,7 +82,7 @@ def external(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("name", [b"data", b"d\xe4ta"])
+@pytest.mark.parametrize("name", [b"data", pytest.param(b"d\xe4ta", marks=on_linux)])
 def test_external_data(external, name):
     x = normal(2, 16)
     wanted = with_onnxruntime(external, x)
@@ -105,7 +106,8 @@ def test_external_data_that_is_not_there(external, contents, words):
 @pytest.mark.parametrize("location", ["../data", "{}/data", "link"])
 def test_external_data_outside_the_folder(tmp_path, external, location):
     external.with_name("data").rename(tmp_path / "data")
-    external.with_name("link").symlink_to(tmp_path / "data")
+    if location == "link":
+        symlink(external.with_name("link"), tmp_path / "data")
     model = onnx.load(external, load_external_data=False)
     for tensor in model.graph.initializer:
         tensor.external_data[0].value = location.format(tmp_path)

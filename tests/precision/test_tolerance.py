@@ -310,7 +310,9 @@ def test_threads_all_get_a_result_within_it_and_one_warning():
     assert all(is_within(result, OFFSET) for result in results)
 
 
-def test_a_check_keeps_no_memory():
+def test_a_check_keeps_no_memory(monkeypatch):
+    monkeypatch.delattr("mmap.MADV_HUGEPAGE", raising=False)  # tracemalloc sees no mapping.
+
     def kept(**options):
         f = half(lambda w, x: (x @ w["big"], SCALER(x[:, :16], W)), **options)
         weights, x = staged.freeze({"big": normal(1024, 1024)}), 2000 + normal(256, 1024)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import staged
+from tests import cpu_only
 from tests.release import command_line, interface, programs
 from tests.release.programs import WEIGHTS, X
 
@@ -50,6 +51,7 @@ def test_a_saved_policy_opens_whole_and_means_the_same(release, tmp_path):
 @for_each_release
 @pytest.mark.parametrize("standard", ["c99", "c17"])
 def test_a_c_program_written_against_the_header(release, standard, tmp_path):
+    cpu_only.needs("gcc")
     exported = programs.export(tmp_path)
     options = f"-std={standard}", "-Wall", "-Wextra", "-Wpedantic", "-Werror", f"-I{tmp_path}"
     build = ["gcc", *options, release / "caller.c", exported.library, "-o", tmp_path / "caller"]

@@ -19,6 +19,7 @@ from staged.support.host import cgroups
 from staged.targets import machine_code
 from tests import cpu_only
 from tests.harness import (
+    IS_WINE,
     TARGETS,
     assert_same,
     on,
@@ -307,6 +308,7 @@ def test_a_script_s_function_travels_by_name_with_pickle_and_by_value_with_cloud
     assert done.stdout == "7\n9\n", done.stderr
 
 
+@pytest.mark.skipif(IS_WINE, reason="dask waits for Windows' coarse clock to repeat itself.")
 def test_the_dask_example_sends_weights_once_and_compiles_once_for_each_worker():
     done = run_python("""
         import numpy as np, staged

@@ -12,7 +12,7 @@ import pytest
 
 import staged
 from staged.support import spilling
-from tests.harness import BFLOAT16, assert_same, normal, on, small_integers
+from tests.harness import BFLOAT16, assert_same, normal, on, on_linux, small_integers
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +63,7 @@ def test_a_table_and_a_matrix_serve_a_call(target):
         gc.collect()
 
 
+@on_linux
 def test_only_the_packed_weights_stay_in_memory():
     f, x = staged.compile(lambda ws, x: sum(x @ w for w in ws)), normal(1, 1024)
     f(staged.freeze([np.ones((1024, 2048), "f") for _ in range(8)]), x)

@@ -6,7 +6,7 @@ import numpy as np
 
 import staged
 from staged import Target
-from tests.harness import assert_same, normal, run_python
+from tests.harness import assert_same, normal, on_linux, run_python
 from tests.transformer import block, block_params
 
 
@@ -58,6 +58,7 @@ def test_idle_workers_sleep_and_the_process_exits_cleanly():
     assert (done.returncode, done.stdout, done.stderr) == (0, "1000000\n", "")
 
 
+@on_linux
 def test_importing_loads_neither_llvm_nor_vulkan_nor_jax():
     done = run_python("""
         import sys, staged
@@ -80,15 +81,16 @@ def test_the_memory_of_a_large_result_is_reused_only_once_no_view_of_it_is_left(
 
 def test_dropped_code_leaves_no_memory_behind():
     done = run_python("""
-        import os, staged
+        import psutil, staged
         from staged.runtime.cpu.jit import Library
         from staged.targets import machine_code
-        code = machine_code.object_file("define void @f() { ret void }", staged.Target.cpu())
+        target = staged.Target.cpu()
+        code = machine_code.object_file("define void @f() { ret void }", target)
 
         def resident_after(count):
             for _ in range(count):
-                Library(code, ["f"])
-            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+                Library(code, ["f"], target)
+            return psutil.Process().memory_info().rss
 
         before = resident_after(50)
         print((resident_after(500) - before) // 500)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -16,6 +17,7 @@ from staged.cli import progress
 from staged.cli.main import main
 from staged.runtime.hexagon.emulator import as_emulated
 from staged.support import host
+from tests import cpu_only
 from tests.harness import assert_same, normal
 from tests.onnx.onnx_models import classifier, saved, with_onnxruntime
 
@@ -76,9 +78,9 @@ def test_report_with_a_saved_policy(as_json):
 
 def test_export(as_json):
     files = as_json("export classifier.onnx --target hexagon")["files"]
-    assert files["library"] == "classifier-hexagon/model.o"
+    assert Path(files["library"]) == Path("classifier-hexagon/model.o")
     assert "hexagon" in json.loads(Path(files["manifest"]).read_text())["target"]["triple"]
-    assert files["idl"] == "classifier-hexagon/model_fastrpc.idl"
+    assert Path(files["idl"]) == Path("classifier-hexagon/model_fastrpc.idl")
 
 
 def test_an_export_for_another_system(as_json):
@@ -117,7 +119,12 @@ def test_run_and_bench_with_sizes_that_vary(as_json):
 
 def test_the_installed_command_passes_on_a_warning():
     np.save("x.npy", normal(3, 16) * 1e6)
-    command = [Path(sysconfig.get_path("scripts"), "staged"), "run", "classifier.onnx"]
+    installed = shutil.which("staged", path=sysconfig.get_path("scripts"))
+    # Under an emulator, staged is on the path and is not installed.
+    command = (
+        [installed] if installed or not cpu_only.is_chosen else [sys.executable, "-m", "staged"]
+    )
+    command += ["run", "classifier.onnx"]
     command += ["-i", "x.npy", "--precision", "float16"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert re.search(r"^warning: [\s\S]*/hidden/Gemm", done.stderr, re.MULTILINE)

@@ -4,7 +4,6 @@ import html
 import io
 import json
 import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -16,10 +15,9 @@ import pytest
 import staged
 from staged.cli.main import main
 from staged.errors import ArgumentError
-from staged.tools.exporting.paths import Exported
-from tests.harness import assert_same, mostly_long
+from tests.harness import assert_same, mostly_long, shared_library, symlink
 from tests.onnx.onnx_models import proto, saved
-from tests.tools.test_export import call
+from tests.tools.test_export import call, command, exported_by
 
 PRODUCT = "m (float[2, 4] features) => (float[2, 3] scores) { scores = MatMul(features, w) }"
 W, X = np.ones((4, 3), np.float32), np.ones((2, 4), np.float32)
@@ -59,7 +57,7 @@ def test_names_survive_the_command_line(as_json, name):
         name,
         output,
     ]
-    subprocess.run(["gcc", "-Wall", "-Werror", "-fsyntax-only", "o/model.h"], check=True)
+    command("gcc", "-Wall", "-Werror", "-fsyntax-only", "o/model.h")
 
 
 @pytest.mark.parametrize("name", mostly_long(NAMES, "input.1", "params"))
@@ -117,7 +115,7 @@ def test_an_optional_input(tmp_path, as_json, refusal):
     [
         ("export m.onnx --precision model.json -o model.o", None, "model.json"),
         ("export m.onnx --precision model.json -o .", None, "model.json"),
-        ("export m.onnx --precision model.json -o a.so", "a.json", "model.json"),
+        ("export m.onnx --precision model.json -o a.o", "a.json", "model.json"),
         ("export m.onnx -o a.o", "a.o", "m.onnx"),
         ("export external.onnx -o data.o", None, "data.o"),
         ("export m.onnx -i x.npy -o a.o", "a.weights", "x.npy"),
@@ -131,7 +129,7 @@ def test_nothing_that_was_given_is_overwritten(refusal, command, link, given):
     external = {"save_as_external_data": True, "location": "data.o", "size_threshold": 0}
     onnx.save(onnx.load("m.onnx"), "external.onnx", **external)
     if link:
-        Path(link).symlink_to(given)
+        symlink(link, given)
     before = {path: path.read_bytes() for path in Path().iterdir()}
     status, line = refusal(command)
     assert status == 1 and "would overwrite" in line and given in line
@@ -169,13 +167,13 @@ def test_export_widens_what_the_inputs_need(tmp_path, as_json, flags):
     saved(tmp_path, text, w=W)
     np.savez("data.npz", x=1e5 * X)
     staged.Policy(scopes={"pinned": "never"}).save("p.json")
-    found = as_json(f"export model.onnx --precision p.json -i data.npz -o libm.so {flags}")
+    library = Path(shared_library("m"))
+    found = as_json(f"export model.onnx --precision p.json -i data.npz -o {library} {flags}")
     assert found["widened"] == ["large/matmul:0"]
-    written = Path("libm.so").read_bytes()
+    written = library.read_bytes()
     staged.Policy(scopes={"pinned": "never", "large": "never"}).save("p.json")
-    assert as_json(f"export model.onnx --precision p.json -o libm.so {flags}")["widened"] == []
-    assert Path("libm.so").read_bytes() == written
+    assert as_json(f"export model.onnx --precision p.json -o {library} {flags}")["widened"] == []
+    assert library.read_bytes() == written
     if not flags:
-        files = {kind: tmp_path / name for kind, name in found["files"].items()}
-        status, outputs = call(Exported(**files), 1e5 * X)
+        status, outputs = call(exported_by(found), 1e5 * X)
         assert status == 0 and [x[0, 0] for x in outputs] == [400000, 4, 4]

@@ -70,7 +70,7 @@ def test_the_places_of_a_template(folder):
     settle(folder, None)
     assert words(folder, "a") == "<s> a"
     (folder / "chat_template.jinja").write_text(
-        "\N{BYTE ORDER MARK}c {{ messages[0].content }}\r\n"
+        "\N{BYTE ORDER MARK}c {{ messages[0].content }}\r\n", "utf-8", newline=""
     )
     assert words(folder, "a") == "c a"
 

@@ -8,11 +8,10 @@ import pytest
 import staged
 from staged.cli.main import main
 from staged.errors import PrecisionWarning
-from staged.tools.exporting.paths import Exported
-from tests.harness import normal, relative_error
+from tests.harness import normal, relative_error, shared_library
 from tests.onnx.onnx_models import saved
 from tests.precision.rounding_cases import folded_scaler
-from tests.tools.test_export import call
+from tests.tools.test_export import call, exported_by
 
 SCALER, (OFFSET, W) = folded_scaler()
 EXPECTED = SCALER(np.float64(OFFSET), np.float64(W))
@@ -79,13 +78,13 @@ def test_run_bench_and_report(as_json, capsys):
 
 
 def test_an_export_meets_it_on_the_inputs_that_it_is_given(as_json, tmp_path):
-    found = as_json(
-        "export model.onnx -i rough.npz --precision float16 --tolerance 1e-3 -o libm.so"
-    )
-    exported = Exported(**{kind: tmp_path / name for kind, name in found["files"].items()})
+    flags = f"--precision float16 --tolerance 1e-3 -o {shared_library('m')}"
+    exported = exported_by(as_json(f"export model.onnx -i rough.npz {flags}"))
     f = staged.compile(SCALER, precision="float16", tolerance=1e-3)
     with pytest.warns(PrecisionWarning, match="matmul:0 is now in float32"):
-        from_python = staged.export(f, OFFSET, staged.freeze(W), path=tmp_path / "libf.so")
+        from_python = staged.export(
+            f, OFFSET, staged.freeze(W), path=tmp_path / shared_library("f")
+        )
     for library in exported, from_python:
         status, outputs = call(library, OFFSET)
         assert status == 0 and relative_error(outputs[0], EXPECTED) < 1e-3
@@ -118,6 +117,6 @@ def test_the_commands_know_the_quantised_rungs(as_json):
     for precision, low, high in ("int4", 0.03, 0.1), ("policy.json", 1e-3, 0.02):
         as_json(f"run model.onnx -i x.npz --precision {precision} -o y.npz")
         assert low < relative_error(np.load("y.npz")["y"], x @ w) < high
-        files = as_json(f"export model.onnx --precision {precision} -o lib{low}.so")["files"]
-        status, (y,) = call(Exported(**{kind: Path(x).resolve() for kind, x in files.items()}), x)
+        found = as_json(f"export model.onnx --precision {precision} -o {shared_library(low)}")
+        status, (y,) = call(exported_by(found), x)
         assert status == 0 and np.array_equal(y, np.load("y.npz")["y"])

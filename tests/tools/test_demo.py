@@ -29,7 +29,7 @@ def test_the_demo_runs_from_a_wheel(tmp_path, targets):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path)
-    assert str(tmp_path) in run_python("import staged; print(staged)", cwd=tmp_path).stdout
+    assert str(tmp_path) in run_python("import staged; print(staged.__file__)", cwd=tmp_path).stdout
     assert len(list(tmp_path.rglob("*.ll"))) == len(list((ROOT / "staged").rglob("*.ll")))
     done = run_python("-m", "staged", "demo", cwd=tmp_path, **({} if targets[1:] else NO_DRIVER))
     found = rows(done.stdout)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,8 +18,9 @@ from staged.runtime.host_memory import aligned_bytes
 from staged.support import host
 from staged.targets import machine_code
 from staged.targets.linking.tools import link
+from staged.tools.exporting.paths import Exported
 from tests import cpu_only
-from tests.harness import ROOT, assert_same, normal, small_integers
+from tests.harness import ROOT, assert_same, normal, shared_library, small_integers
 from tests.models.resnet_inputs import INPUTS
 
 W, X = small_integers(40, 70), small_integers(9, 40)
@@ -34,6 +36,12 @@ def command(*words, **options):
     done = subprocess.run(list(map(str, words)), capture_output=True, check=False, **options)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout
+
+
+def exported_by(printed):
+    """The files of `staged export --json`."""
+    files = {kind: printed["files"].get(kind) for kind in Exported._fields}
+    return Exported(**{kind: name and Path(name).resolve() for kind, name in files.items()})
 
 
 def call(exported, *inputs, weights=None):
@@ -55,7 +63,9 @@ def call(exported, *inputs, weights=None):
 @pytest.mark.parametrize("link_params", [True, False])
 def test_a_shared_library_and_its_manifest(tmp_path, link_params):
     f = staged.compile(layer, target=Target.cpu(link_params=link_params), precision="float16")
-    exported = staged.export(f, staged.freeze(W), X, path=tmp_path / "new/libmy-layer.so")
+    exported = staged.export(
+        f, staged.freeze(W), X, path=tmp_path / "new" / shared_library("my-layer")
+    )
     status, outputs = call(exported, X)
     assert status == 0
     assert_same(tuple(outputs), f(staged.freeze(W), X))
@@ -71,7 +81,9 @@ def test_a_shared_library_and_its_manifest(tmp_path, link_params):
 
 def test_complex_tensors_have_numpy_s_layout(tmp_path):
     z = np.complex64(X + 1j * X[::-1])
-    exported = staged.export(lambda z: snp.fft.fft(z) * 2j, z, path=tmp_path / "spectrum.so")
+    exported = staged.export(
+        lambda z: snp.fft.fft(z) * 2j, z, path=tmp_path / shared_library("spectrum")
+    )
     status, (spectrum,) = call(exported, z)
     assert status == 0
     assert_same(spectrum, np.fft.fft(z) * 2j, 1e-6, terms=100)
@@ -80,9 +92,9 @@ def test_complex_tensors_have_numpy_s_layout(tmp_path):
 
 def test_each_status(tmp_path):
     f = staged.compile(snp.matmul, precision="float16")
-    exported = staged.export(f, X, staged.freeze(W), path=tmp_path / "a.so")
-    retrained = staged.export(f, X, staged.freeze(-W), path=tmp_path / "b.so")
-    other = staged.export(f, X[:2], staged.freeze(W), path=tmp_path / "c.so")
+    exported = staged.export(f, X, staged.freeze(W), path=tmp_path / shared_library("a"))
+    retrained = staged.export(f, X, staged.freeze(-W), path=tmp_path / shared_library("b"))
+    other = staged.export(f, X[:2], staged.freeze(W), path=tmp_path / shared_library("c"))
     assert call(exported, X * 1e5)[0] == call(exported, X * 1e-9)[0] == 1
     assert call(exported, aligned_bytes(X.nbytes + 1)[1:])[0] == 2
     assert call(exported, X, weights=other.weights)[0] == 3
@@ -96,14 +108,16 @@ def test_donated_plain_and_empty_arguments(tmp_path):
 
     state, args = {"sum": X.copy()}, (np.float32(3), np.zeros((0, 2), np.int8))
     f = staged.compile(step, donate_argnums=1)
-    exported = staged.export(f, args[0], state, nothing=args[1], path=tmp_path / "3.so")
+    exported = staged.export(
+        f, args[0], state, nothing=args[1], path=tmp_path / shared_library("3")
+    )
     status, (largest, _) = call(exported, np.array(args[0]), state["sum"], args[1])
     assert (status, largest) == (0, X.max()) and (state["sum"] == 3 * X).all()
     command("gcc", "-std=c99", "-Wall", "-Wpedantic", "-Werror", "-fsyntax-only", exported.header)
 
 
 def test_a_weight_out_of_range_is_widened_before_export(tmp_path):
-    args, path = (X, staged.freeze(W * 2**16)), tmp_path / "wide.so"
+    args, path = (X, staged.freeze(W * 2**16)), tmp_path / shared_library("wide")
     with pytest.raises(RangeError):
         staged.export(
             staged.compile(snp.matmul, precision="float16", on_overflow="raise"), *args, path=path
@@ -126,8 +140,8 @@ def test_a_failure_leaves_the_earlier_files(tmp_path):
 def test_what_cannot_be_exported(tmp_path):
     with pytest.raises(ArgumentError, match=r"End it in '\.c'"):
         staged.export(staged.compile(layer, target="vulkan"), W, X, path=tmp_path / "a.o")
-    for path in tmp_path / "a.dll", None:
-        with pytest.raises(ArgumentError, match=r"End it in '\.o' or '\.so'"):
+    for path in tmp_path / "a.exe", None:
+        with pytest.raises(ArgumentError, match=r"End it in '\.o' or '\.\w+'"):
             staged.export(layer, W, X, path=path)
     assert not list(tmp_path.iterdir())
 
@@ -214,7 +228,9 @@ def test_another_machine_s_object_runs_under_its_emulator(tmp_path, machine, lin
     assert_same(actual, staged.compile(model, precision="float16")(w, X), 1e-6, terms=1)
 
 
-@pytest.mark.parametrize("target", [Target.hexagon("v73"), Target.cpu(features="neon")], ids=str)
+@pytest.mark.parametrize(
+    "target", [Target.hexagon("v73"), Target.cpu(features="neon", system="linux")], ids=str
+)
 def test_another_machine_s_shared_library_needs_nothing(tmp_path, target):
     def f(w, x, n):
         return nn.softmax(x @ w), snp.sqrt(x), n // (n + 3), n.astype(snp.float64) / (n + 1)

@@ -11,7 +11,7 @@ import staged
 import staged.numpy as snp
 from staged import Target, nn
 from staged.errors import ArgumentError, ShapeError, TargetError, TracerError
-from tests.harness import ROOT, assert_same, normal, small_integers
+from tests.harness import ROOT, assert_same, normal, shared_library, small_integers
 from tests.tools.test_export import command, run_bare
 
 OK, OUT_OF_RANGE, MISALIGNED, OUT_OF_BOUNDS = 0, 1, 2, 4
@@ -113,7 +113,7 @@ class Library:
 
     def __init__(self, function, shapes, *examples, folder):
         f = staged.compile(function, shapes=shapes)
-        self.exported = staged.export(f, *examples, path=folder / "model.so")
+        self.exported = staged.export(f, *examples, path=folder / shared_library("model"))
         self.manifest = json.loads(self.exported.manifest.read_text())
         self._library = ctypes.CDLL(str(self.exported.library))
 

@@ -20,6 +20,7 @@ from benchmarks.precision.quantised import quantised
 from benchmarks.targets.arm import arm
 from benchmarks.targets.cpu import threads
 from benchmarks.targets.hexagon import hexagon
+from benchmarks.targets.opencl import opencl
 from benchmarks.targets.shaders import shaders
 from benchmarks.targets.vulkan import vulkan
 
@@ -47,6 +48,7 @@ SECTIONS = {
         crowding,
         soak,
         vulkan,
+        opencl,
         shaders,
         arm,
         hexagon,

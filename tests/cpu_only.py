@@ -9,6 +9,7 @@ from staged import Target
 from staged.errors import DeviceError
 from staged.jit.platforms import PLATFORMS
 from staged.runtime.hexagon.emulator import Emulator
+from staged.runtime.opencl import system as opencl
 from staged.runtime.vulkan import system
 from staged.targets.linking import tools
 
@@ -35,6 +36,7 @@ def choose():
 
     tools.linker = linker
     system.start = lambda *_: needs("Vulkan")
+    opencl.physical_devices = lambda: needs("OpenCL")
     Emulator.__init__ = lambda *_: needs("Hexagon's emulator")
 
 

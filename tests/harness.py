@@ -48,6 +48,9 @@ TARGETS = {
     "mobile": Target.vulkan(profile="mobile"),
     "minimum": Target.vulkan(profile="minimum"),
     "minimum-with-float64": Target.vulkan(profile="minimum", float64=True),
+    "opencl": Target.opencl(),
+    "opencl-desktop": Target.opencl(profile="desktop", shared_bytes=32768, workgroup_size=256),
+    "opencl-mobile": Target.opencl(profile="mobile"),
     # IEEE, so that an emulator which has HVX float gives exact results too.
     "hexagon": Target.hexagon(hvx="ieee"),
     "hvx-scalarised": replace(Target.hexagon(hvx="ieee"), floats=HvxFloats.SCALARISED),
@@ -85,8 +88,13 @@ def mostly_long(values, *quick):
     return [pytest.param(x, marks=[] if x in quick else pytest.mark.long) for x in values]
 
 
-def on(*names, long=()):
-    """CI has no time for those in `long`."""
+_IN_OPENCL = {"vulkan": "opencl", "desktop": "opencl-desktop", "mobile": "opencl-mobile"}
+
+
+def on(*names, long=(), opencl=True):
+    """CI has no time for those in `long`. With `opencl`, those include Vulkan's counterparts."""
+    twins = (_IN_OPENCL[name] for name in (*names, *long) if opencl and name in _IN_OPENCL)
+    long = [*long, *(name for name in twins if name not in names)]
     marks = {name: [pytest.mark.long] * (name in long) for name in (*names, *long)}
     chosen = [pytest.param(TARGETS[n], id=n, marks=marks[n]) for n in marks if n in TARGETS]
     return pytest.mark.parametrize("target", chosen)
@@ -98,8 +106,9 @@ on_the_quicker_targets = on("cpu", "vulkan", long=["hexagon"])
 on_each_instruction_set = on(
     "cpu", "baseline", "vulkan", "minimum-with-float64", "hvx-scalarised", long=["hexagon", "avx2"]
 )
+_RARE = "minimum-with-float64", "avx2-vnni", "no-amx"
 on_all = on(
-    *(name for name in TARGETS if name not in ("minimum-with-float64", "avx2-vnni", "no-amx")),
+    *(name for name in TARGETS if name not in (*_RARE, *_IN_OPENCL.values())),
     long=["desktop", "mobile", "minimum", "neon-tiles", "avx2", "hexagon", "hvx-scalarised"],
 )
 on_posix = pytest.mark.skipif(os.name != "posix", reason="It tests what Windows does not have.")

@@ -59,7 +59,7 @@ def _ncnn(work, *settings):
     return start
 
 
-def _trivial_call(target):
+def trivial_call(target):
     f, x = staged.compile(lambda x: x + 1, target=target), np.ones(8, np.float32)
     return lambda: lambda: f(x)
 
@@ -97,7 +97,7 @@ def _against_ncnn(options, title, ours, works):
 
 def _calls(options):
     contenders = {
-        "x + 1": Contender(_trivial_call, (_device(options).target,), options.threads),
+        "x + 1": Contender(trivial_call, (_device(options).target,), options.threads),
         "bare": Contender(_bare_submission, (options.device,), options.threads, None),
     }
     call, bare = contest(contenders, options.rounds).values()

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import staged
+from staged.cli.comparing import compare
 from staged.cli.job import Job, described
 from staged.errors import ArgumentError
 from staged.jit.platforms import platform_of
@@ -59,7 +60,8 @@ def _destination(text: str | None, *suffixes: str) -> Path | None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    path, job = _destination(options.output, ".npz", ".npy"), Job(options, later_steps=1)
+    path = _destination(options.output, ".npz", ".npy")
+    job = Job(options, later_steps=1 + bool(options.compare))
     job.check_outputs(path)
     names = job.model.output_names
     if path and path.suffix == ".npy" and len(names) > 1:
@@ -77,6 +79,7 @@ def run(options: argparse.Namespace) -> Outcome:
         ]
         for x in outputs
     ]
+    compared, differences = compare(job, options.compare, results) if options.compare else ({}, "")
     labels = _likeliest(job.model.labels, results[names[0]])
     return _outcome(
         job.facts(what_runs(job.target)),
@@ -85,9 +88,11 @@ def run(options: argparse.Namespace) -> Outcome:
             "labels": labels,
             "file": options.output,
             "widened": job.widened(job.function.policy),
+            **({"compared": compared} if compared else {}),
         },
         aligned([["output", "type", "min", "mean", "max", "first values"], *rows]),
         "\n".join(f"{its['probability']:6.1%}  {its['label']}" for its in labels),
+        differences,
         f"Wrote {path}" if path else "",
     )
 

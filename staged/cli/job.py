@@ -62,12 +62,16 @@ class Job:
         return list(map(self._arguments, self._samples))
 
     def _compiled(
-        self, policy: staged.Policy, tolerance: float | None = None
+        self,
+        policy: staged.Policy,
+        tolerance: float | None = None,
+        target: staged.Target | None = None,
     ) -> CompiledFunction[...]:
         entries = [None, *map(self.varying.get, self._declared.inputs)][: len(self.arguments)]
         shapes = entries if self.varying else None
+        target = target or self.target
         return staged.compile(
-            self._apply, target=self.target, precision=policy, shapes=shapes, tolerance=tolerance
+            self._apply, target=target, precision=policy, shapes=shapes, tolerance=tolerance
         )
 
     def widened(self, policy: staged.Policy) -> list[str]:
@@ -109,7 +113,15 @@ class Job:
 
     def first_call(self) -> tuple[Any, ...]:
         with self.progress.step(f"Compiling {self.model.name} and running it"):
-            results = self.function(*self.arguments)
+            return self._results(self.function)
+
+    def call_on(self, target: staged.Target) -> tuple[Any, ...]:
+        """On another target, with the sites that have been widened so far."""
+        with self.progress.step(f"Compiling it for {target.platform} and running it"):
+            return self._results(self._compiled(self.function.policy, target=target))
+
+    def _results(self, function: CompiledFunction[...]) -> tuple[Any, ...]:
+        results = function(*self.arguments)
         return results if isinstance(results, tuple) else (results,)
 
     def widen_for_inputs(self) -> None:

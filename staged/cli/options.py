@@ -16,6 +16,7 @@ from staged.targets.target import LEVELS, SYSTEMS
 _EXAMPLES = """examples:
   staged run resnet50 --target vulkan --precision float16
   staged run model.onnx --input inputs.npz --output outputs.npz
+  staged run model.onnx --target vulkan --precision float16 --compare opencl
   staged generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a cat?" --precision int8
   staged bench model.onnx --shape input_ids=8,128 --json
   staged report model.onnx --input x.npy --output report.html
@@ -113,7 +114,7 @@ def _add_compiling_flags(parser: argparse.ArgumentParser, precision: str | None 
     parser.set_defaults(target_system=None)
     add("--arch", help="for hexagon: v68, v69 or v73 (default: v68)")
     add("--hvx", choices=list(HVX), help="for hexagon: its vector arithmetic (default: qfloat)")
-    add("--device", help="for vulkan: an index of `staged devices`, or a part of a name")
+    add("--device", help="for vulkan or opencl: an index of `staged devices`, or a part of a name")
     add("--weights", metavar="FOLDER", help="a local copy of a bundled model's checkpoint")
     add("--json", action="store_true", help="print the result as one JSON object")
 
@@ -138,7 +139,7 @@ def _add_generate(commands: Any) -> None:
 def parser() -> argparse.ArgumentParser:
     main = _Parser(
         prog="staged",
-        description="Compiles models for CPUs, Vulkan GPUs and Hexagon, in checked float16.",
+        description="Compiles models for CPUs, GPUs and Hexagon, in checked float16.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -147,6 +148,7 @@ def parser() -> argparse.ArgumentParser:
 
     add = _model_command(commands, "run", "run a model once, and show its outputs").add_argument
     add("-o", "--output", metavar="FILE", help="save them as .npz, or a single one as .npy")
+    add("--compare", choices=list(PLATFORMS), help="run on this target too, and show differences")
 
     add = _model_command(commands, "bench", "time a model").add_argument
     add("--runs", type=_count, metavar="N", help="calls to time (default: as many as fit in 2 s)")

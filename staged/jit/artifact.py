@@ -25,6 +25,7 @@ from staged.ops.guard import Watch
 from staged.ops.runs import Run
 from staged.targets.program import (
     Binding,
+    Code,
     Jump,
     Launch,
     NativeCode,
@@ -32,6 +33,8 @@ from staged.targets.program import (
     Place,
     Program,
     Shader,
+    SourceCode,
+    SourceKernel,
     Space,
 )
 
@@ -44,7 +47,7 @@ class Artifact:
     """
 
     program: Program
-    code: NativeCode | tuple[Shader, ...]
+    code: Code
     prepare: Graph
     #: The positions of the inputs that `prepare` reads, and of those that each call passes.
     frozen: tuple[int, ...]
@@ -64,7 +67,7 @@ def _record(kind: type, *names: str) -> tuple[Callable[[Any], Any], Callable[...
 
 _RECORDS = (
     Binding, Jump, Launch, Literal, NativeCode, NativeKernel, Place, Artifact, Program, Run,
-    Shader, Structure, TensorType, Var, Watch, LoggedUpdate,
+    Shader, SourceCode, SourceKernel, Structure, TensorType, Var, Watch, LoggedUpdate,
 )  # fmt: skip
 #: How to take each type apart and put it together. Reading an entry can make no other type.
 _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {

@@ -350,7 +350,7 @@ def compile(
 ) -> Any:
     """Compiles a function of pytrees of arrays. Use it as a decorator, or call it.
 
-    target: "cpu", "vulkan", "hexagon" or a `Target`.
+    target: "cpu", "vulkan", "opencl", "hexagon" or a `Target`.
     precision: None computes as written. "float16" and "bfloat16" narrow the operands of matrix
         products and convolutions, accumulate in float32, and leave all else in float32. With
         those or "float32", float64 is computed as float32. "int8" and "int4" quantise the products

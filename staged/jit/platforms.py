@@ -5,30 +5,41 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from staged.errors import DeviceError, TargetError
 from staged.jit.tuning import tuner_for
 from staged.lower.backends.base import Backend
+from staged.lower.backends.opencl import OpenClBackend
 from staged.lower.backends.simd import CpuBackend, HexagonBackend
 from staged.lower.backends.vulkan import VulkanBackend
 from staged.runtime import Executable, Storage
 from staged.runtime.cpu.executable import CpuExecutable
-from staged.runtime.devices import Device, cpu_devices, hexagon_devices, vulkan_devices
+from staged.runtime.devices import (
+    Device,
+    cpu_devices,
+    hexagon_devices,
+    opencl_devices,
+    vulkan_devices,
+)
 from staged.runtime.hexagon.emulator import as_emulated
 from staged.runtime.hexagon.executable import HexagonExecutable
 from staged.runtime.host_memory import HostMemory
+from staged.runtime.opencl import system as opencl
+from staged.runtime.opencl.executable import OpenClExecutable, OpenClStorage
+from staged.runtime.vulkan import system as vulkan
 from staged.runtime.vulkan.executable import VulkanExecutable, VulkanStorage
-from staged.runtime.vulkan.system import find_device
 from staged.support.disk_cache import Key, folder
 from staged.targets import machine_code
+from staged.targets.gpu_profile import ANY_GPU, OPENCL, GpuProfile
 from staged.targets.linking import shared
 from staged.targets.linking.tools import standalone_for_hexagon
 from staged.targets.program import Program
-from staged.targets.target import CpuTarget, HexagonTarget, Target, VulkanTarget
-from staged.targets.vulkan_profile import ANY_GPU, VulkanProfile
+from staged.targets.target import CpuTarget, GpuTarget, HexagonTarget, Target, VulkanTarget
 
 _Target = TypeVar("_Target", bound=Target)
+_Gpu = TypeVar("_Gpu", bound=GpuTarget)
 
 
 class ExportRules(NamedTuple):
@@ -69,18 +80,34 @@ class Platform(Generic[_Target]):
     roomy: Callable[[_Target], int] = lambda target: 2**40
 
 
-def _with_device_profile(target: VulkanTarget) -> VulkanTarget:
+def _with_profile(find: Callable[[int | str], Any], usual: GpuProfile, target: _Gpu) -> _Gpu:
     with contextlib.suppress(DeviceError):  # Only a call needs the device, and it will say so.
-        return target if target.profile else target.on(find_device(target.device).profile)
-    return target.on(VulkanProfile())
+        return target if target.profile else target.on(find(target.device).profile)
+    return target.on(usual)
+
+
+_on_vulkan = partial(_with_profile, vulkan.find_device, GpuProfile())
+_on_opencl = partial(_with_profile, opencl.find_device, OPENCL)
+
+
+def _roomy_on_a_gpu(target: GpuTarget) -> int:
+    nbytes: int = platform_of(target).resolve(target).profile.binding_bytes
+    return min(nbytes, 2**30)
 
 
 def _for_export(target: VulkanTarget) -> VulkanTarget:
     """A machine with no GPU exports for any, and not for the software driver that it may have."""
     with contextlib.suppress(DeviceError):
-        if target.profile or find_device(target.device).kind != "software":
-            return _with_device_profile(target)
+        if target.profile or vulkan.find_device(target.device).kind != "software":
+            return _on_vulkan(target)
     return replace(target, tune=False).on(ANY_GPU)
+
+
+def _refuse_export(target: Target) -> tuple[str, ...]:
+    raise TargetError(
+        f"a function for {target.platform} cannot be exported",
+        "Export it for 'vulkan', which runs on the same GPUs.",
+    )
 
 
 PLATFORMS: dict[str, Platform[Any]] = {
@@ -100,8 +127,8 @@ PLATFORMS: dict[str, Platform[Any]] = {
         vulkan_devices,
         ExportRules(_for_export, lambda target: (".c",)),
         storage=VulkanStorage,
-        resolve=_with_device_profile,
-        roomy=lambda target: min(_with_device_profile(target).profile.binding_bytes, 2**30),  # type: ignore[union-attr]
+        resolve=_on_vulkan,
+        roomy=_roomy_on_a_gpu,
     ),
     "hexagon": Platform(
         Target.hexagon,
@@ -114,6 +141,17 @@ PLATFORMS: dict[str, Platform[Any]] = {
         ),
         as_called=as_emulated,
         roomy=lambda target: 2**26,
+    ),
+    "opencl": Platform(
+        Target.opencl,
+        lambda target: OpenClBackend(target.profile),
+        lambda target, **parts: Key.of(target.platform, **parts, target=repr(target.profile)),
+        OpenClExecutable,
+        opencl_devices,
+        ExportRules(suffixes=_refuse_export),
+        storage=OpenClStorage,
+        resolve=_on_opencl,
+        roomy=_roomy_on_a_gpu,
     ),
 }
 folder.PLATFORMS[:0] = PLATFORMS
@@ -136,7 +174,7 @@ def as_target(target: str | Target) -> Target:
 
 
 def devices() -> list[Device]:
-    """What this machine can run on: Vulkan's devices, the best first, the CPU, and then Hexagon if
-    its emulator is installed. Pass a device's `target` to `compile`."""
+    """What this machine can run on: Vulkan's devices, the best first; the CPU; Hexagon if its
+    emulator is installed; and OpenCL's devices. Pass a device's `target` to `compile`."""
     found = [device for platform in PLATFORMS.values() for device in platform.devices()]
-    return sorted(found, key=lambda device: device.kind in ("processor", "emulator"))
+    return sorted(found, key=lambda device: device.platform != VulkanTarget.platform)

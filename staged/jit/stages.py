@@ -80,7 +80,7 @@ class Lowered(_Stage):
         """One stage of the pipeline.
 
         The graph after "trace", "inline", "precision", "guard", "simplify" or "fold"; its halves
-        "prepare" and "main"; "kernels"; "loops"; and "llvm" and "assembly", or "spirv".
+        "prepare" and "main"; "kernels"; "loops"; and "llvm" and "assembly", "spirv" or "opencl".
         """
         graphs, backend, lowering = self._forms.graphs, self._forms.backend, self._forms.lowering
         others = "inline", "precision", "kernels", "loops"
@@ -105,13 +105,13 @@ class Lowered(_Stage):
 
 
 class Compiled(_Stage):
-    """Machine code or SPIR-V for one signature. Call it with arguments that match."""
+    """The target's code for one signature. Call it with arguments that match."""
 
     def __init__(self, specialization: Specialization, call: _Call) -> None:
         self._specialization, self._call = specialization, call
 
     def as_text(self, stage: str | None = None) -> str:
-        """The assembly or the SPIR-V, or any earlier stage that `Lowered.as_text` takes."""
+        """The assembly, SPIR-V or OpenCL C, or any earlier stage that `Lowered.as_text` takes."""
         own = self._specialization
         lowered = Lowered(own.traced, own.compilation, self._call)
         return lowered.as_text(lowered._forms.backend.forms[-1] if stage is None else stage)

@@ -16,7 +16,7 @@ from staged.ir.sizes import Size, Symbol, substituted, symbols_in
 from staged.lower.fusion import Fused
 from staged.lower.kernel import Kernel
 from staged.lower.looped import Launched
-from staged.targets.program import NativeCode, Shader
+from staged.targets.program import Code
 
 #: A program with no more symbols has too few such kernels to repay the search.
 _FEW_SYMBOLS = 8
@@ -82,14 +82,13 @@ def _form(kernel: Kernel) -> tuple[Hashable, list[Symbol]]:
     return spelled((kernel, exprs)), symbols
 
 
-def with_twins(
-    code: NativeCode | tuple[Shader, ...], twins: Sequence[Twin]
-) -> NativeCode | tuple[Shader, ...]:
+def with_twins(code: Code, twins: Sequence[Twin]) -> Code:
     """The code of a program's functions, and after their records, one for each twin."""
 
     def extended(records: tuple[Any, ...]) -> tuple[Any, ...]:
         return *records, *(substituted(records[twin.function], twin.sizes) for twin in twins)
 
-    if isinstance(code, NativeCode):
-        return dataclasses.replace(code, kernels=extended(code.kernels))
-    return extended(code)
+    if isinstance(code, tuple):
+        return extended(code)
+    kernels: Any = extended(code.kernels)
+    return dataclasses.replace(code, kernels=kernels)

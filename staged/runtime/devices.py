@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from staged.errors import DeviceError
 from staged.runtime.hexagon.emulator import installed_emulator
-from staged.runtime.vulkan.system import physical_devices
+from staged.runtime.opencl import system as opencl
+from staged.runtime.vulkan import system as vulkan
+from staged.targets.gpu_profile import OPENCL_LIMITS, VULKAN_LIMITS
 from staged.targets.target import Target
-from staged.targets.vulkan_profile import FEATURES, LIMITS
 
 
 class Device(NamedTuple):
     """One entry of `staged.devices()`.
 
-    platform: "vulkan", "cpu" or "hexagon".
+    platform: "vulkan", "cpu", "hexagon" or "opencl".
     kind: "discrete", "integrated", "virtual", "other" or "software"; or "processor" or "emulator".
-    limits: its features and limits. For Vulkan, by the names that `Target.vulkan` takes.
+    limits: its features and limits. For Vulkan and OpenCL, by the names that `Target` takes.
     target: what to pass to `compile`.
     """
 
@@ -37,10 +38,20 @@ def cpu_devices() -> Iterator[Device]:
 
 
 def vulkan_devices() -> Iterator[Device]:
+    return _gpus(vulkan.physical_devices, Target.vulkan, VULKAN_LIMITS)
+
+
+def opencl_devices() -> Iterator[Device]:
+    return _gpus(opencl.physical_devices, Target.opencl, OPENCL_LIMITS)
+
+
+def _gpus(
+    listed: Callable[[], Iterable[Any]], make_target: Callable[[int], Target], names: Iterable[str]
+) -> Iterator[Device]:
     with contextlib.suppress(DeviceError):
-        for index, device in enumerate(physical_devices()):
-            profile, target = device.profile, Target.vulkan(index)
-            limits = {name: getattr(profile, name) for name in (*FEATURES, *LIMITS)}
+        for index, device in enumerate(listed()):
+            profile, target = device.profile, make_target(index)
+            limits = {name: getattr(profile, name) for name in names}
             yield Device(target.platform, profile.name, device.kind, profile.driver, limits, target)
 
 

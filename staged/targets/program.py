@@ -6,7 +6,7 @@ import dataclasses
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from staged.ir.sizes import Symbol
 from staged.ir.tensor_type import TensorType
@@ -132,3 +132,37 @@ class Shader:
     def with_sizes(self, replace: Callable[[Any], Any]) -> Shader:
         groups, sizes, work = replace((self.groups, self.sizes, self.work))
         return dataclasses.replace(self, groups=groups, sizes=sizes, work=work)
+
+
+@dataclass(frozen=True)
+class SourceKernel:
+    """A kernel in OpenCL C, over one dimension, in `groups[0]` workgroups of `workgroup`.
+
+    It takes each buffer and a `uint` of its offset in units of `ALIGNMENT`, and then a `uint` for
+    each of `sizes`. The first of those is the number of tasks.
+    """
+
+    name: str
+    workgroup: int
+    #: Whether a task is a whole workgroup. If not, workgroups may be smaller.
+    is_team: bool
+    groups: tuple[int, int, int]
+    sizes: tuple[int, ...]
+    #: As for a `Shader`.
+    work: int
+    steps: int
+
+    def with_sizes(self, replace: Callable[[Any], Any]) -> SourceKernel:
+        groups, sizes, work = replace((self.groups, self.sizes, self.work))
+        return dataclasses.replace(self, groups=groups, sizes=sizes, work=work)
+
+
+@dataclass(frozen=True)
+class SourceCode:
+    """The text that holds a program's kernels, for an OpenCL driver to build."""
+
+    text: str
+    kernels: tuple[SourceKernel, ...]
+
+
+Code: TypeAlias = NativeCode | tuple[Shader, ...] | SourceCode

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import enum
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from staged.errors import TargetError, check_choice
 from staged.ir.dtypes import INT32, DType
 from staged.support import host
 from staged.targets.dots import ByteDot, PairDot
-from staged.targets.vulkan_profile import VulkanProfile, check_flags, checked_mask
+from staged.targets.gpu_profile import (
+    OPENCL_LIMITS,
+    VULKAN_LIMITS,
+    GpuProfile,
+    check_flags,
+    checked_mask,
+)
 
 
 @dataclass(frozen=True)
 class Target:
-    """Where a compiled function runs. Make one with `Target.cpu`, `.vulkan` or `.hexagon`."""
+    """Where a compiled function runs. Make one with `Target.cpu`, `.vulkan` or their kin."""
 
     #: The name of its row in `staged.jit.platforms`.
     platform: ClassVar[str] = ""
@@ -87,14 +93,21 @@ class Target:
         `staging` copies through host memory even where the device shares it. `tune` times a few
         schedules for each product, and remembers the fastest for this device and driver.
         """
-        is_index = type(device) is int and device >= 0
-        if device is not None and not is_index and not (isinstance(device, str) and device):
-            raise TargetError(
-                f"device={device!r} is neither an index nor a name",
-                "`python -m staged devices` lists them.",
-            )
         check_flags(staging=staging, tune=tune)
-        return VulkanTarget(device or 0, checked_mask(profile, limits), staging, tune)
+        mask = checked_mask("Vulkan", VULKAN_LIMITS, profile, limits)
+        return VulkanTarget(_checked_device(device), mask, staging, tune)
+
+    @staticmethod
+    def opencl(
+        device: int | str | None = None, *, profile: str | None = None, **limits: int
+    ) -> OpenClTarget:
+        """An OpenCL device, by its index among OpenCL's or by a part of its name.
+
+        The default is the best. `profile` and `limits` are as for `vulkan`, but the limits are only
+        int64, float64, bindings, shared_bytes and workgroup_size. A call needs the `opencl` extra.
+        """
+        mask = checked_mask("OpenCL", OPENCL_LIMITS, profile, limits)
+        return OpenClTarget(_checked_device(device), mask)
 
     @staticmethod
     def hexagon(
@@ -113,6 +126,16 @@ class Target:
                 f"unknown hvx={hvx!r}", "The choices are True, False, 'qfloat' and 'ieee'."
             )
         return HexagonTarget(arch, "qfloat" if hvx is True else hvx or None, link_params)
+
+
+def _checked_device(device: Any) -> int | str:
+    is_index = type(device) is int and device >= 0
+    if device is not None and not is_index and not (isinstance(device, str) and device):
+        raise TargetError(
+            f"device={device!r} is neither an index nor a name",
+            "`python -m staged devices` lists them.",
+        )
+    return device or 0
 
 
 _HEXAGONS = ("v68", "v69", "v73")
@@ -300,23 +323,36 @@ SimdTarget: TypeAlias = CpuTarget | HexagonTarget
 
 
 @dataclass(frozen=True, repr=False)
-class VulkanTarget(Target):
-    """A Vulkan device, and the features and limits that its code is to do without."""
+class GpuTarget(Target):
+    """A driver's device, and the features and limits that its code is to do without."""
 
-    platform = "vulkan"
     device: int | str
     mask: tuple[tuple[str, Any], ...]
-    staging: bool
-    tune: bool
     #: What the device offers, less what `mask` takes away. None until lowering asks the device.
-    profile: VulkanProfile | None = None
+    profile: GpuProfile | None = field(default=None, kw_only=True)
 
-    def on(self, offered: VulkanProfile) -> VulkanTarget:
+    def on(self, offered: GpuProfile) -> Self:
         return replace(self, profile=offered.masked(dict(self.mask)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return VulkanTarget, (self.device, self.mask, self.staging, self.tune)
+        return type(self), tuple(getattr(self, x.name) for x in fields(self) if not x.kw_only)
 
     def __repr__(self) -> str:
         name = self.profile.name if self.profile else self.device
-        return f"vulkan ({name})" if name else "vulkan"
+        return f"{self.platform} ({name})" if name else self.platform
+
+
+@dataclass(frozen=True, repr=False)
+class VulkanTarget(GpuTarget):
+    """A Vulkan device."""
+
+    platform = "vulkan"
+    staging: bool
+    tune: bool
+
+
+@dataclass(frozen=True, repr=False)
+class OpenClTarget(GpuTarget):
+    """An OpenCL device."""
+
+    platform = "opencl"

@@ -96,7 +96,7 @@ def profile(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
     """Times each kernel of a compiled function on these arguments. A plain one runs on the CPU.
 
     Launches run one at a time, in their real order, and each time is the median of several calls.
-    On Vulkan the device's own clock is read. Donated arguments stay as they are.
+    On a GPU the device's own clock is read. Donated arguments stay as they are.
     """
     function = as_compiled(fn)
     return call(function, arguments_for(function, args, kwargs), run=_profile)  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ import staged
 import staged.numpy as snp
 from staged import Target, nn
 from staged.errors import RangeError
-from staged.targets.vulkan_profile import PROFILES, VulkanProfile
+from staged.targets.gpu_profile import PROFILES, GpuProfile
 from tests.harness import TARGETS, check, lowering_of, mostly_long, normal, on, small_integers
 from tests.lower.bounds import check_lowered
 
@@ -81,7 +81,7 @@ def test_a_few_queries_read_many_keys_in_place():
 
 
 def test_the_launch_must_fit_in_the_bindings():
-    target = replace(Target.vulkan(), profile=VulkanProfile().masked(PROFILES["minimum"]))
+    target = replace(Target.vulkan(), profile=GpuProfile().masked(PROFILES["minimum"]))
     assert is_one_launch(ONE_LAUNCH["softmax"], target=target)
     assert not is_one_launch(ONE_LAUNCH["biased"], target=target)
 

@@ -18,7 +18,7 @@ from staged.lower import loops, winograd
 from staged.lower.backends import simd, vulkan
 from staged.lower.schedules import evaluation
 from staged.lower.schedules.gpu import choice
-from staged.targets.vulkan_profile import PROFILES, Style, VulkanProfile
+from staged.targets.gpu_profile import PROFILES, GpuProfile, Style
 from tests.harness import lowering_of
 from tests.lower.bounds import OutOfBounds, check_loops, check_lowered
 from tests.lower.test_random_programs import SIZES, STEPS, Program
@@ -32,7 +32,7 @@ def _cpu(features, *more, **changes):
 
 
 def _gpu(name, **changes):
-    profile = replace(VulkanProfile().masked(PROFILES[name]), **changes)
+    profile = replace(GpuProfile().masked(PROFILES[name]), **changes)
     return replace(Target.vulkan(), profile=profile)
 
 

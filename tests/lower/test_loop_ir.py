@@ -15,9 +15,11 @@ from staged.lower.llvm.amx import AmxWriter
 from staged.lower.llvm.emit import FunctionWriter
 from staged.lower.llvm.hexagon import HexagonWriter, vector_routines
 from staged.lower.loops import Atomic, Matrix, Memory, Opcode, verify_loops
+from staged.lower.opencl.emit import KernelWriter
 from staged.lower.spirv.emit import ShaderWriter
 from staged.lower.values import VectorFloats
-from staged.targets.vulkan_profile import VulkanProfile
+from staged.targets.dots import PairDot
+from staged.targets.gpu_profile import GpuProfile
 
 FLOATS, WORDS = Memory("b0", FLOAT32, 256, True), Memory("b1", INT32, 4, True)
 HALVES = Memory("b2", UINT16, 8, False)
@@ -25,7 +27,8 @@ EMITTERS = {
     "llvm": lambda function: FunctionWriter(function, False),
     "amx": lambda function: AmxWriter(function, False),
     "hexagon": lambda function: HexagonWriter(function, False),
-    "spirv": lambda function: ShaderWriter(function, VulkanProfile()),
+    "spirv": lambda function: ShaderWriter(function, GpuProfile()),
+    "opencl": lambda function: KernelWriter(function, GpuProfile()),
 }
 FOR_HVX = {op for op in Opcode if op.name.startswith("HVX_")}
 WITHOUT_ARGUMENTS = {Opcode.MEMBER, Opcode.SUBGROUP, Opcode.SUBGROUPS, Opcode.LEADS, Opcode.RANK}
@@ -42,6 +45,9 @@ LACKS = {
     "amx": (FOR_SHADERS - FOR_MATRICES) | FOR_HVX,
     "hexagon": FOR_SHADERS | {Opcode.DOT_PAIRS},
     "spirv": FOR_HVX | {Opcode.DOT_PAIRS, Opcode.SPREAD_BYTES},
+    "opencl": (FOR_SHADERS - {Opcode.MEMBER})
+    | FOR_HVX
+    | {Opcode.DOT_PAIRS, Opcode.DOT_BYTES, Opcode.SPREAD_BYTES},
 }
 
 
@@ -60,6 +66,7 @@ def using(op):
     """An emitter does not check types, so three integer vectors do for any op."""
     detail = {Opcode.LANE: 0, Opcode.SHUFFLE: (1, 0, 3, 2), Opcode.ACROSS_SUBGROUP: "add"}.get(op)
     detail = {Opcode.SIZE: Symbol("n", 1, 9).size, Opcode.BROADCAST: 1}.get(op, detail)
+    detail = PairDot.VDPBF16PS if op is Opcode.DOT_PAIRS else detail
 
     def write(builder):
         args = [] if op in WITHOUT_ARGUMENTS else [builder.load(WORDS, ZERO, 4)] * 3
@@ -87,6 +94,9 @@ def test_an_emitter_writes_each_op_or_refuses_it(emitter):
         ("llvm", _matrix),
         ("llvm", lambda b: b.atomic(Atomic.AND, WORDS, ZERO, b.constant(1, INT32))),
         ("hexagon", lambda b: b.atomic(Atomic.OR, WORDS, ZERO, b.constant(1, INT32))),
+        ("opencl", _matrix),
+        ("opencl", lambda b: b.atomic(Atomic.OR, WORDS, ZERO, b.constant(1, INT32))),
+        ("opencl", lambda b: b.load_pairs(HALVES, ZERO, 4)),
         ("spirv", lambda b: b.prefetch(FLOATS, ZERO)),
         ("spirv", lambda b: b.load_pairs(HALVES, ZERO, 4)),
     ],

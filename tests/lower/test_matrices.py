@@ -17,6 +17,7 @@ from tests.harness import (
     interpreted,
     normal,
     on,
+    on_linux,
     run_python,
     small_integers,
 )
@@ -91,13 +92,14 @@ def test_an_export_has_no_matrices(tmp_path):
 
 
 @pytest.mark.skipif(host.processor()[0] != "x86_64", reason="Only x86-64 has AMX.")
+@on_linux
 def test_a_system_that_refuses_amx_gets_vectors():
     done = run_python("""
         import numpy as np
         import staged
-        from staged.support import host
+        from staged.support.host import linux
 
-        host._REQUEST_AMX = (*host._REQUEST_AMX[:2], 63)  # No such feature.
+        linux._REQUEST_AMX = (*linux._REQUEST_AMX[:2], 63)  # No such feature.
         w = staged.freeze(np.ones((64, 32), "f"))
         f = staged.compile(staged.numpy.matmul, precision="bfloat16")
         print(f(np.ones((32, 64), "f"), w).min(), staged.Target.cpu().has_matrices)

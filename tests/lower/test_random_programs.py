@@ -200,6 +200,7 @@ STEPS = [*MOVES, *GROWS, "unary", "bias", "binary", "binary", "unary", "dense", 
     "vulkan",
     "minimum",
     "hvx-scalarised",
+    "opencl",
     long=["desktop", "mobile", "neon-tiles", "hexagon"],
 )
 @given_on_target(

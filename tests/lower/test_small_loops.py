@@ -7,7 +7,7 @@ import staged
 import staged.numpy as snp
 from staged import nn
 from staged.errors import PrecisionWarning, RangeError
-from staged.lower.backends import vulkan
+from staged.lower.backends import gpu
 from tests.harness import TARGETS, assert_same, check, interpreted, normal, on, small_integers
 from tests.lower.bounds import check_lowered
 
@@ -56,7 +56,7 @@ LOOPS = {
 @pytest.mark.parametrize("name", LOOPS)
 def test_results(monkeypatch, target, name):
     """With few trips in a launch, the state also passes from one launch to the next."""
-    monkeypatch.setattr(vulkan, "_STEPS_IN_A_LAUNCH", 50_000)
+    monkeypatch.setattr(gpu, "_STEPS_IN_A_LAUNCH", 50_000)
     function, *args = LOOPS[name]
     check(function, *args, target=target, tolerance=2e-5, terms=1)
     lowered = staged.compile(function, target=target).lower(*args)
@@ -74,7 +74,7 @@ def test_thousands_of_steps_are_a_few_launches_in_one_submission(spy):
 
 @on("vulkan", "desktop")
 def test_a_length_that_varies(monkeypatch, target):
-    monkeypatch.setattr(vulkan, "_STEPS_IN_A_LAUNCH", 2000)
+    monkeypatch.setattr(gpu, "_STEPS_IN_A_LAUNCH", 2000)
 
     def running_sum(xs):
         return staged.scan(lambda total, x: (total + x,) * 2, snp.zeros(4), xs)

@@ -12,7 +12,7 @@ from staged.errors import InternalError
 from staged.ir import dtypes
 from staged.jit import tuning
 from staged.lower.schedules.gpu import choice
-from staged.targets.vulkan_profile import Style, VulkanProfile
+from staged.targets.gpu_profile import GpuProfile, Style
 from tests.harness import TARGETS, check, lowering_of, mostly_long, normal, on, shaders
 from tests.harness import small_integers as integers
 from tests.lower.bounds import check_lowered
@@ -70,7 +70,7 @@ def test_every_candidate_tile(monkeypatch, name):
 @pytest.mark.parametrize("shape", [(16, 16, 16), (16, 8, 16), (8, 8, 32)])
 def test_cooperative_matrices_of_other_devices_are_valid(shape):
     """Compiled and validated only. `test_every_candidate_tile` runs those that the driver has."""
-    target = replace(Target.vulkan(), profile=VulkanProfile(matrix_shape=shape))
+    target = replace(Target.vulkan(), profile=GpuProfile(matrix_shape=shape))
     for size in 100, 1024:
         args = staged.freeze(normal(size, size)), normal(size, size)
         found = shaders(staged.compile(_dense, target=target, precision="float16"), *args)

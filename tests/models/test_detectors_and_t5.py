@@ -22,6 +22,7 @@ each_setting = pytest.mark.parametrize(
         ("cpu", "float16"),
         *(pytest.param("cpu", p, marks=pytest.mark.long) for p in ("float32", "bfloat16")),
         *(pytest.param("vulkan", precision, marks=pytest.mark.long) for precision in BOUNDS),
+        pytest.param("opencl", "float16", marks=pytest.mark.long),
     ],
 )
 
@@ -66,6 +67,7 @@ def under_jax(function, *args):
         ("cpu", "float16"),
         pytest.param("vulkan", "float32", marks=pytest.mark.long),
         pytest.param("vulkan", "float16", marks=pytest.mark.long),
+        pytest.param("opencl", "float16", marks=pytest.mark.long),
     ],
 )
 def test_ssd(target, precision):
@@ -83,6 +85,27 @@ def test_ssd(target, precision):
     assert relative_error(raw[1][0], raw[1][1]) > 0.05  # The image matters.
     assert_same(found, under_jax(ssd.suppress, *raw))
     assert found[3].min() > 0
+
+
+@pytest.mark.long
+def test_ssd_agrees_between_vulkan_and_opencl():
+    model, x = staged.models.load("ssd_mobilenet_v2"), np.clip(INPUTS["odd_batch"]()[:2], -1, 1)
+
+    def f(params, x):
+        return ssd.candidates(params, x), model.apply(params, x)
+
+    (raw, found), (other_raw, other) = (
+        staged.compile(f, target=target, precision="float16")(staged.freeze(model.params), x)
+        for target in ("vulkan", "opencl")
+    )
+    assert max(map(relative_error, raw, other_raw)) <= 1e-3
+    assert (found[3] == other[3]).all() and found[3].min() > 0
+    for image, count in enumerate(found[3]):
+        ours, theirs = (
+            np.column_stack([x[image, :count] for x in xs[:3]]) for xs in (found, other)
+        )
+        gaps = abs(ours[:, None] - theirs).max(-1)  # Of the box, the class and the score.
+        assert max(gaps.min(0).max(), gaps.min(1).max()) <= 1e-3
 
 
 @on_each_target

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import staged
-from tests.harness import ROOT, TARGETS, relative_error, shaders
+from tests.harness import ROOT, TARGETS, mostly_long, relative_error, shaders
 from tests.models.bounds import BOUNDS
 from tests.models.text_inputs import PROMPT, SAMPLED_LOGITS, padded_batch
 
@@ -16,13 +16,17 @@ REFERENCES = np.load(ROOT / "tests/data/text.npz")
 
 def _setting(name, target, precision):
     """CI runs the small encoder everywhere, and GPT-2 on the CPU in float16."""
-    is_quick = name == "minilm" or (name, target, precision) == ("gpt2", "cpu", "float16")
+    is_small = name == "minilm" and (target != "opencl" or precision == "float16")
+    is_quick = is_small or (name, target, precision) == ("gpt2", "cpu", "float16")
     return pytest.param(name, target, precision, marks=[] if is_quick else pytest.mark.long)
 
 
 @pytest.mark.parametrize(
     ("name", "target", "precision"),
-    [_setting(*its) for its in product(("minilm", "bert", "gpt2"), ("cpu", "vulkan"), BOUNDS)],
+    [
+        _setting(*its)
+        for its in product(("minilm", "bert", "gpt2"), ("cpu", "vulkan", "opencl"), BOUNDS)
+    ],
 )
 def test_a_padded_batch(name, target, precision):
     model, inputs = staged.models.load(name), padded_batch()
@@ -51,7 +55,7 @@ def test_gpt2_keeps_to_the_least_that_vulkan_guarantees():
     assert max(len(binding.span) for its in bindings for binding in its) == 2**27
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("vulkan", marks=pytest.mark.long)])
+@pytest.mark.parametrize("target", mostly_long(["cpu", "vulkan", "opencl"], "cpu"))
 def test_greedy_generation(target):
     decoder = staged.models.GreedyDecoder(staged.models.load("gpt2").params, 40, target=target)
     assert decoder.generate(PROMPT, 32) == REFERENCES["greedy"].tolist()

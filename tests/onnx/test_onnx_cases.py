@@ -26,7 +26,7 @@ def test_a_seeded_sample(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+@pytest.mark.parametrize("target", ["cpu", "vulkan", "opencl"])
 def test_all(tmp_path, target):
     _check(cases(), target, tmp_path)
 

@@ -77,7 +77,7 @@ def test_forking_while_other_threads_compile_and_call():
                 os._exit(int(all(map(is_refused, others)) and (f(x, c) == c).all()))
             print(os.waitstatus_to_exitcode(os.wait()[1]), end="")
     """
-    done = run_python(program, *cpu_only.among("vulkan"))
+    done = run_python(program, *cpu_only.among("vulkan", "opencl"))
     assert (done.returncode, done.stdout) == (0, "111111"), done.stderr
 
 
@@ -148,7 +148,7 @@ def test_ctrl_c_in_a_loop_or_a_compile_and_exit_with_a_call_running():
         threading.Thread(target=f, args=(x,), daemon=True).start()
         time.sleep(0.05)
     """
-    done = run_python(program, *(platforms := cpu_only.among("vulkan", "cpu")))
+    done = run_python(program, *(platforms := cpu_only.among("vulkan", "opencl", "cpu")))
     assert (done.returncode, done.stdout) == (0, "0 " * len(platforms) + "0 0\n"), done.stderr
 
 

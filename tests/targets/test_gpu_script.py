@@ -42,8 +42,10 @@ def run_script(folder, *arguments, **environment):
     return done, (folder / "gpu-report.md").read_text()
 
 
-def test_report(tmp_path):
-    done, report = run_script(tmp_path, "check first", "time call")
+@pytest.mark.parametrize("target", ["vulkan", "opencl"])
+def test_report(tmp_path, target):
+    done, report = run_script(tmp_path, "check first", "time call", "--target", target)
+    assert f" ms on {target} (" in report
     assert done.returncode == 0, done.stderr + report
     assert "| check first | right |" in report and "| time call | right |" in report
     assert "Median, ms" in report and "launches" in report and "shared_bytes=" in report

@@ -11,7 +11,8 @@ import staged
 import staged.numpy as snp
 from staged import Target, nn
 from staged.errors import DeviceError, TargetError
-from staged.runtime.vulkan import loader, structs, system, transfers, watchdog
+from staged.runtime.gpu import watchdog
+from staged.runtime.vulkan import loader, structs, system, transfers
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.device import Owner
 from staged.runtime.vulkan.memory import Allocator, Use, memory_types

@@ -14,6 +14,7 @@ import pytest
 
 import staged
 from staged.cli import progress
+from staged.cli.job import Job
 from staged.cli.main import main
 from staged.runtime.hexagon.emulator import as_emulated
 from staged.support import host
@@ -33,7 +34,7 @@ def in_a_folder(tmp_path, monkeypatch):
     np.save("x.npy", normal(3, 16, dtype=np.float64))
 
 
-@pytest.mark.parametrize("target", ["cpu", "vulkan"])
+@pytest.mark.parametrize("target", ["cpu", "vulkan", "opencl"])
 def test_run(as_json, target):
     found = as_json(f"run classifier.onnx --target {target} --precision float16 -i x.npy -o y.npy")
     assert_same(np.load("y.npy"), with_onnxruntime("classifier.onnx", normal(3, 16)), 5e-3)
@@ -53,6 +54,26 @@ def test_ways_to_give_inputs(as_json, inputs):
     found = as_json(f"run pair.onnx {inputs} -o out.npz")
     assert found["outputs"][1]["first_values"] == [2.5, "Infinity"]
     assert np.load("out.npz")["file"].tolist() == [3, 1]
+
+
+def test_vulkan_beside_opencl(as_json):
+    command = "run classifier.onnx --target vulkan --precision float16 -i x.npy --compare opencl"
+    compared = as_json(command)["compared"]
+    (scores,) = compared["outputs"]
+    assert compared["target"].startswith("opencl (") and scores["name"] == "scores"
+    assert scores["relative_error"] < 1e-5 and scores["largest"] < 1e-5
+
+
+def test_what_a_comparison_counts(monkeypatch, capsys):
+    np.savez("in.npz", x=[5.0, 0.0, 3.0], y=[2, 0, 1])  # It gives [3, 0, 2] and [2.5, NaN, 3].
+    for others, rows in {
+        ((3, 0, 2), (2.5, np.nan, 3)): "file 0 0 0 quotient 0 0 0",
+        ((3, 0, 4), (2.5, 1, 3)): "file 0.4 2 1 quotient inf inf 1",
+        ((np.nan, 0, 2), (2.5,)): "file inf inf 1 quotient - - its shape there is [1]",
+    }.items():
+        monkeypatch.setattr(Job, "call_on", lambda *_, xs=others: map(np.float32, xs))
+        assert main(["run", "pair.onnx", "-i", "in.npz", "--compare", "cpu"]) == 0
+        assert " ".join(capsys.readouterr().out.split()).endswith(f"that differ {rows}")
 
 
 def test_a_bundled_model_on_a_seeded_shape(capsys):

@@ -15,7 +15,7 @@ import staged.numpy as snp
 from staged import Target, nn
 from staged.errors import ArgumentError
 from staged.jit import platforms
-from staged.runtime.vulkan import watchdog
+from staged.runtime.gpu import watchdog
 from staged.tools.exporting.vulkan import tables
 from tests.harness import ROOT, assert_same, has_float64, normal, relative_error, small_integers
 from tests.models.resnet_inputs import INPUTS

@@ -33,7 +33,7 @@ def _checks():
     yield from map(_check, (arithmetic.float16, arithmetic.special_values))
     yield from map(_check, (arithmetic.transcendentals, arithmetic.integers))
     yield from map(_check, (runtime.control_flow, runtime.memory))
-    yield _check(runtime.memory, variant="staging", options={"staging": True})
+    yield _check(runtime.memory, variant="staging", options={"staging": True}, needs="vulkan")
     yield _check(arithmetic.float64, needs="float64")
     for profile in _PROFILES:
         yield from _kernel_checks(variant=profile, options={"profile": profile})
@@ -79,7 +79,7 @@ def _timings():
     # These show whether the rules choose the right schedule.
     yield from _matmul(_SQUARE, precisions=["float16"], variant="no matrices", **_WITHOUT_MATRICES)
     yield from _matmul(_SQUARE, variant="mobile", options={"profile": "mobile"})
-    yield from _matmul(_SQUARE, variant="tuned", options={"tune": True})
+    yield from _matmul(_SQUARE, variant="tuned", options={"tune": True}, needs="vulkan")
     for name in "minilm", "gpt2", "t5_encoder", "ssd_mobilenet_v2", "detr":
         yield from _model(name)
     yield from _attention((1, 1024, 12, 64), True)

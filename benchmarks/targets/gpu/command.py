@@ -1,4 +1,4 @@
-"""Checks staged's results on a Vulkan device, times it, and writes one report.
+"""Checks staged's results on a Vulkan or OpenCL device, times it, and writes one report.
 
 The exit status is 1 if a case is wrong, raises, crashes or hangs, or if none ran; 2 if the run
 cannot start; and 130 if it is interrupted.
@@ -37,6 +37,7 @@ def _options(arguments, cases):
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="run the cases whose names hold any of these")
     add("--list", action="store_true", help="print the cases' names, and run nothing")
+    add("--target", choices=["vulkan", "opencl"], default="vulkan", help="by default %(default)s")
     add("--device", type=_index_or_name, default=0, help="an index or a part of a name")
     add("--out", type=Path, default=Path("gpu-report.md"), help="by default %(default)s")
     add("--budget", type=_seconds, default=_BUDGET_SECONDS, help="seconds in all: %(default)s")
@@ -100,7 +101,7 @@ def main(arguments=None, cases=CASES):
     if options.list:
         print(*(case.name for case in options.cases), sep="\n")
         return 0
-    supervisor = Supervisor(options.device)
+    supervisor = Supervisor(options.device, options.target)
     try:
         return _run(options, supervisor)
     except OSError as error:

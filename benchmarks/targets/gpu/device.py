@@ -7,8 +7,9 @@ import staged
 
 def describe(trial, choice):
     trial.step("listing the devices")
+    platform = trial.target.platform
     try:
-        devices = [device for device in staged.devices() if device.platform == "vulkan"]
+        devices = [device for device in staged.devices() if device.platform == platform]
     except ImportError:  # The list includes the CPU, which only llvmlite can describe.
         trial.note({"name": _name_by_calling(trial), "kind": "unknown", "driver": "unknown"})
         return
@@ -20,7 +21,7 @@ def describe(trial, choice):
     if not devices:
         _name_by_calling(trial)  # Raises a DeviceError that says if it is the loader or a driver.
     listed = "; ".join(f"{index}: {device.name}" for index, device in enumerate(devices))
-    raise LookupError(f"there is no Vulkan device {choice!r} among {listed}")
+    raise LookupError(f"there is no {platform} device {choice!r} among {listed}")
 
 
 def _name_by_calling(trial):

@@ -24,7 +24,8 @@ def run_all(outcomes, supervisor, device, deadline, save):
 
     `save` is called before each case, so that one which takes the machine down is on record.
     """
-    offered = {None, device["kind"], *(name for name, has in supervisor.limits.items() if has)}
+    offered = {None, device["kind"], supervisor.platform}
+    offered |= {name for name, has in supervisor.limits.items() if has}
     now = time.monotonic()
     for outcome in _in_turn(outcomes, now + _CHECKS_SHARE * (deadline - now)):
         case, left = outcome.case, deadline - time.monotonic()

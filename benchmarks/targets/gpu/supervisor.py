@@ -22,8 +22,8 @@ _LOG_BYTES = 6000
 class Supervisor:
     """Starting a driver is slow, so one worker serves until a case fails or is stopped."""
 
-    def __init__(self, device):
-        self._device, self._process = device, None
+    def __init__(self, device, platform="vulkan"):
+        self._device, self.platform, self._process = device, platform, None
         self.limits = {}
 
     def _start(self):
@@ -79,7 +79,7 @@ class Supervisor:
         outcome.ending, outcome.reason = Status.UNFINISHED, "the run was interrupted"
         try:
             with contextlib.suppress(EOFError, OSError):
-                self._pipe.send((outcome.case, self._device, self.limits, deadline))
+                self._pipe.send((outcome.case, self.platform, self._device, self.limits, deadline))
                 has_ended = self._listen(outcome)
             if not has_ended and time.monotonic() >= self._limit:
                 is_hung = self._limit < deadline

@@ -13,9 +13,9 @@ from benchmarks.targets.gpu.records import Comparison, Status
 
 
 class Trial:
-    def __init__(self, device, options, limits, send):
-        self.target = staged.Target.vulkan(device, **options)
-        self._send, is_masked = send, options.get("profile") == "minimum"
+    def __init__(self, platform, device, options, limits, send):
+        self.target = getattr(staged.Target, platform)(device, **options)
+        self._send, is_masked = send, (platform, options.get("profile")) == ("vulkan", "minimum")
         self._has_float_controls = limits.get("float_controls", True) and not is_masked
 
     def step(self, text):

@@ -13,7 +13,7 @@ from benchmarks.targets.gpu.records import Status
 from benchmarks.targets.gpu.trial import Trial, summary
 
 
-def _run(pipe, case, device, limits, deadline):
+def _run(pipe, case, platform, device, limits, deadline):
     def send(kind, content):
         if kind == "step":
             now = time.monotonic()
@@ -25,7 +25,7 @@ def _run(pipe, case, device, limits, deadline):
 
     send("step", "preparing the inputs")
     try:
-        case.run(Trial(device, case.options, limits, send), *case.arguments)
+        case.run(Trial(platform, device, case.options, limits, send), *case.arguments)
         ending = None, ""
     except Exception as error:
         traceback.print_exc()

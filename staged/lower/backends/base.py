@@ -14,7 +14,7 @@ from staged.lower.kernel import Blocked, Kernel, Panel
 from staged.lower.looped import Launched, Looped
 from staged.lower.loops import Loops
 from staged.targets.dots import ByteDot
-from staged.targets.program import NativeCode, Shader
+from staged.targets.program import Code
 
 
 class Backend(Protocol):
@@ -55,4 +55,4 @@ class Backend(Protocol):
 
     def text(self, functions: Sequence[Loops], form: str) -> str: ...
 
-    def code(self, functions: Sequence[Loops]) -> NativeCode | tuple[Shader, ...]: ...
+    def code(self, functions: Sequence[Loops]) -> Code: ...

@@ -14,8 +14,8 @@ from staged.lower import loops
 from staged.lower.loops import Loops, Opcode, Register
 from staged.lower.spirv.memory import ShaderMemory, conversion
 from staged.lower.spirv.module import Id, Module, named, string
+from staged.targets.gpu_profile import GpuProfile, Style
 from staged.targets.program import Shader
-from staged.targets.vulkan_profile import Style, VulkanProfile
 
 #: The workgroup size for independent tasks: a multiple of every subgroup but Adreno's widest.
 _WORKGROUP = 64
@@ -76,7 +76,7 @@ def _folded(count: int, most: int) -> tuple[int, int, int]:
 class ShaderWriter:
     """Writes one function as a SPIR-V `module`, and works out its workgroups and bindings."""
 
-    def __init__(self, function: Loops, profile: VulkanProfile) -> None:
+    def __init__(self, function: Loops, profile: GpuProfile) -> None:
         ops = [s for s in loops.statements(function.body) if isinstance(s, loops.Op)]
         self._has_matrices = any(op.result.matrix for op in ops)
         self._full_subgroups = self._has_matrices or any(op.code is Opcode.RANK for op in ops)
@@ -151,7 +151,7 @@ class ShaderWriter:
             return self._op("Bitcast", self.module.type(UINT32), self._passed(size))
         return self.module.constant(size, UINT32)
 
-    def _declare_entry(self, main: Id, profile: VulkanProfile) -> None:
+    def _declare_entry(self, main: Id, profile: GpuProfile) -> None:
         module = self.module
         for capability in ("VulkanMemoryModel", "CooperativeMatrixKHR", "Float16"):
             if self._has_matrices:

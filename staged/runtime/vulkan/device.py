@@ -11,18 +11,10 @@ from ctypes import byref
 from typing import Any
 
 from staged.errors import DeviceError
+from staged.runtime.gpu.devices import forked, lost
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.loader import DeviceLost, handle_from, loader
 from staged.runtime.vulkan.physical import PhysicalDevice
-
-FORKED = (
-    "Vulkan was started before this process was forked, and does not survive a fork",
-    "Start processes with multiprocessing's 'spawn' method.",
-)
-_AFTER_A_LOSS = (
-    "A driver does this after a fault or a hang in any program on the device. The next "
-    "call opens the device again and uploads its weights. DeviceArrays on it are gone."
-)
 
 
 class Device:
@@ -51,14 +43,14 @@ class Device:
 
     def check_usable(self) -> None:
         if os.getpid() != self._process:
-            raise DeviceError(*FORKED)
+            raise forked("Vulkan")
         if self.is_lost:
             raise self.lost()
 
     def lost(self) -> DeviceError:
         """Notes that the driver has given up on the device, and gives the error that says so."""
         self.is_lost = True
-        return DeviceError(f"the Vulkan device {self.name} was lost", _AFTER_A_LOSS)
+        return lost("Vulkan", self.name)
 
     def run(self, submission: Any, fences: Any) -> None:
         """Submits, and waits for the one fence."""

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from staged.ir.dtypes import NDArray
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Runner, Sizes, Stopwatch
+from staged.runtime.gpu.sizing import Call, Sizing
+from staged.runtime.gpu.watchdog import most_work
 from staged.runtime.vulkan.memory import Allocator, Buffer, Use
 from staged.runtime.vulkan.pipelines import create_pipelines
 from staged.runtime.vulkan.recording import Mail, Memory, Recording, Resident
-from staged.runtime.vulkan.sizing import Call, Sizing
 from staged.runtime.vulkan.system import open_device
-from staged.runtime.vulkan.watchdog import most_work
 from staged.targets.program import Program, Shader, Space
 from staged.targets.target import VulkanTarget
 
@@ -50,7 +50,8 @@ class VulkanExecutable(VulkanStorage):
 
     def __init__(self, program: Program, shaders: Sequence[Shader], target: VulkanTarget) -> None:
         super().__init__(target)
-        self.program, self.pipelines = program, create_pipelines(self.device, shaders)
+        self.program, self.shaders = program, shaders
+        self.pipelines = create_pipelines(self.device, shaders)
         self.sizing = Sizing(program, shaders, most_work(self.device.physical.kind))
 
     @property
@@ -176,6 +177,7 @@ class _Runner:
         weights = {(Space.WEIGHT, at): x.whole for at, x in enumerate(self._weights)}
         return Recording(
             executable.pipelines,
+            executable.shaders,
             executable.sizing,
             call.room,
             program,

@@ -7,10 +7,11 @@ import math
 from ctypes import byref
 from typing import Any
 
+from staged.runtime.gpu.devices import MOBILE_VENDORS
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import extension_names, list_from, loader
-from staged.targets.vulkan_profile import FLOAT_MODES, LAVAPIPE_LOOP_LIMIT, Style, VulkanProfile
+from staged.targets.gpu_profile import FLOAT_MODES, LAVAPIPE_LOOP_LIMIT, GpuProfile, Style
 
 #: The name of each type of device, the best first.
 KINDS = {
@@ -20,7 +21,6 @@ KINDS = {
     vk.DEVICE_OTHER: "other",
     vk.DEVICE_CPU: "software",
 }
-_MOBILE_VENDORS = {0x13B5: "Arm", 0x5143: "Qualcomm", 0x1010: "Imagination", 0x14E4: "Broadcom"}
 
 _MATRICES = b"VK_KHR_cooperative_matrix"
 _SIZE_CONTROL = b"VK_EXT_subgroup_size_control"
@@ -100,15 +100,15 @@ class PhysicalDevice:
         """A feature or a property. 0 where its extension is missing."""
         return next((getattr(its, name) for its in self._answers if hasattr(its, name)), 0)
 
-    def _profile(self, properties: Any) -> VulkanProfile:
+    def _profile(self, properties: Any) -> GpuProfile:
         limits, name = properties.limits, properties.deviceName.decode(errors="replace")
         driver = b" ".join(filter(None, map(self._answer, ("driverName", "driverInfo"))))
-        style = Style.MOBILE if properties.vendorID in _MOBILE_VENDORS else Style.DESKTOP
+        style = Style.MOBILE if properties.vendorID in MOBILE_VENDORS else Style.DESKTOP
         sums, modes = vk.SUBGROUP_BASIC | vk.SUBGROUP_ARITHMETIC, self._float_modes()
         is_for_compute = self._answer("supportedStages") & vk.SHADER_COMPUTE
         among = self._answer("supportedOperations") if is_for_compute else 0
         shape = self._matrix_shape() if all(map(self._answer, _MATRICES_NEED)) else None
-        return VulkanProfile(
+        return GpuProfile(
             name,
             driver.decode(errors="replace") or f"version {properties.driverVersion:#x}",
             Style.SOFTWARE if self.kind == "software" else style,
@@ -126,7 +126,7 @@ class PhysicalDevice:
             ),
             integer_dot_product=bool(self._answer("shaderIntegerDotProduct")),
             cooperative_matrices=shape is not None,
-            matrix_shape=shape or VulkanProfile.matrix_shape,
+            matrix_shape=shape or GpuProfile.matrix_shape,
             matrix_subgroup_size=self._matrix_subgroup_size(),
             subgroup_size=self._answer("subgroupSize") or 1,
             bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxPerStageResources),

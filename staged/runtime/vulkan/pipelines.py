@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from staged.ir.sizes import most
+from staged.runtime.gpu.watchdog import most_work
 from staged.runtime.vulkan import structs as vk
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.device import Device, Owner
 from staged.runtime.vulkan.loader import handle_from
 from staged.runtime.vulkan.memory import Span
-from staged.runtime.vulkan.watchdog import most_work
 from staged.support import disk_cache
 from staged.support.disk_cache import Key, digest
 from staged.targets.program import Shader

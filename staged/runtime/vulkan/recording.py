@@ -10,15 +10,15 @@ from staged.ir.dtypes import INT32
 from staged.ir.sizes import varies
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Sizes, Stopwatch
+from staged.runtime.gpu.sizing import Sizing
+from staged.runtime.gpu.stretches import ENTRY, stretches
+from staged.runtime.gpu.watchdog import Cost, Piece, submissions
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.memory import Allocator, Span, Use
 from staged.runtime.vulkan.pipelines import Bound, Dispatches, Pipeline
-from staged.runtime.vulkan.sizing import Sizing
-from staged.runtime.vulkan.stretches import ENTRY, stretches
 from staged.runtime.vulkan.transfers import Mailbox
-from staged.runtime.vulkan.watchdog import Cost, Piece, submissions
 from staged.targets.linking.packing import TensorBlock, aligned
-from staged.targets.program import ALIGNMENT, Jump, Launch, Place, Program, Space
+from staged.targets.program import ALIGNMENT, Jump, Launch, Place, Program, Shader, Space
 
 _FLAG = TensorType((), INT32)
 #: The tensors that have buffers of their own, by their space and their position in it.
@@ -58,6 +58,7 @@ class Recording:
     def __init__(
         self,
         pipelines: Sequence[Pipeline],
+        shaders: Sequence[Shader],
         sizing: Sizing,
         room: Sizes,
         program: Program,
@@ -77,7 +78,7 @@ class Recording:
         is_exact = any(cost.work > sizing.budget for cost in costs)
         for position, step in enumerate(program.steps):
             if isinstance(step, Launch):
-                shader, self._costs[position] = sizing.shaders[step.kernel], costs[step.kernel]
+                shader, self._costs[position] = shaders[step.kernel], costs[step.kernel]
                 spans = [self._span(step.buffers[b.buffer], b.span) for b in shader.bindings]
                 if shader.sizes:
                     start = sizing.offsets[step.kernel, step.follows_layout]

@@ -8,7 +8,8 @@ import threading
 from collections.abc import Sequence
 
 from staged.errors import DeviceError
-from staged.runtime.vulkan.device import FORKED, Device
+from staged.runtime.gpu.devices import chosen, forked
+from staged.runtime.vulkan.device import Device
 from staged.runtime.vulkan.instance import Instance
 from staged.runtime.vulkan.loader import HOW_TO_INSTALL
 from staged.runtime.vulkan.physical import KINDS, PhysicalDevice, compute_family
@@ -54,12 +55,7 @@ def find_device(choice: int | str) -> PhysicalDevice:
     devices = physical_devices()
     if not devices:
         raise DeviceError("no Vulkan driver was found with a device for Vulkan 1.1", HOW_TO_INSTALL)
-    for index, device in enumerate(devices):
-        is_named = isinstance(choice, str) and choice.lower() in device.profile.name.lower()
-        if is_named or choice == index:
-            return device
-    listed = "; ".join(f"{at}: {device.profile.name}" for at, device in enumerate(devices))
-    raise DeviceError(f"there is no Vulkan device {choice!r}", f"The devices are {listed}.")
+    return devices[chosen("Vulkan", [device.profile.name for device in devices], choice)]
 
 
 def open_device(choice: int | str = 0) -> DeviceMemory:
@@ -67,7 +63,7 @@ def open_device(choice: int | str = 0) -> DeviceMemory:
     with _lock:
         system, physical = start(), find_device(choice)
         if system.process != os.getpid():
-            raise DeviceError(*FORKED)
+            raise forked("Vulkan")
         if physical in system.opened and system.opened[physical].device.is_lost:
             system.lost.append(system.opened.pop(physical).device)
         if physical not in system.opened:

@@ -16,7 +16,7 @@ from typing import BinaryIO
 from staged.support.disk_cache import entries, folder
 from staged.support.disk_cache.key import Key, digest
 
-__all__ = ["Key", "digest", "load", "remembered", "store"]
+__all__ = ["Key", "digest", "is_on", "load", "remembered", "store"]
 
 
 def load(key: Key, label: str) -> bytes | None:
@@ -31,8 +31,12 @@ def load(key: Key, label: str) -> bytes | None:
     return entries.read(key, label, own_contents, lambda root: _why_missing(root, key))
 
 
+def is_on() -> bool:
+    return folder.location() is not None
+
+
 def store(key: Key, contents: bytes) -> None:
-    if folder.location() is not None:
+    if is_on():
         checked = json.dumps(key.parts).encode() + b"\n" + zlib.compress(contents, 1)
         entries.write(key, [digest(checked).encode() + b"\n", checked])
 

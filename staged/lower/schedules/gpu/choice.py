@@ -28,7 +28,7 @@ from staged.lower.schedules.gpu.team import WORKGROUP, Team
 from staged.lower.schedules.lines import Crew
 from staged.lower.schedules.sorting import sort_line
 from staged.lower.schedules.windows import has_overlapping_windows, is_wide_enough, windows
-from staged.targets.vulkan_profile import Style, VulkanProfile
+from staged.targets.gpu_profile import GpuProfile, Style
 
 #: Fewer invocations than this leave much of a GPU idle.
 _BUSY = 8192
@@ -49,16 +49,16 @@ def _power_of_two_within(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
 
 
-def _has_teams(profile: VulkanProfile) -> bool:
+def _has_teams(profile: GpuProfile) -> bool:
     """Whether workgroups and shared memory are large enough for teams. Only a mask denies it."""
     return profile.workgroup_size >= WORKGROUP and profile.shared_bytes >= _GUARANTEED_SHARED_BYTES
 
 
-def _likes_teams(profile: VulkanProfile) -> bool:
+def _likes_teams(profile: GpuProfile) -> bool:
     return _has_teams(profile) and profile.style is not Style.SOFTWARE
 
 
-def tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+def tiles(kernel: Kernel, profile: GpuProfile) -> list[Schedule]:
     """The ways to run a product on this device. The first is the likeliest to be fastest."""
     _, rows, columns = (most(axis.size) for axis in kernel.axes)
     if kernel.codes and kernel.reductions[0].dtype == FLOAT32:
@@ -75,7 +75,7 @@ def tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     return list(dict.fromkeys(ranked))
 
 
-def _group_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+def _group_tiles(kernel: Kernel, profile: GpuProfile) -> list[Schedule]:
     rows, groups = most(kernel.axes[1].size), _largest(kernel.reductions[0].bound)
     alone: list[Schedule] = [GroupTile(min(height, rows)) for height in (4, 2)]
     split: list[Schedule] = [
@@ -89,7 +89,7 @@ def _group_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     )
 
 
-def _register_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+def _register_tiles(kernel: Kernel, profile: GpuProfile) -> list[Schedule]:
     _, rows, columns = (most(axis.size) for axis in kernel.axes)
     is_large = profile.style is Style.DESKTOP and _largest(kernel.axes) >= 64 * _BUSY
     heights = (8, 4, 2) if is_large or profile.style is Style.SOFTWARE else (4, 8, 2)
@@ -107,7 +107,7 @@ def _register_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     return [*shuffled, *alone[:2]] if profile.style is Style.SOFTWARE else [*alone, shuffled[0]]
 
 
-def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+def _split_tiles(kernel: Kernel, profile: GpuProfile) -> list[Schedule]:
     rows, quads = most(kernel.axes[1].size), ceil_div(_largest(kernel.reductions[0].bound), LANES)
     return [
         SplitTile(min(rows, _FEW_ROWS), team, profile.subgroup_operations)
@@ -116,7 +116,7 @@ def _split_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     ]
 
 
-def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
+def _shared_tiles(kernel: Kernel, profile: GpuProfile) -> list[Schedule]:
     (_, rows, columns), (total,) = (most(axis.size) for axis in kernel.axes), kernel.reductions
     # Each pair has the larger tile first, which needs a large product to fill the device.
     order = 1 if _largest(kernel.axes) >= 128 * _BUSY and min(rows, columns) >= 64 else -1
@@ -135,11 +135,11 @@ def _shared_tiles(kernel: Kernel, profile: VulkanProfile) -> list[Schedule]:
     ]
 
 
-def _matrix_subgroup(profile: VulkanProfile) -> int:
+def _matrix_subgroup(profile: GpuProfile) -> int:
     return profile.matrix_subgroup_size or profile.subgroup_size
 
 
-def _cooperative(profile: VulkanProfile, height: int, width: int, size: int) -> CooperativeTile:
+def _cooperative(profile: GpuProfile, height: int, width: int, size: int) -> CooperativeTile:
     """A tile of `height` by `width` for about `size` invocations, in a grid that is near square."""
     rows, columns = height // profile.matrix_shape[0], width // profile.matrix_shape[1]
     subgroup = _matrix_subgroup(profile)
@@ -150,7 +150,7 @@ def _cooperative(profile: VulkanProfile, height: int, width: int, size: int) -> 
     return CooperativeTile(profile.matrix_shape, subgroup, (down, across), repeats)
 
 
-def _takes_matrices(kernel: Kernel, profile: VulkanProfile) -> bool:
+def _takes_matrices(kernel: Kernel, profile: GpuProfile) -> bool:
     operands = kernel.reductions[0].args[0].args
     return profile.cooperative_matrices and all(map(_is_float16, operands))
 
@@ -159,7 +159,7 @@ def _is_float16(operand: Expr) -> bool:
     return operand.dtype == FLOAT32 and operand.op == "convert" and operand.args[0].dtype == FLOAT16
 
 
-def choose(kernel: Kernel, machine: Machine, profile: VulkanProfile, widest: int = 0) -> Schedule:
+def choose(kernel: Kernel, machine: Machine, profile: GpuProfile, widest: int = 0) -> Schedule:
     """The schedule for any kernel but a product. `widest` bounds the size of its workgroup."""
     widest = _power_of_two_within(min(widest or _WIDEST_WORKGROUP, profile.workgroup_size))
     usual = general.choose(kernel, machine)
@@ -190,7 +190,7 @@ def _lines_in_teams(writer: Writer, size: int) -> None:
 
 
 def attention_rows(
-    profile: VulkanProfile, batch: int, rows: int, row_scratch: Sequence[Buffer]
+    profile: GpuProfile, batch: int, rows: int, row_scratch: Sequence[Buffer]
 ) -> int | None:
     """The rows in a block of attention. None where separate launches fill the device better."""
     blocks, keys = ceil_div(rows, attention.ROWS), max(most(x.size) for x in row_scratch)
@@ -200,7 +200,7 @@ def attention_rows(
     return minimum(ceil_div(rows, blocks), attention.ROWS)
 
 
-def attention_tile(blocked: Blocked, profile: VulkanProfile) -> WorkgroupTile:
+def attention_tile(blocked: Blocked, profile: GpuProfile) -> WorkgroupTile:
     """The tile for both of its products."""
     size = _power_of_two_within(min(_WIDEST_WORKGROUP, profile.workgroup_size))
     across = attention.KEYS // LANES
@@ -214,7 +214,7 @@ def attention_tile(blocked: Blocked, profile: VulkanProfile) -> WorkgroupTile:
     return tile if fits and attention.shared_bytes(tile) <= profile.shared_bytes else plain
 
 
-def depth_parts(profile: VulkanProfile, kernel: Kernel) -> int:
+def depth_parts(profile: GpuProfile, kernel: Kernel) -> int:
     """Into how many parts, at most, a product's sums should be split to fill the device."""
     results, depth = _largest(kernel.axes), _largest(kernel.reductions[0].bound)
     enough = _BUSY * (64 if profile.style is Style.DESKTOP else 16)
@@ -223,7 +223,7 @@ def depth_parts(profile: VulkanProfile, kernel: Kernel) -> int:
     return min(enough // results, depth // _SHALLOWEST_PART)
 
 
-def loop_workgroup(looped: Looped, profile: VulkanProfile) -> int:
+def loop_workgroup(looped: Looped, profile: GpuProfile) -> int:
     """The invocations that run a loop. A software driver takes its subgroups in turn anyway."""
     if not _likes_teams(profile):
         return min(profile.subgroup_size, profile.workgroup_size)
@@ -233,7 +233,7 @@ def loop_workgroup(looped: Looped, profile: VulkanProfile) -> int:
     )
 
 
-def loop_stage(kernel: Kernel, machine: Machine, profile: VulkanProfile) -> Schedule:
+def loop_stage(kernel: Kernel, machine: Machine, profile: GpuProfile) -> Schedule:
     """The schedule for a kernel in such a loop. Its products are too small to repay a tile."""
     if kernel.codes:
         return GroupTile(1) if kernel.reductions[0].dtype == FLOAT32 else RegisterTile(1)

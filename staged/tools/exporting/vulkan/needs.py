@@ -12,8 +12,8 @@ from staged.lower.loops import Loops, most_iterations
 from staged.lower.spirv.grammar import ENUMERANTS, OPCODES
 from staged.runtime.vulkan import physical
 from staged.runtime.vulkan import structs as vk
+from staged.targets.gpu_profile import LAVAPIPE_LOOP_LIMIT, GpuProfile
 from staged.targets.program import Shader
-from staged.targets.vulkan_profile import LAVAPIPE_LOOP_LIMIT, VulkanProfile
 
 #: The features behind each of SPIR-V's capabilities, and the operations on subgroups.
 _FEATURES = {
@@ -69,7 +69,7 @@ class Needs:
     """Features, and conditions on properties in which `{name}` stands for the one of that name."""
 
     def __init__(
-        self, shaders: Sequence[Shader], functions: Sequence[Loops], profile: VulkanProfile
+        self, shaders: Sequence[Shader], functions: Sequence[Loops], profile: GpuProfile
     ) -> None:
         binaries = {shader.binary for shader in shaders}
         used = {x for its in binaries for (x,) in _declared(its, "Capability", "Capability", 0)}

@@ -10,7 +10,8 @@ from typing import Any
 from staged.ir.dtypes import INT32
 from staged.ir.sizes import maximum, most, varies
 from staged.ir.sizes.evaluation import Arithmetic, computed
-from staged.runtime.vulkan import physical, watchdog
+from staged.runtime.gpu import watchdog
+from staged.runtime.vulkan import physical
 from staged.targets.linking.packing import TensorBlock, aligned, weights_block
 from staged.targets.program import ALIGNMENT, Jump, Place, Program, Shader, Space
 from staged.tools.exporting.interface import Interface

@@ -1,8 +1,8 @@
-"""What a program's varying sizes come to in one call on Vulkan.
+"""What a program's varying sizes come to in one call on a GPU.
 
-Recording commands takes longer than a GPU needs to run them. So memory is laid out for a *room*:
-each size rounded up to a power of two. All calls in one room share their commands, and only the
-words that hold the shaders' sizes and workgroups are written for each.
+Planning and recording commands takes longer than a GPU needs to run them. So memory is laid out for
+a *room*: each size rounded up to a power of two. All calls in one room share their commands, and
+only the words that hold the kernels' sizes and workgroups are written for each.
 """
 
 from __future__ import annotations
@@ -17,8 +17,17 @@ from staged.ir.dtypes import INT32, NDArray
 from staged.ir.sizes import evaluator, most, varies
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Sizes
-from staged.runtime.vulkan.watchdog import Cost
-from staged.targets.program import ALIGNMENT, Jump, Launch, Place, Program, Shader, Space
+from staged.runtime.gpu.watchdog import Cost
+from staged.targets.program import (
+    ALIGNMENT,
+    Jump,
+    Launch,
+    Place,
+    Program,
+    Shader,
+    SourceKernel,
+    Space,
+)
 
 
 class Call(NamedTuple):
@@ -37,8 +46,10 @@ class Call(NamedTuple):
 class Sizing:
     """Evaluates the sizes of one program and its shaders. `budget` is one submission's work."""
 
-    def __init__(self, program: Program, shaders: Sequence[Shader], budget: int) -> None:
-        self._program, self.shaders, self.budget = program, shaders, budget
+    def __init__(
+        self, program: Program, shaders: Sequence[Shader | SourceKernel], budget: int
+    ) -> None:
+        self._program, self._shaders, self.budget = program, shaders, budget
         launches = [step for step in program.steps if isinstance(step, Launch)]
         jumps = [step for step in program.steps if isinstance(step, Jump)]
         places = [place for launch in launches for place in launch.buffers]
@@ -99,7 +110,7 @@ class Sizing:
         values = dict(zip(self._numbers, self._evaluate(*room), strict=True))
         return [
             Cost(values[shader.work], shader.steps, (values[x], values[y], values[z]))
-            for shader in self.shaders
+            for shader in self._shaders
             for x, y, z in [shader.groups]
         ]
 

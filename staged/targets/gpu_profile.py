@@ -1,9 +1,9 @@
-"""What a Vulkan device offers to generated code, and the masks that take some of it away."""
+"""What a GPU offers to generated code, and the masks that take some of it away."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,7 @@ LIMITS = {
     "workgroup_size": 1,
     "workgroup_count": 1,
 }
+VULKAN_LIMITS = *FEATURES, *LIMITS
 #: The execution modes that are set where a device takes them, each with a width of floats.
 #: float32's subnormals are left alone, as keeping them is slow on some GPUs.
 FLOAT_MODES = (
@@ -54,8 +55,11 @@ class Style(enum.Enum):
 
 
 @dataclass(frozen=True)
-class VulkanProfile:
-    """A device's features and limits. The defaults, a desktop GPU's, serve where there is none."""
+class GpuProfile:
+    """A device's features and limits, in Vulkan's terms.
+
+    The defaults, a desktop GPU's, serve where there is none.
+    """
 
     name: str = "no device"
     driver: str = ""
@@ -92,8 +96,10 @@ class VulkanProfile:
     compiles_slowly: bool = False
     #: After how many iterations the driver silently ends an invocation's loops, if it does.
     loop_iterations: int | None = None
+    #: Whether it can round quotients and square roots as IEEE does. Vulkan has no way to ask.
+    exact_quotients: bool = False
 
-    def masked(self, mask: Mapping[str, Any]) -> VulkanProfile:
+    def masked(self, mask: Mapping[str, Any]) -> GpuProfile:
         """A mask never grants what the device lacks."""
         changes = dict(mask)
         for name in mask.keys() - {"style", "subgroup_size"}:
@@ -113,7 +119,7 @@ class VulkanProfile:
 
 
 #: What an export assumes where there is no GPU to ask.
-ANY_GPU = VulkanProfile(
+ANY_GPU = GpuProfile(
     "any GPU",
     storage_8bit=False,
     storage_16bit=False,
@@ -128,6 +134,16 @@ ANY_GPU = VulkanProfile(
     subgroup_shuffles=False,
     loop_iterations=LAVAPIPE_LOOP_LIMIT,
 )
+#: What OpenCL 1.2 has on every device. A device adds its limits, and its 64-bit types.
+OPENCL = GpuProfile(
+    subgroup_operations=False,
+    subgroup_shuffles=False,
+    cooperative_matrices=False,
+    integer_dot_product=False,
+    workgroup_size=256,
+)
+#: Those features and limits that differ between OpenCL's devices, and that a mask may lower.
+OPENCL_LIMITS = "int64", "float64", "bindings", "shared_bytes", "workgroup_size"
 PROFILES: dict[str, dict[str, Any]] = {
     "desktop": {"style": Style.DESKTOP},
     "mobile": {
@@ -162,18 +178,21 @@ def check_flags(**flags: Any) -> None:
             raise TargetError(f"{name}={flag!r} is neither True nor False")
 
 
-def checked_mask(profile: Any, limits: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
-    """A named profile, with `limits` in place of its own."""
+def checked_mask(
+    api: str, names: Collection[str], profile: Any, limits: Mapping[str, Any]
+) -> tuple[tuple[str, Any], ...]:
+    """A named profile, with `limits` in place of its own. Only these `names` apply to the API."""
     if profile is not None:
-        check_choice("Vulkan profile", profile, PROFILES, TargetError)
+        check_choice(f"{api} profile", profile, PROFILES, TargetError)
     for name, value in limits.items():
+        if name not in names:
+            choices = ", ".join(names)
+            raise TargetError(f"unknown {api} limit {name!r}", f"The choices are {choices}.")
         if name in FEATURES:
             check_flags(**{name: value})
-        elif name not in LIMITS:
-            choices = ", ".join([*FEATURES, *LIMITS])
-            raise TargetError(f"unknown Vulkan limit {name!r}", f"The choices are {choices}.")
         elif type(value) is not int or value < LIMITS[name]:
             raise TargetError(f"{name}={value!r} is not an integer of at least {LIMITS[name]}")
         elif (most := _POWERS_OF_TWO.get(name)) and most % value:
             raise TargetError(f"{name}={value} is not a power of two up to {most}")
-    return tuple(sorted({**PROFILES.get(profile, {}), **limits}.items()))
+    mask = {**PROFILES.get(profile, {}), **limits}
+    return tuple(sorted(pair for pair in mask.items() if pair[0] in ("style", *names)))

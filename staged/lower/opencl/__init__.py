@@ -1,0 +1,1 @@
+"""The emitter of OpenCL C 1.2."""

@@ -1,0 +1,1 @@
+"""What the runtimes of Vulkan and OpenCL share: the sizes, order and pace of launches."""

@@ -1,0 +1,1 @@
+"""Runs programs on OpenCL 1.2 devices, through pyopencl."""

@@ -64,6 +64,15 @@ install_staged() {
     fi
 }
 
+# from_conda_forge FOLDER ARGUMENT...: makes an environment there.
+from_conda_forge() {
+    command -v micromamba >/dev/null || install_packages micromamba || {
+        echo "This needs a program from conda-forge. Install micromamba, which fetches it." >&2
+        return 1
+    }
+    micromamba create --quiet --yes --channel conda-forge --prefix "$@" >&2
+}
+
 # install_foreign FOLDER PYTHON_VERSION PIP_ARGUMENT...: another system's wheels for the CPU's tests.
 install_foreign() {
     local folder=$1 version=$2

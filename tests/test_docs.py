@@ -17,7 +17,7 @@ def _without_comment(line):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page(page, capsys):
-    text, names, printed = page.read_text(), {"__name__": "page"}, iter(())
+    text, names, printed = page.read_text("utf-8"), {"__name__": "page"}, iter(())
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if language == "python":
             exec(compile(block, page.name, "exec"), names)
@@ -45,5 +45,5 @@ def test_a_page(page, capsys):
     ],
 )
 def test_the_reference_lists_every_public_name(name):
-    words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
+    words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text("utf-8")))
     assert {*staged.__all__, *importlib.import_module(f"staged.{name}").__all__} <= words

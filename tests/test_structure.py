@@ -14,7 +14,7 @@ from tests.harness import ROOT
 from tests.release.interface import MODULES
 
 SOURCES = {
-    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text())
+    path.relative_to(ROOT).as_posix(): ast.parse(path.read_text("utf-8"))
     for path in sorted(ROOT.glob("staged/**/*.py"))
 }
 #: Documented members of named tuples and of ctypes' structures.
@@ -96,9 +96,9 @@ def test_no_package_imports_a_name_that_one_of_its_modules_has():
 
 def test_nothing_asks_which_kind_a_target_is():
     """The table in jit/platforms.py says what differs."""
-    kinds = "|".join(kind.__name__ for kind in staged.Target.__subclasses__())
+    kinds = "|".join(type(row.make_target()).__name__ for row in PLATFORMS.values())
     names = "|".join(PLATFORMS)
-    question = re.compile(rf"isinstance\(.*({kinds}|SimdTarget|Backend)|[=!]= '({names})'")
+    question = re.compile(rf"isinstance\(.*({kinds}|SimdTarget|GpuTarget|Backend)|[=!]= '({names})'")
     tests = _nodes(ast.Call | ast.Compare)
     assert [f"{path}:{n.lineno}" for path, n in tests if question.search(ast.unparse(n))] == []
 

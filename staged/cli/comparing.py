@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from staged.cli.job import Job
-from staged.ir.dtypes import NDArray
 from staged.jit.platforms import as_target
 from staged.precision.measuring import relative_error
 from staged.support.tables import aligned
 from staged.tools.profiling import what_runs
 
 
-def compare(job: Job, name: str, results: dict[str, NDArray]) -> tuple[dict[str, Any], str]:
+def compare(job: Job, name: str, results: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """The differences from the target of this name, as data and as text."""
     others = job.call_on(target := as_target(name))
     pairs = zip(results.items(), others, strict=True)
@@ -34,7 +33,7 @@ def compare(job: Job, name: str, results: dict[str, NDArray]) -> tuple[dict[str,
     }, f"Differences from {other}:\n{aligned([heads, *rows])}"
 
 
-def _difference(ours: NDArray, theirs: NDArray) -> dict[str, Any]:
+def _difference(ours: Any, theirs: Any) -> dict[str, Any]:
     """A NaN on one side only is an infinite difference, and so is a shape that data has changed."""
     error, largest, count = math.inf, math.inf, max(ours.size, theirs.size)
     if ours.shape == theirs.shape:

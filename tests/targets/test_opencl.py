@@ -80,6 +80,16 @@ def test_teams_loops_and_sizes_on_a_desktop_s_schedules():
     assert compiled.cache_info().misses == 1
 
 
+def test_members_that_make_unequal_trips():
+    """PoCL compiles the plain forms of these loops wrongly."""
+    w, x = staged.freeze(normal(576, 8)), normal(4, 576)
+    options = {"precision": "int4", "tolerance": 2e-6, "terms": 30}
+    check(lambda w, x: x @ w, w, x, target=TARGETS["opencl-desktop"], **options)
+    f = staged.compile(lambda x: snp.argsort(x[:3000]), target="opencl", shapes=("n<=40000",))
+    x = small_integers(1025)
+    assert (f(x) == np.argsort(x, stable=True)).all()
+
+
 def test_an_alarm_loses_nothing_that_was_donated():
     def step(w, total, x):
         return total + x @ w

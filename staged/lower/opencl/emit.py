@@ -147,6 +147,15 @@ class KernelWriter:
             self._define(carried, values.of(initial))
         first = f"{values.declared(loop.counter)} = 0"
         more = f"{values.signed(loop.counter)} < {values.signed(loop.stop)}"
+        # PoCL 3.1 would vectorise a loop of one trip, and wrongly where there are barriers.
+        if loop.most_trips == 1 and not any(isinstance(x, loops.Leave) for x in loop.body):
+            self._write(f"{first};")
+            self._block(f"if ({more})", loop.body, loop)
+            return
+        # PoCL puts barriers in inner loops that every member is sure to reach, though members may
+        # reach them unequally often. This condition always holds, but it cannot know that.
+        if self._function.workgroup and _is_uneven(loop):
+            self._write("if (task < tasks)")
         self._block(f"for ({first}; {more}; {values.of(loop.counter)}++)", loop.body, loop)
 
     def _carry(self, loop: loops.For) -> None:
@@ -213,6 +222,12 @@ class KernelWriter:
             else:
                 name = f"vstore{self._kind(address, lanes)}{'_rte' * (memory.dtype == FLOAT16)}"
                 self._write(f"{name}({text}, 0, {self._at(address, lane)});")
+
+
+def _is_uneven(loop: loops.For) -> bool:
+    """Whether a workgroup's members might run a loop within this one unequally often."""
+    kinds = set(map(type, loops.statements(loop.body)))
+    return loop.stop.constant is None and loops.For in kinds and loops.Barrier not in kinds
 
 
 def _as_moved(memory: Memory) -> DType:

@@ -26,6 +26,7 @@ _TRIPLES = {
     # Microsoft's linker takes such objects too, and they do not ask its C library for `_fltused`.
     "windows": "{}-pc-windows-gnu",
 }
+_WITH_MUSL = {"hexagon": "hexagon-unknown-linux-musl"}
 #: LLVM's loader for COFF aborts on far sections, so code for this process is ELF. Arm's Windows
 #: passes our arguments as Linux does.
 _LOADED_ON_WINDOWS = {"x86_64": "x86_64-pc-windows-gnu-elf", "aarch64": "aarch64-unknown-linux-gnu"}
@@ -64,12 +65,11 @@ def _is_loaded_on_windows(target: SimdTarget) -> bool:
 
 
 def triple(target: SimdTarget) -> str:
-    if target.architecture == "hexagon":
-        return "hexagon-unknown-linux-musl"
     if _is_loaded_on_windows(target):
         return _LOADED_ON_WINDOWS[target.architecture]
     is_apple_s = (target.system, target.architecture) == ("macos", "aarch64")
-    return _TRIPLES[target.system].format("arm64" if is_apple_s else target.architecture)
+    usual = _TRIPLES[target.system].format("arm64" if is_apple_s else target.architecture)
+    return _WITH_MUSL.get(target.architecture, usual)
 
 
 @uninterrupted()

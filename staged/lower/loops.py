@@ -1,4 +1,4 @@
-"""The loop IR: structured control flow over explicit vectors. Both emitters read it.
+"""The loop IR: structured control flow over explicit vectors. Every emitter reads it.
 
 Registers hold bool, 32- and 64-bit integers, float32 and float64. Narrower types exist only in
 buffers: a load widens, and a store narrows.

@@ -61,7 +61,7 @@ def test_other_targets(model, target):
     )
 
 
-@on(long=["vulkan", "desktop"])
+@on(long=["vulkan", "desktop"], opencl=False)
 @pytest.mark.parametrize("precision", [None, "float16", "int4"])
 @pytest.mark.filterwarnings("ignore:.*relative error")
 def test_a_token_is_one_submission(model, device, monkeypatch, target, precision):

@@ -85,7 +85,8 @@ def test_members_that_make_unequal_trips():
     w, x = staged.freeze(normal(576, 8)), normal(4, 576)
     options = {"precision": "int4", "tolerance": 2e-6, "terms": 30}
     check(lambda w, x: x @ w, w, x, target=TARGETS["opencl-desktop"], **options)
-    f = staged.compile(lambda x: snp.argsort(x[:3000]), target="opencl", shapes=("n<=40000",))
+    target = like_a_device_with(subgroup_size=32)
+    f = staged.compile(lambda x: snp.argsort(x[:3000]), target=target, shapes=("n<=40000",))
     x = small_integers(1025)
     assert (f(x) == np.argsort(x, stable=True)).all()
 

@@ -1,4 +1,4 @@
-"""Corrects each quotient and square root, which Vulkan allows to be a few ulp off.
+"""Corrects each quotient and square root, which Vulkan and OpenCL allow to be a few ulp off.
 
 A GPU multiplies by a reciprocal, and then `41 / 41` is less than 1. One step of Newton's method on
 an exact residual restores every result that has an exact value, and rounds nearly all others as

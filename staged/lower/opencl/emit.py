@@ -115,6 +115,8 @@ class KernelWriter:
                 case loops.Store(address, value, Atomic.MAX | Atomic.STORE as atomic):
                     place = self._at(address, 0)
                     self._write(f"{_ATOMICS[atomic]}({place}, {values.signed(value)});")
+                case loops.Barrier() if self._function.workgroup == 1:
+                    pass
                 case loops.Barrier(covers_buffers):
                     fences = "CLK_LOCAL_MEM_FENCE" + " | CLK_GLOBAL_MEM_FENCE" * covers_buffers
                     self._write(f"barrier({fences});")
@@ -154,7 +156,7 @@ class KernelWriter:
             return
         # PoCL puts barriers in inner loops that every member is sure to reach, though members may
         # reach them unequally often. This condition always holds, but it cannot know that.
-        if self._function.workgroup and _is_uneven(loop):
+        if self._function.workgroup > 1 and _is_uneven(loop):
             self._write("if (task < tasks)")
         self._block(f"for ({first}; {more}; {values.of(loop.counter)}++)", loop.body, loop)
 

@@ -56,13 +56,16 @@ def physical_devices() -> list[PhysicalDevice]:
 
 def find_device(choice: int | str) -> PhysicalDevice:
     if not (devices := physical_devices()):
-        raise DeviceError("no OpenCL platform was found with a device for 1.2", _HOW_TO_INSTALL)
+        raise DeviceError("no OpenCL platform was found with a device for OpenCL 1.2", _HOW_TO_INSTALL)
     return devices[chosen("OpenCL", [device.profile.name for device in devices], choice)]
 
 
 def _is_usable(device: Any) -> bool:
     is_old = re.match(r"OpenCL 1\.[01]\b", device.version)
-    return not is_old and device.available and device.compiler_available and device.endian_little
+    # The embedded profile makes these optional.
+    floats = api().device_fp_config.INF_NAN | api().device_fp_config.ROUND_TO_NEAREST
+    is_ready = device.available and device.compiler_available and device.endian_little
+    return not is_old and is_ready and device.single_fp_config & floats == floats
 
 
 def _described(device: Any) -> PhysicalDevice:
@@ -78,6 +81,8 @@ def _described(device: Any) -> PhysicalDevice:
         name=device.name.strip(),
         driver=f"{device.platform.name} {device.driver_version}".strip(),
         style=style,
+        # A processor runs a workgroup's members in turn, so a small loop is best left to one.
+        subgroup_size=1 if kind == "software" else OPENCL.subgroup_size,
         int64=device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
         float64="cl_khr_fp64" in extensions,
         exact_quotients=bool(device.single_fp_config & exact),

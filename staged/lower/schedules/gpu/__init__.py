@@ -1,1 +1,1 @@
-"""Vulkan's own schedules. `choice` picks among them by the device's properties."""
+"""The schedules for GPUs. `choice` picks among them by the device's properties."""

@@ -1,4 +1,4 @@
-"""What Vulkan's tiles have in common: operands and results in vectors of four."""
+"""What a GPU's tiles have in common: operands and results in vectors of four."""
 
 from __future__ import annotations
 

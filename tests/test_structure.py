@@ -7,7 +7,6 @@ import importlib
 import inspect
 import re
 
-import staged
 from staged.jit.function import CompiledFunction
 from staged.jit.platforms import PLATFORMS
 from tests.harness import ROOT
@@ -98,7 +97,9 @@ def test_nothing_asks_which_kind_a_target_is():
     """The table in jit/platforms.py says what differs."""
     kinds = "|".join(type(row.make_target()).__name__ for row in PLATFORMS.values())
     names = "|".join(PLATFORMS)
-    question = re.compile(rf"isinstance\(.*({kinds}|SimdTarget|GpuTarget|Backend)|[=!]= '({names})'")
+    question = re.compile(
+        rf"isinstance\(.*({kinds}|SimdTarget|GpuTarget|Backend)|[=!]= '({names})'"
+    )
     tests = _nodes(ast.Call | ast.Compare)
     assert [f"{path}:{n.lineno}" for path, n in tests if question.search(ast.unparse(n))] == []
 

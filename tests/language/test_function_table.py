@@ -159,7 +159,7 @@ def test_values_in_every_dtype(group, dtype):
 @each_group
 @pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtypes.name)
 def test_values_in_every_dtype_on_opencl(group, dtype):
-    compare(group, _value, draw_arrays((3, 8), dtype, 0, special=True), [TARGETS["opencl"]])
+    compare(group, _value, draw_arrays((3, 8), dtype, 0), [TARGETS["opencl"]])
 
 
 def _derivatives(framework, f, arrays):

@@ -15,7 +15,7 @@ import staged.numpy as snp
 from staged import Target, nn
 from staged.ir.index import Index
 from staged.lower import loops, winograd
-from staged.lower.backends import simd, vulkan
+from staged.lower.backends import gpu, simd
 from staged.lower.schedules import evaluation
 from staged.lower.schedules.gpu import choice
 from staged.targets.gpu_profile import PROFILES, GpuProfile, Style
@@ -210,10 +210,10 @@ def chosen(monkeypatch):
 
         return write_loops(kernel, name, machine, spy, *rest)
 
-    for backend in simd, vulkan:
+    for backend in simd, gpu:
         monkeypatch.setattr(backend, "write_loops", recording)
-    write = vulkan.Attention.write
-    monkeypatch.setattr(vulkan.Attention, "write", lambda x: (names.add("Attention"), write(x)))
+    write = gpu.Attention.write
+    monkeypatch.setattr(gpu.Attention, "write", lambda x: (names.add("Attention"), write(x)))
     return names
 
 

@@ -12,7 +12,7 @@ from tests.harness import TARGETS, assert_same, check, interpreted, normal, on, 
 from tests.lower.bounds import check_lowered
 
 pytestmark = pytest.mark.each_driver
-on_vulkan = on("vulkan", "desktop", long=["mobile", "minimum"])
+on_vulkan = on("vulkan", "desktop", long=["mobile", "minimum", "opencl"], opencl=False)
 
 
 def recurrent(w, xs):
@@ -72,7 +72,7 @@ def test_thousands_of_steps_are_a_few_launches_in_one_submission(spy):
     assert names.count("QueueSubmit") == 1 and len(names) < 20
 
 
-@on("vulkan", "desktop")
+@on("vulkan", "desktop", long=["opencl"], opencl=False)
 def test_a_length_that_varies(monkeypatch, target):
     monkeypatch.setattr(gpu, "_STEPS_IN_A_LAUNCH", 2000)
 

@@ -16,6 +16,7 @@ from staged.errors import DeviceError, PrecisionWarning, TargetError
 from staged.lower.backends import opencl as backend
 from staged.runtime.gpu import watchdog
 from staged.runtime.opencl import device, system
+from staged.targets.gpu_profile import Style
 from tests.harness import TARGETS, assert_same, check, normal, run_python, small_integers
 
 W, X = small_integers(64, 24), small_integers(9, 64)
@@ -72,9 +73,9 @@ def test_teams_loops_and_sizes_on_a_desktop_s_schedules():
         return staged.while_loop(lambda y: y.max() < 9, lambda y: 2 * y, scores)
 
     options = {"shapes": (None, "rows<=99, _"), "precision": "float16"}
-    compiled = staged.compile(f, target=TARGETS["opencl-desktop"], **options)
-    w = staged.freeze(W / 16)
-    assert "barrier(" in compiled.lower(w, X).as_text("opencl")
+    target = like_a_device_with(style=Style.DESKTOP, subgroup_size=32, workgroup_size=256)
+    compiled, w = staged.compile(f, target=target, **options), staged.freeze(W / 16)
+    assert "CLK_GLOBAL_MEM_FENCE" in compiled.lower(w, X).as_text("opencl")
     for rows in 9, 2, 5:
         assert_same(compiled(w, X[:rows]), f(W / 16, X[:rows]), 1e-5)
     assert compiled.cache_info().misses == 1
@@ -89,6 +90,15 @@ def test_members_that_make_unequal_trips():
     f = staged.compile(lambda x: snp.argsort(x[:3000]), target=target, shapes=("n<=40000",))
     x = small_integers(1025)
     assert (f(x) == np.argsort(x, stable=True)).all()
+
+
+def test_a_running_count_of_comparisons():
+    """PoCL 3.1 aborts on the plain form, where the processor has AVX-512."""
+
+    def counts(x):
+        return [snp.cumsum(x > 0, dtype=dtype) for dtype in ("int32", "float32", "int64")]
+
+    check(lambda x: (counts(x), snp.cumsum(x[:, None] > x, 1)), normal(16), target="opencl")
 
 
 def test_an_alarm_loses_nothing_that_was_donated():

@@ -8,7 +8,7 @@ import pytest
 import staged
 import staged.numpy as snp
 from staged import Target
-from staged.lower.backends import vulkan
+from staged.lower.backends import gpu
 from staged.lower.numerics import formats
 from tests.harness import assert_same, check, normal, on, relative_error, shaders
 from tests.targets.imitation import imitate
@@ -23,7 +23,7 @@ def liberties(monkeypatch):
 
 
 def test_the_imitation_bites(monkeypatch):
-    monkeypatch.setattr(vulkan, "with_exact_quotients", lambda function: function)
+    monkeypatch.setattr(gpu, "with_exact_quotients", lambda function: function)
     x, y = (np.arange(1, 200, dtype=np.float32) for _ in range(2))
     assert (staged.compile(snp.divide, target="vulkan")(x, y) != 1).any()
     monkeypatch.setattr(formats, "memory_dtype", lambda dtype, half: dtype)

@@ -8,7 +8,7 @@ from staged.ir.sizes import ceil_div
 from staged.lower.backends.gpu import GpuBackend
 from staged.lower.loops import Loops, most_steps
 from staged.lower.opencl.emit import KernelWriter, source
-from staged.targets.gpu_profile import GpuProfile
+from staged.targets.gpu_profile import GpuProfile, Style
 from staged.targets.program import SourceCode, SourceKernel
 
 
@@ -20,6 +20,9 @@ class OpenClBackend(GpuBackend):
     def __init__(self, profile: GpuProfile) -> None:
         super().__init__(profile)
         self._writers: dict[str, KernelWriter] = {}
+        # A processor under a GPU's profile. PoCL 3.1 can crash on a whole loop with barriers.
+        if profile.subgroup_size == 1 and profile.style is not Style.SOFTWARE:
+            self.most_turns = None
 
     def _emit(self, function: Loops) -> None:
         writer = self._writers[function.name] = KernelWriter(function, self._profile)

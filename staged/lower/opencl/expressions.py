@@ -21,6 +21,7 @@ _OPERATORS = {
     Opcode.OR: "|", Opcode.XOR: "^", Opcode.SHL: "<<", Opcode.SHR: ">>", Opcode.EQ: "==",
     Opcode.NE: "!=", Opcode.LT: "<", Opcode.LE: "<=",
 }  # fmt: skip
+_RETYPING = Opcode.BITCAST, Opcode.CONVERT
 _SIGNED = Opcode.DIV, Opcode.SHR, Opcode.LT, Opcode.LE
 #: `fma` is emulated where the hardware lacks it, and `mad` may be inexact. This is neither.
 _MULTIPLY_ADD = """\
@@ -85,6 +86,8 @@ class Expressions:
     def __init__(self) -> None:
         self.helpers: dict[str, str] = {}
         self._names: dict[Register, str] = {}
+        #: Numbers that a boolean chooses from two constants.
+        self._chosen: set[Register] = set()
 
     def declared(self, value: Register, name: str = "") -> str:
         self._names[value] = name or f"v{len(self._names)}"
@@ -128,6 +131,9 @@ class Expressions:
 
     def operation(self, op: loops.Op) -> str:
         """An expression of the type that holds the result."""
+        is_choice = op.code is Opcode.SELECT and None not in (x.constant for x in op.args[1:])
+        if is_choice or (op.code in _RETYPING and op.args[0] in self._chosen):
+            self._chosen.add(op.result)
         if op.code in _OPERATORS:
             return self._binary(op)
         result, (first, *_), args = op.result, op.args, list(map(self.of, op.args))
@@ -153,6 +159,9 @@ class Expressions:
             case Opcode.BITCAST:
                 is_same = held(first.dtype) == held(result.dtype)
                 return args[0] if is_same else f"as_{type}({args[0]})"
+            case Opcode.SPLAT if first in self._chosen and not minus:
+                # Less a 0 that it cannot see, or LLVM 15 may broadcast a mask's bit, and abort.
+                return f"({type})({args[0]} - ({type_name(held(first.dtype))})get_global_id(1))"
             case Opcode.SPLAT | Opcode.VECTOR:
                 return f"{minus}({type})({', '.join(f'(int){x}' if minus else x for x in args)})"
             case Opcode.LANE:

@@ -56,7 +56,9 @@ def physical_devices() -> list[PhysicalDevice]:
 
 def find_device(choice: int | str) -> PhysicalDevice:
     if not (devices := physical_devices()):
-        raise DeviceError("no OpenCL platform was found with a device for OpenCL 1.2", _HOW_TO_INSTALL)
+        raise DeviceError(
+            "no OpenCL platform was found with a device for OpenCL 1.2", _HOW_TO_INSTALL
+        )
     return devices[chosen("OpenCL", [device.profile.name for device in devices], choice)]
 
 

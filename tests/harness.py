@@ -113,6 +113,7 @@ on_all = on(
 )
 on_posix = pytest.mark.skipif(os.name != "posix", reason="It tests what Windows does not have.")
 on_linux = pytest.mark.skipif(host.SYSTEM != "linux", reason="It tests what only Linux has.")
+IS_QEMU = "QEMU_CPU" in os.environ
 IS_WINE = host.SYSTEM == "windows" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 SPIRV_TOOLS = Path(sysconfig.get_path("purelib"), "cmeel.prefix")
 

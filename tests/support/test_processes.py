@@ -19,6 +19,7 @@ from staged.support.host import cgroups
 from staged.targets import machine_code
 from tests import cpu_only
 from tests.harness import (
+    IS_QEMU,
     IS_WINE,
     TARGETS,
     assert_same,
@@ -49,6 +50,7 @@ def test_eight_threads_on_one_cold_function(target):
 
 
 @on_posix
+@pytest.mark.skipif(IS_QEMU, reason="QEMU 10 aborts when such a child starts a thread.")
 def test_forking_while_other_threads_compile_and_call():
     program = """
         import itertools, os, signal, sys, threading, time, numpy as np, staged

@@ -7,7 +7,7 @@ from benchmarks.models import engines
 from benchmarks.support.contest import TOLERANCES, Contender, contest
 from benchmarks.targets.vulkan import trivial_call
 
-_WORK = {"ResNet-50": ("resnet50", (1, 3, 224, 224)), "BERT": ("bert", (1, 128))}
+_RESNET = "resnet50", (1, 3, 224, 224)
 
 
 def opencl(options):
@@ -34,8 +34,7 @@ def opencl(options):
         }
 
     rows = [
-        row(f"{title} in {dtype}", engines.with_staged, (*work, dtype), TOLERANCES[dtype])
-        for title, work in _WORK.items()
+        row(f"ResNet-50 in {dtype}", engines.with_staged, (*_RESNET, dtype), TOLERANCES[dtype])
         for dtype in ("float32", "float16")
     ]
     drivers = [{"Target": x.platform, "Driver": x.driver, "Kind": x.kind} for x in devices]

@@ -53,7 +53,9 @@ def from_jax(text, transform, arrays):
 
 @pytest.mark.filterwarnings("ignore:Casting from complex:DeprecationWarning")  # JAX's.
 @pytest.mark.parametrize("transform", mostly_long([_value, _derivatives], _value))
-@pytest.mark.parametrize("group", [group for group in TABLE if group != "random"])
+@pytest.mark.parametrize(
+    "group", mostly_long([x for x in TABLE if x != "random"], "binary", "products", "complex")
+)
 def test_the_table_gives_the_result_of_jax_or_refuses(group, transform):
     arrays, failures = complex_arrays(), []
     for text in (text for text in TABLE[group] if jax_takes(text, transform, arrays)):

@@ -27,6 +27,11 @@ from tests.harness import (
 from tests.language.function_table import JAX, OURS, TABLE, TRACED_ONLY, differs_by_design, evaluate
 
 each_group = pytest.mark.parametrize("group", TABLE)
+#: CI has time for these, and the algorithms have tests of their own.
+_QUICK = [group for group in TABLE if group not in ("solving", "decompositions", "sets", "fourier")]
+_CORE = "exponentials", "binary", "shapes", "reductions", "products", "indexing", "convolution"
+most_groups = pytest.mark.parametrize("group", mostly_long(TABLE, *_QUICK))
+core_groups = pytest.mark.parametrize("group", mostly_long(TABLE, *_CORE))
 # A failure names its expression, so shrinking would add little to its minutes of compiling.
 few = settings(max_examples=FEWER_EXAMPLES // 10, phases=[Phase.explicit, Phase.generate])
 fewer = settings(few, max_examples=(few.max_examples + 1) // 2)
@@ -122,7 +127,7 @@ def _value(framework, f, arrays):
     return f(arrays)
 
 
-@each_group
+@most_groups
 @few
 @given(shapes(0), st.sampled_from(ALL_DTYPES), SEEDS, st.booleans())
 @example((3, 17), dtypes.FLOAT32, 0, True)
@@ -176,7 +181,7 @@ def _derivatives(framework, f, arrays):
     return pushed[1], pull([value * wave + wave for value, wave in zip(values, waves, strict=True)])
 
 
-@each_group
+@core_groups
 @fewer
 @given(shapes(2), SEEDS)
 def test_derivatives(group, shape, seed):

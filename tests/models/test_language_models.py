@@ -16,7 +16,7 @@ REFERENCES = np.load(ROOT / "tests/data/text.npz")
 
 def _setting(name, target, precision):
     """CI runs the small encoder everywhere, and GPT-2 on the CPU in float16."""
-    is_small = name == "minilm" and (target != "opencl" or precision == "float16")
+    is_small = name == "minilm" and target != "opencl"
     is_quick = is_small or (name, target, precision) == ("gpt2", "cpu", "float16")
     return pytest.param(name, target, precision, marks=[] if is_quick else pytest.mark.long)
 

@@ -18,6 +18,7 @@ from benchmarks.targets.gpu.comparing import exactly, in_ulp, within
 from benchmarks.targets.gpu.privacy import anonymous
 from benchmarks.targets.gpu.records import Case, Outcome, Status
 from benchmarks.targets.gpu.supervisor import ROOT, Supervisor
+from tests.harness import mostly_long
 
 
 def wrong(trial):
@@ -42,7 +43,7 @@ def run_script(folder, *arguments, **environment):
     return done, (folder / "gpu-report.md").read_text()
 
 
-@pytest.mark.parametrize("target", ["vulkan", "opencl"])
+@pytest.mark.parametrize("target", mostly_long(["vulkan", "opencl"], "vulkan"))
 def test_report(tmp_path, target):
     done, report = run_script(tmp_path, "check first", "time call", "--target", target)
     assert f" ms on {target} (" in report
@@ -78,7 +79,8 @@ def test_a_hang_is_stopped():
 
 def test_cases_that_cannot_run_say_why():
     outcomes = [Outcome(Case("check late", wrong)), Outcome(Case("big", wrong, needs="discrete"))]
-    list(plan.run_all(outcomes, SimpleNamespace(limits={}), {"kind": "software"}, 0, None))
+    supervisor = SimpleNamespace(limits={}, platform="vulkan")
+    list(plan.run_all(outcomes, supervisor, {"kind": "software"}, 0, None))
     assert [(outcome.status, outcome.reason) for outcome in outcomes] == [
         (Status.NOT_RUN, "the budget was spent"),
         (Status.SKIPPED, "needs `discrete`"),

@@ -17,7 +17,15 @@ from staged.lower.backends import opencl as backend
 from staged.runtime.gpu import watchdog
 from staged.runtime.opencl import device, system
 from staged.targets.gpu_profile import Style
-from tests.harness import TARGETS, assert_same, check, normal, run_python, small_integers
+from tests.harness import (
+    TARGETS,
+    assert_same,
+    check,
+    mostly_long,
+    normal,
+    run_python,
+    small_integers,
+)
 
 W, X = small_integers(64, 24), small_integers(9, 64)
 
@@ -45,7 +53,9 @@ def test_devices_and_their_limits():
 
 
 @pytest.mark.filterwarnings("ignore:.*relative error:staged.errors.PrecisionWarning")
-@pytest.mark.parametrize("precision", [None, "float16", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize(
+    "precision", mostly_long([None, "float16", "bfloat16", "int8", "int4"], "bfloat16", "int8")
+)
 def test_each_precision_gives_the_cpu_s_result(precision):
     found, expected = (
         staged.compile(layer, target=name, precision=precision)(staged.freeze(W), X)

@@ -49,10 +49,16 @@ def test_the_choice_of_a_system():
     ("system", "features", "name", "triple", "opening"),
     [
         ("windows", "avx2", "f.dll", "x86_64-pc-windows-gnu", b"MZ"),
-        ("windows", "baseline", "f.dll", "x86_64-pc-windows-gnu", b"MZ"),
         ("windows", "neon-bf16", "f.dll", "aarch64-pc-windows-gnu", b"MZ"),
         ("macos", "neon-fp16fml", "libf.dylib", "arm64-apple-macosx11.0.0", b"\xcf\xfa\xed\xfe"),
-        ("macos", "avx2", "libf.dylib", "x86_64-apple-macosx11.0.0", b"\xcf\xfa\xed\xfe"),
+        pytest.param(
+            *("windows", "baseline", "f.dll", "x86_64-pc-windows-gnu", b"MZ"),
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            *("macos", "avx2", "libf.dylib", "x86_64-apple-macosx11.0.0", b"\xcf\xfa\xed\xfe"),
+            marks=pytest.mark.long,
+        ),
         ("android", None, "libf.so", "aarch64-unknown-linux-android", b"\x7fELF"),
     ],
 )

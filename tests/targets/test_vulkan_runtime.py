@@ -34,7 +34,7 @@ def test_validation_is_really_listening(device, messages):
 
 
 def test_devices_are_listed_and_chosen():
-    *vulkan, cpu, hexagon = staged.devices()
+    *vulkan, cpu, hexagon = (x for x in staged.devices() if x.platform != "opencl")
     assert (hexagon.platform, hexagon.target) == ("hexagon", Target.hexagon())
     assert (cpu.platform, cpu.target) == ("cpu", Target.cpu())
     for index, device in enumerate(vulkan):

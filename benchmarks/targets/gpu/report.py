@@ -17,8 +17,6 @@ from benchmarks.targets.gpu.supervisor import ROOT
 _WARNINGS = {
     "software": "**This is not a GPU.** The driver runs shaders on the CPU, so these results and "
     "times say nothing about a graphics card.",
-    "unknown": "**This may not be a GPU.** The device's kind, driver and limits are unknown, since "
-    "`staged.devices()` needs llvmlite. llvmpipe and SwiftShader are software drivers.",
 }
 _TIMINGS = (
     "The first call includes compiling and uploading the weights. The median is of whole calls, "

@@ -92,7 +92,7 @@ def hard_matrices(size=24):
     return np.float32([*(q * values @ q.T for values in spectra), *others, *scaled])
 
 
-@on("cpu", "vulkan")
+@on("cpu", long=["vulkan"])
 def test_ranks_ties_and_extreme_scales(target):
     a = hard_matrices()
     f = staged.compile(lambda a: (la.eigh(a), la.svd(a), la.qr(a)), target=target)
@@ -142,7 +142,7 @@ def test_second_derivatives():
     assert_close(found, np.asarray(jax.jit(jax.hessian(lambda a: f(jnp.linalg, a)))(a)), 1e-4)
 
 
-@on("cpu", "vulkan")
+@on("cpu", long=["vulkan"])
 def test_float64(target):
     if has_float64(target):
         a = np.float64(normal(36, 36))

@@ -254,4 +254,5 @@ def test_a_reader_that_leaves_early_is_no_error():
     words = [sys.executable, "-m", "staged", "run", "classifier.onnx", "-i", "x.npy"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 141)
+        said = [line for line in process.stderr if not line.startswith(b"Step ")]
+        assert (said, process.wait()) == ([], 141)

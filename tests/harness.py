@@ -127,10 +127,8 @@ def given_on_target(*strategies, share=1):
     def decorate(test):
         def run(request, **fixed):
             count = EXAMPLES if fixed["target"] is _HOST else FEWER_EXAMPLES
-            if (
-                fixed["target"] is TARGETS["opencl"]
-                and request.node.get_closest_marker("long") is None
-            ):
+            is_in_ci = PROFILE == "quick" and request.node.get_closest_marker("long") is None
+            if is_in_ci and fixed["target"] is TARGETS["opencl"]:
                 count //= 4  # A sample for CI: PoCL takes seconds to build each.
             sampled = settings(max_examples=math.ceil(share * count))(given(*strategies)(test))
             (seed(request.node.name)(sampled) if PROFILE == "quick" else sampled)(**fixed)

@@ -27,10 +27,8 @@ def compare(job: Job, name: str, results: dict[str, Any]) -> tuple[dict[str, Any
     ]
     heads = ["output", "relative L2", "largest", "elements that differ"]
     other = what_runs(target)
-    return {
-        "target": other,
-        "outputs": found,
-    }, f"Differences from {other}:\n{aligned([heads, *rows])}"
+    text = f"Differences from {other}:\n{aligned([heads, *rows])}"
+    return {"target": other, "outputs": found}, text
 
 
 def _difference(ours: Any, theirs: Any) -> dict[str, Any]:

@@ -31,10 +31,8 @@ class KernelWriter:
     """Writes one function as `text`, with the parameters that a `SourceKernel` describes."""
 
     def __init__(self, function: Loops, profile: GpuProfile) -> None:
-        self._function, self._alignment = (
-            function,
-            min(profile.offset_alignment, _SCRATCH_ALIGNMENT),
-        )
+        self._function = function
+        self._alignment = min(profile.offset_alignment, _SCRATCH_ALIGNMENT)
         self.workgroup = function.workgroup or min(_WORKGROUP, profile.workgroup_size)
         self.sizes = function.tasks, *function.sizes
         self.values, self._lines, self._depth = Expressions(), list[str](), 1

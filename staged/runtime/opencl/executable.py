@@ -1,4 +1,4 @@
-"""A program on an OpenCL device. The host waits only for a jump's flag, and for the results."""
+"""A program on an OpenCL device. Its launches are enqueued in batches, each of which is awaited."""
 
 from __future__ import annotations
 
@@ -161,6 +161,17 @@ class _Runner:
         return buffer
 
 
+def _report_times(
+    launches: Sequence[int], events: Sequence[tuple[int, Any]], stopwatch: Stopwatch
+) -> None:
+    """A launch that was run in parts has several events, each with its place in `launches`."""
+    seconds = [0.0] * len(launches)
+    for at, event in events:
+        seconds[at] += (event.profile.end - event.profile.start) / 1e9 if event else 0
+    for position, taken in zip(launches, seconds, strict=True):
+        stopwatch(position, taken)
+
+
 class _Walk:
     """One call's way through a plan."""
 
@@ -179,15 +190,12 @@ class _Walk:
         steps, start = self._plan.program.steps, ENTRY
         while True:
             (launches, stop), batches = self._plan.stretches[start]
-            seconds = [0.0] * len(launches)
+            events = []
             for batch in batches:
-                events = [self._enqueue(steps[launches[at]], part) for at, part in batch]
+                events += [(at, self._enqueue(steps[launches[at]], part)) for at, part in batch]
                 self._device.queue.finish()  # For the watchdog, and for Ctrl-C.
-                for (at, _), event in zip(batch, events, strict=True) if self._stopwatch else ():
-                    seconds[at] += (event.profile.end - event.profile.start) / 1e9 if event else 0
-            for position, taken in zip(launches, seconds, strict=True):
-                if self._stopwatch:
-                    self._stopwatch(position, taken)
+            if self._stopwatch:
+                _report_times(launches, events, self._stopwatch)
             if stop == len(steps):
                 return
             jump = steps[stop]

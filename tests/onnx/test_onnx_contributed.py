@@ -26,7 +26,9 @@ def quantised(*shape, scale=0.05):
     return [codes(*shape), np.float32(scale), np.uint8(60)]
 
 
-X, IMAGE, RESULT = real(2, 5, 32), real(2, 4, 6, 7), [np.float32(0.04), np.uint8(100)]
+X, IMAGE = real(2, 5, 32), real(2, 4, 6, 7)
+# Its scale is in no simple ratio to the inputs', which would put many values exactly on a step.
+RESULT = [np.float32(0.0413), np.uint8(100)]
 KEYS = np.int32(np.arange(5) < [[5], [3]])
 PROJECTION = [X, real(32, 96) / 6, real(96)]
 ANGLES = [np.cos(turns := real(20, 8)), np.sin(turns)]

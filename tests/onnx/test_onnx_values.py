@@ -9,6 +9,7 @@ import pytest
 
 import staged
 from staged.errors import PrecisionWarning, RangeError
+from staged.support import host
 from tests.harness import assert_same, normal, on
 from tests.onnx.onnx_models import loaded, saved, with_onnxruntime
 
@@ -51,7 +52,9 @@ def test_resize_by_a_scale_that_float32_rounds_up(tmp_path, target):
 )
 def test_resize_by_scales_takes_onnx_runtime_s_coordinates(tmp_path, coordinates):
     modes = [*(f'nearest_mode = "{name}"' for name in ROUNDINGS), 'mode = "linear"']
-    x, roi = normal(1, 1, 1001, 1), np.float32([0, 0, 0.2, 0, 1, 1, 0.9, 1])
+    # Arm's build does not round the crop's start times the length, so there that product is exact.
+    start = 0.2 if host.processor()[0] == "x86_64" else 0.25
+    x, roi = normal(1, 1, 1001, 1), np.float32([0, 0, start, 0, 1, 1, 0.9, 1])
     for options, scale in itertools.product(modes, (0.4, 0.6, 1.2, 7 / 3)):
         text, scales = resize(coordinates, options, "roi, scales"), np.float32([1, 1, scale, 1])
         path = saved(tmp_path, text, 19, roi=roi, scales=scales)

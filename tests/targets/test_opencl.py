@@ -102,6 +102,22 @@ def test_members_that_make_unequal_trips():
     assert (f(x) == np.argsort(x, stable=True)).all()
 
 
+def test_nested_loops_under_a_gpu_s_profile():
+    """PoCL 3.1 can crash on them as one kernel, with barriers."""
+
+    def inner(_, y):
+        return y - y.mean() + 1
+
+    def f(x):
+        return staged.while_loop(
+            lambda y: y.max() < 99, lambda y: 2 * staged.fori_loop(0, 3, inner, y), x
+        )
+
+    target, x = TARGETS["opencl-desktop"], normal(16)
+    assert "CLK_GLOBAL_MEM_FENCE" not in staged.compile(f, target=target).lower(x).as_text("opencl")
+    check(f, x, target=target, tolerance=1e-5, terms=99)
+
+
 def test_a_running_count_of_comparisons():
     """PoCL 3.1 aborts on the plain form, where the processor has AVX-512."""
 

@@ -84,8 +84,15 @@ class Sizing:
             for place in launch.buffers
             if launch.follows_layout and place.space is Space.RESULT
         }
+        self._last: tuple[Sizes, Call] | None = None
 
     def call(self, sizes: Sizes) -> Call:
+        """The same object for as long as the sizes stay the same."""
+        if (last := self._last) is None or last[0] != sizes:
+            last = self._last = sizes, self._evaluated(sizes)
+        return last[1]
+
+    def _evaluated(self, sizes: Sizes) -> Call:
         pairs = zip(sizes, self._program.symbols, strict=True)
         room = tuple(min(1 << max(size - 1, 0).bit_length(), its.high) for size, its in pairs)
         now, spacious = self._evaluate(*sizes), self._evaluate(*room)

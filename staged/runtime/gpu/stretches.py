@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from staged.targets.program import Jump, Launch
+from staged.targets.program import Jump, Launch, Place
 
 _MOST_UNROLLED = 4096  # Launches.
 #: Stands for step 0 at the start of a call, since a loop may come back to that step.
@@ -29,6 +29,17 @@ def stretches(steps: Sequence[Launch | Jump]) -> dict[int, Stretch]:
     asked = [(at + 1, jump.to) for at, jump in jumps.items() if at not in counted]
     starts = sorted({ENTRY, *(start for pair in asked for start in pair)})
     return {start: _follow(steps, max(start, 0), counted) for start in starts}
+
+
+def visited(
+    steps: Sequence[Launch | Jump], by_start: Mapping[int, Stretch], is_set: Callable[[Place], bool]
+) -> Iterator[int]:
+    """The start of each stretch of a call. It must have run before the next is asked for."""
+    yield (start := ENTRY)
+    while (stop := by_start[start].stop) < len(steps):
+        jump = steps[stop]
+        assert isinstance(jump, Jump) and jump.unless is not None
+        yield (start := stop + 1 if is_set(jump.unless) else jump.to)
 
 
 def _counted_loops(steps: Sequence[Launch | Jump], jumps: dict[int, Jump]) -> dict[int, int]:

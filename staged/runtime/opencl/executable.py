@@ -13,7 +13,7 @@ from staged.ir.sizes import ceil_div
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Runner, Sizes, Stopwatch
 from staged.runtime.gpu.sizing import Call, Sizing
-from staged.runtime.gpu.stretches import ENTRY, Stretch, stretches
+from staged.runtime.gpu.stretches import Stretch, stretches, visited
 from staged.runtime.gpu.watchdog import Piece, most_work, submissions
 from staged.runtime.opencl.device import Buffer, open_device
 from staged.support.locks import freed_by_fork
@@ -85,18 +85,21 @@ class _Plan(NamedTuple):
     """A program laid out in one room. Each stretch has its launches, in batches."""
 
     program: Program
-    stretches: dict[int, tuple[Stretch, list[list[Piece]]]]
+    stretches: dict[int, Stretch]
+    batches: dict[int, list[list[Piece]]]
 
     @staticmethod
     def of(sizing: Sizing, call: Call) -> _Plan:
-        program, costs, divided = sizing.laid_out(call), sizing.costs(call.room), {}
+        program, costs = sizing.laid_out(call), sizing.costs(call.room)
         by_step = {
             at: costs[x.kernel] for at, x in enumerate(program.steps) if isinstance(x, Launch)
         }
-        for start, stretch in stretches(program.steps).items():
-            its = [by_step[position] for position in stretch.launches]
-            divided[start] = stretch, submissions(its, sizing.budget)
-        return _Plan(program, divided)
+        by_start = stretches(program.steps)
+        batches = {
+            start: submissions([by_step[position] for position in launches], sizing.budget)
+            for start, (launches, _) in by_start.items()
+        }
+        return _Plan(program, by_start, batches)
 
 
 class _Runner:
@@ -187,21 +190,18 @@ class _Walk:
         self._words, self._spaces, self._stopwatch = call.words.tolist(), spaces, stopwatch
 
     def run(self) -> None:
-        steps, start = self._plan.program.steps, ENTRY
-        while True:
-            (launches, stop), batches = self._plan.stretches[start]
-            events = []
-            for batch in batches:
+        steps, by_start = self._plan.program.steps, self._plan.stretches
+        for start in visited(steps, by_start, self._is_set):
+            launches, events = by_start[start].launches, []
+            for batch in self._plan.batches[start]:
                 events += [(at, self._enqueue(steps[launches[at]], part)) for at, part in batch]
                 self._device.queue.finish()  # For the watchdog, and for Ctrl-C.
             if self._stopwatch:
                 _report_times(launches, events, self._stopwatch)
-            if stop == len(steps):
-                return
-            jump = steps[stop]
-            assert isinstance(jump, Jump) and jump.unless is not None
-            buffer, offset = self._found(jump.unless)
-            start = stop + 1 if self._device.read(buffer, _FLAG, offset) else jump.to
+
+    def _is_set(self, flag: Place) -> bool:
+        buffer, offset = self._found(flag)
+        return bool(self._device.read(buffer, _FLAG, offset))
 
     def _found(self, place: Place) -> tuple[Buffer, int]:
         buffers = self._spaces[place.space]

@@ -88,6 +88,7 @@ class _ResultBuffers:
 class _Ready(NamedTuple):
     """A recording whose sizes are written, and views of the results that it gives the host."""
 
+    call: Call
     key: Hashable
     recording: Recording
     views: list[NDArray]
@@ -103,7 +104,6 @@ class _Runner:
         self._result_buffers = [
             _ResultBuffers(executable.allocator, executable.use) for _ in executable.program.results
         ]
-        self._call: tuple[Sizes, Call] | None = None
         self._ready: _Ready | None = None
 
     def run(
@@ -111,7 +111,7 @@ class _Runner:
     ) -> list[Any]:
         self._executable.device.check_usable()
         with self._turn:
-            call = self._sized(sizes)
+            call = self._executable.sizing.call(sizes)
             buffers = [self._result_buffers[at](call.result_bytes[at]) for at in range(kept)]
             ready = self._prepared(call, arguments, donated, buffers)
             ready.recording.run(arguments)
@@ -126,13 +126,8 @@ class _Runner:
     ) -> None:
         self._executable.device.check_usable()
         with self._turn:
-            ready = self._prepared(self._sized(sizes), arguments, donated, ())
+            ready = self._prepared(self._executable.sizing.call(sizes), arguments, donated, ())
             ready.recording.timed(arguments, stopwatch)
-
-    def _sized(self, sizes: Sizes) -> Call:
-        if self._call is None or self._call[0] != sizes:
-            self._ready, self._call = None, (sizes, self._executable.sizing.call(sizes))
-        return self._call[1]
 
     def _prepared(self, call: Call, *tensors: Sequence[Any]) -> _Ready:
         """`tensors` are the arguments, the donated buffers, and those for results."""
@@ -145,7 +140,7 @@ class _Runner:
             if type(x) is Buffer
         }
         key = call.room, call.trips, *resident.items()
-        if self._ready is None or self._ready.key != key:
+        if self._ready is None or self._ready.call is not call or self._ready.key != key:
             self._ready = None
             recording = self._recordings.pop(key, None) or self._recording(call, resident)
             self._recordings = dict([*self._recordings.items()][1 - _MOST_RECORDINGS :])
@@ -155,7 +150,7 @@ class _Runner:
                 memory.sizes.flush()
             offsets, view = recording.results.offsets, memory.results.on_host.view
             self._ready = _Ready(
-                key, recording, [view(offsets[n], call.results[n]) for n in offsets]
+                call, key, recording, [view(offsets[n], call.results[n]) for n in offsets]
             )
         return self._ready
 

@@ -11,7 +11,7 @@ from staged.ir.sizes import varies
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Sizes, Stopwatch
 from staged.runtime.gpu.sizing import Sizing
-from staged.runtime.gpu.stretches import ENTRY, stretches
+from staged.runtime.gpu.stretches import ENTRY, stretches, visited
 from staged.runtime.gpu.watchdog import Cost, Piece, submissions
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.memory import Allocator, Span, Use
@@ -92,15 +92,15 @@ class Recording:
 
     def run(self, arguments: Sequence[Any]) -> None:
         self._take(arguments)
-        self._follow_jumps(self._replay)
+        for start in visited(self._steps, self._stretches, self._is_set):
+            self._replay(start)
         self.memory.results.on_host.invalidate()
 
     def timed(self, arguments: Sequence[Any], stopwatch: Stopwatch) -> None:
-        def run_stretch(start: int) -> None:
-            (launches, stop), has_clock = (
-                self._stretches[start],
-                self._device.physical.timestamp_bits,
-            )
+        self._take(arguments)
+        has_clock = self._device.physical.timestamp_bits
+        for start in visited(self._steps, self._stretches, self._is_set):
+            launches, stop = self._stretches[start]
             seconds = [0.0] * len(launches)
             self._seconds(self._record_start, start)
             for pieces in self._submissions(start):
@@ -111,9 +111,6 @@ class Recording:
             self._seconds(self._record_end, stop)
             for position, its in zip(launches, seconds, strict=True):
                 stopwatch(position, its)
-
-        self._take(arguments)
-        self._follow_jumps(run_stretch)
 
     def _take(self, arguments: Sequence[Any]) -> None:
         mailbox = self.memory.arguments.on_host
@@ -138,17 +135,10 @@ class Recording:
         start = whole.start + part.start * (whole.start + part.start < whole.stop)
         return Span(whole.block, start, min(start + len(part), whole.stop))
 
-    def _follow_jumps(self, run_stretch: Callable[[int], None]) -> None:
-        start = ENTRY
-        while True:
-            run_stretch(start)
-            stop = self._stretches[start].stop
-            if stop == len(self._steps):
-                return
-            jump = self._steps[stop]
-            assert isinstance(jump, Jump)
-            self.memory.flag.invalidate()
-            start = stop + 1 if self.memory.flag.view(0, _FLAG) else jump.to
+    def _is_set(self, _: Place) -> bool:
+        """The stretch that has just run copied its flag for the host."""
+        self.memory.flag.invalidate()
+        return bool(self.memory.flag.view(0, _FLAG))
 
     def _submissions(self, start: int) -> list[list[Piece]]:
         costs = [self._costs[position] for position in self._stretches[start].launches]

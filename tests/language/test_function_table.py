@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import staged
 from staged.ir import dtypes
+from tests import cpu_only
 from tests.harness import (
     ALL_DTYPES,
     FEWER_EXAMPLES,
@@ -136,7 +137,8 @@ def test_values(group, shape, dtype, seed, special):
     # A software driver and an emulator are slow, so they get only the examples with most to show.
     least = "minimum-with-float64" if dtype.itemsize == 8 else "minimum"  # Integers divide in it.
     slowest = ["hexagon", least] * (PROFILE == "long")
-    slow = ["vulkan", *slowest] * (special and (dtype.itemsize < 8 or has_float64("vulkan")))
+    is_shown = special and not cpu_only.is_chosen
+    slow = ["vulkan", *slowest] * (is_shown and (dtype.itemsize < 8 or has_float64("vulkan")))
     targets = ["cpu", *(TARGETS[name] for name in slow), *[None] * (group not in TRACED_ONLY)]
     compare(group, _value, draw_arrays(shape, dtype, seed, special), targets)
 

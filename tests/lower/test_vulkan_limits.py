@@ -66,8 +66,9 @@ def test_odd_narrow_and_boolean_shapes(target):
     args = normal(5, 3, dtype=np.float16), normal(1, 1, 3, 3) > 0, normal(4, 1, 1, 3) > 0
     args += normal(7) > 0, small_integers(7, dtype=np.int8), normal(7, dtype=np.float16)
     check(f, *args, target=target)
-    strides = re.findall(r"ArrayStride (\d+)", spirv(f, *args, target=target))
-    assert {int(stride) for stride in strides} <= {1, 2, 4, 8, 16}
+    if target.platform == "vulkan":
+        strides = re.findall(r"ArrayStride (\d+)", spirv(f, *args, target=target))
+        assert {int(stride) for stride in strides} <= {1, 2, 4, 8, 16}
 
 
 @on("vulkan", "minimum")
@@ -80,7 +81,8 @@ def test_16_bit_floats_are_loaded_as_vectors_at_any_shape(target, width, start, 
     check(f, x, target=target)
     loops = staged.compile(f, target=target).lower(x).as_text("loops")
     loaded = re.findall(r": (\w+) = b0\[", loops)
-    whole = sum(name in ("uint32x2", "uint64") for name in loaded)
+    fours = {"vulkan": ("uint32x2", "uint64"), "opencl": ("float32x4", "uint32x4")}
+    whole = sum(name in fours[target.platform] for name in loaded)
     assert whole and len(loaded) - whole <= 1  # A lone last one.
 
 

@@ -1,4 +1,7 @@
-"""Loops and branches, as nodes with nested graphs. The last operands are what those close over."""
+"""Loops and branches, as nodes with nested graphs. The last operands are what those close over.
+
+They are pinned: even on frozen values they run as generated code, and not in the interpreter.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +51,7 @@ cond = Primitive(
         on_true if flag else on_false, arrays
     ),
     several_results=True,
+    pinned=True,
 )
 
 
@@ -73,7 +77,7 @@ def _while(*arrays: NDArray, test: Graph, body: Graph, run: _Run = interpret) ->
     return values[:count]
 
 
-while_loop = Primitive("while", Kind.CALL, _while_type, _while, several_results=True)
+while_loop = Primitive("while", Kind.CALL, _while_type, _while, several_results=True, pinned=True)
 
 
 # scan(*carried, *sliced, *constants) -> (*carried, *stacked)
@@ -113,7 +117,7 @@ def _scan(
     return [*state, *stacks]
 
 
-scan = Primitive("scan", Kind.CALL, _scan_type, _scan, several_results=True)
+scan = Primitive("scan", Kind.CALL, _scan_type, _scan, several_results=True, pinned=True)
 
 
 # sized(count, *operands): `body` with the symbol in `size` set to `count`. No result's type has it.

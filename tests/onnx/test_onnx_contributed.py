@@ -289,7 +289,8 @@ def test_the_ops_that_onnx_runtime_has_only_on_gpus(tmp_path):
         np.uint8([[60, 70], [0, 40]]),
         np.float32(0.04),
         np.uint8(60),
-        *RESULT,
+        np.float32(0.04),
+        np.uint8(100),
         axes=[1],
         keepdims=0,
     )

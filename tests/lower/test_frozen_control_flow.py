@@ -22,7 +22,8 @@ def test_an_algorithm_on_the_result(flow, algorithm):
     def f(w):
         return algorithm(flow(w))
 
-    assert relative_error(abs(staged.compile(f)(staged.freeze(W))), abs(f(W))) < 1e-5
+    got, wanted = staged.compile(f)(staged.freeze(W)), f(W)
+    assert np.linalg.norm(got - wanted) < 1e-5 * np.linalg.norm(wanted)
 
 
 @each_flow

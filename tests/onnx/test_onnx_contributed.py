@@ -254,7 +254,7 @@ def test_a_quantised_lstm(tmp_path, target, columns):
     matches(*node(tmp_path, "DynamicQuantizeLSTM", inputs, **options), target=target)
 
 
-def test_the_ops_that_onnx_runtime_has_only_on_gpus(tmp_path):
+def test_the_ops_that_onnx_runtime_lacks_on_the_cpu(tmp_path):
     def found(op, *inputs, **options):
         return run(*node(tmp_path, op, inputs, **options))
 

@@ -29,6 +29,9 @@ from staged.targets.program import (
     Space,
 )
 
+#: Runners share a `Sizing`, and each may be at sizes of its own.
+_MOST_CALLS = 8
+
 
 class Call(NamedTuple):
     """One call's sizes, as the runner needs them."""
@@ -84,13 +87,14 @@ class Sizing:
             for place in launch.buffers
             if launch.follows_layout and place.space is Space.RESULT
         }
-        self._last: tuple[Sizes, Call] | None = None
+        self._calls: dict[Sizes, Call] = {}
 
     def call(self, sizes: Sizes) -> Call:
-        """The same object for as long as the sizes stay the same."""
-        if (last := self._last) is None or last[0] != sizes:
-            last = self._last = sizes, self._evaluated(sizes)
-        return last[1]
+        """The same object whenever recent sizes come again."""
+        if (call := self._calls.get(sizes)) is None:
+            call = self._evaluated(sizes)
+            self._calls = dict([*[*self._calls.items()][1 - _MOST_CALLS :], (sizes, call)])
+        return call
 
     def _evaluated(self, sizes: Sizes) -> Call:
         pairs = zip(sizes, self._program.symbols, strict=True)

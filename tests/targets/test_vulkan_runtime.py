@@ -12,6 +12,7 @@ import staged.numpy as snp
 from staged import Target, nn
 from staged.errors import DeviceError, TargetError
 from staged.runtime.gpu import watchdog
+from staged.runtime.gpu.sizing import Sizing
 from staged.runtime.vulkan import loader, structs, system, transfers
 from staged.runtime.vulkan.commands import Commands
 from staged.runtime.vulkan.device import Owner
@@ -138,6 +139,18 @@ def test_a_call_is_one_submission_and_uploads_no_weights(spy, staging):
     expected, calls = f(*args), spy("QueueSubmit", "AllocateMemory", "BeginCommandBuffer")
     assert_same(f(*args), expected)
     assert [name for name, *_ in calls] == ["QueueSubmit"]
+
+
+def test_weights_that_take_turns_each_keep_their_sizes(monkeypatch):
+    f = staged.compile(lambda w, x: x @ w, target="vulkan", shapes=(None, "rows<=64, _"))
+    turns = [
+        (staged.freeze(small_integers(4, 3, seed=rows)), small_integers(rows, 4)) for rows in (5, 9)
+    ]
+    for w, x in turns:
+        f(w, x)
+    monkeypatch.delattr(Sizing, "_evaluated")
+    for w, x in turns:
+        assert_same(f(w, x), x @ np.asarray(w))
 
 
 def test_a_donated_cache_stays_on_the_device(spy):

@@ -231,7 +231,8 @@ TABLE = {
     "transforms": _listed("""
         t.switch(i[0, 0], [m.sin, m.cos, m.exp], y); t.associative_scan(m.add, s, True, 1)
         t.jacfwd(lambda v: m.sin(v) * v[0])(w[0, 0]); t.jacrev(lambda v: v @ v.T)(w[0, 0])
-        t.hessian(lambda v: m.cos(v @ v))(w[0, 0, 0]); t.checkpoint(lambda v: m.tanh(v) * y)(y)
+        t.hessian(lambda v: m.cos(v @ v))(w[0, 0, 0])
+        t.checkpoint(lambda v: m.multiply(m.tanh(v), y))(y)
         doubled_forwards(t, m)(y); doubled_backwards(t, m, y)
     """),
 }
@@ -258,10 +259,10 @@ def doubled_backwards(t, m, y):
 
 
 def differs_by_design(expression, x):
-    if not np.isfinite(x).all():  # JAX multiplies by weights of 0, which spreads NaN.
-        return "linspace" in expression or "bilinear" in expression
+    # JAX multiplies by weights of 0, which spreads NaN.
+    parts = [] if np.isfinite(x).all() else ["linspace", "bilinear"]
     # As in NumPy, an empty axis has no mean to pad with, and no first element.
-    parts = [] if x.size else ["'mean'", "m.take(x", "z[-1, 0]", "z[:, 0", "None, 0]"]
+    parts += [] if x.size else ["'mean'", "m.take(x", "z[-1, 0]", "z[:, 0", "None, 0]"]
     # JAX ignores `fill_value` for an empty array, and loses an axis of it.
     parts += [] if x.size else ["m.take(z, i, 1, mode", "fill_value=(-1", "m.unique(i[:, "]
     parts += ["r."] * (x.itemsize == 8)  # JAX's 64-bit mode has other seeds and default dtypes.

@@ -177,20 +177,32 @@ def _derivatives(framework, f, arrays):
         return [leaf for leaf in leaves if leaf.dtype in map(np.dtype, "fdFD")]
 
     values, pull = framework.vjp(of_floats, floats)
-    pushed = framework.jvp(of_floats, (floats,), ({n: x * x - 1 for n, x in floats.items()},))
-    # Far from constant, or the gradient of a softmax or a norm would cancel to its rounding error.
-    waves = [np.float32(np.cos(np.arange(value.size))).reshape(value.shape) for value in values]
+    # Bounded, or the diagonal of `s` would give large terms that cancel in a QR's derivative.
+    tangents = {name: (x * x - 1) / (x * x + 1) for name, x in floats.items()}
+    pushed = framework.jvp(of_floats, (floats,), (tangents,))
+    # Of no one frequency, or the gradient of a softmax, a norm or an FFT would cancel to rounding.
+    waves = [np.float32(np.cos(np.arange(x.size) ** 2)).reshape(x.shape) for x in values]
     return pushed[1], pull([value * wave + wave for value, wave in zip(values, waves, strict=True)])
 
 
+def compare_derivatives(group, arrays):
+    if group in ("exponentials", "angles"):  # Within every function's domain.
+        arrays["x"] = np.abs(arrays["x"]) / 3 + 0.05
+    compare(group, _derivatives, arrays, ["cpu"])
+
+
 @core_groups
+def test_derivatives(group):
+    compare_derivatives(group, draw_arrays((3, 8), np.float32, 0))
+
+
+@pytest.mark.long
+@each_group
 @fewer
 @given(shapes(2), SEEDS)
-def test_derivatives(group, shape, seed):
-    arrays = draw_arrays(shape, np.float32, seed)
-    if group in ("exponentials", "angles"):  # Within every function's domain.
-        arrays["x"] = np.abs(arrays["x"]) / 3 + np.float32(0.05)
-    compare(group, _derivatives, arrays, ["cpu"])
+def test_derivatives_to_twelve_digits(group, shape, seed):
+    """On some seeds a derivative cancels to less than float32 can hold, in JAX as here."""
+    compare_derivatives(group, draw_arrays(shape, np.float64, seed))
 
 
 @pytest.mark.parametrize("group", mostly_long(TABLE, "shapes", "products", "reading", "writing"))

@@ -43,6 +43,13 @@ def pytest_configure(config):
         cpu_only.choose()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_xdist_auto_num_workers(config):
+    """OpenCL's long tests load 30,000 kernels, and under PoCL 3.1 a process holds 16,000."""
+    is_quick = config.getoption("cpu") or "not long" in config.getoption("markexpr")
+    return None if is_quick else 4
+
+
 def pytest_ignore_collect(collection_path):
     return (cpu_only.is_chosen and cpu_only.names_another_target(collection_path.name)) or None
 

@@ -212,6 +212,29 @@ def test_exhausted_memory(monkeypatch):
     assert_same(np.asarray(staged.device_put(X, "opencl")), X)
 
 
+def test_a_process_that_is_out_of_mappings_lives_on():
+    program = """
+        import mmap, numpy as np, pytest, staged, staged.numpy as snp
+        from staged.errors import DeviceError
+        from staged.support.host import linux
+
+        x = np.ones(8, "f")
+        run, built, new = (staged.compile(f, target="opencl") for f in (abs, snp.sin, snp.cos))
+        run(x)
+        built = built.lower(x).compile()
+        if (spare := linux.spare_mappings()) < 100_000:
+            held = [mmap.mmap(-1, 1) for _ in range(spare - 500)]
+        else:  # Filling a limit that was raised may take more memory than there is.
+            linux.spare_mappings = lambda: 500
+        for f in built, new:
+            with pytest.raises(DeviceError, match="memory mappings"):
+                f(x)
+        assert (run(-x) == x).all()
+    """
+    done = run_python(program)
+    assert done.returncode == 0, done.stderr
+
+
 def _failing_with(code):
     def fail(*_):
         raise cl.RuntimeError(cl._cl._ErrorRecord(msg="", code=code, routine="clEnqueue"))

@@ -18,11 +18,14 @@ from staged.runtime.gpu.devices import forked, lost
 from staged.runtime.opencl.system import PhysicalDevice, api, find_device
 from staged.support import disk_cache
 from staged.support.disk_cache import Key, digest
+from staged.support.host import linux
 from staged.support.locks import delays_fork, freed_by_fork
 from staged.targets.target import OpenClTarget
 
 _LESS_MEMORY = "Use a smaller batch or a narrower precision, or drop functions that are not needed."
 _LOG_CHARACTERS = 2000
+#: PoCL loads up to four forms of a kernel, in four mappings each. Its compiler needs some too.
+_MAPPINGS_PER_KERNEL, _OTHER_MAPPINGS = 16, 1024
 
 
 class Buffer:
@@ -92,6 +95,17 @@ class Device:
                 flat = array.reshape(-1).view(np.uint8)
                 self.cl.enqueue_copy(self.queue, flat, buffer.handle, src_offset=offset)
         return array
+
+    def check_room_for(self, kernels: int) -> None:
+        """PoCL 3.1 never unloads a kernel, and ends the process when it cannot load another."""
+        needed = kernels * _MAPPINGS_PER_KERNEL + _OTHER_MAPPINGS
+        if self.physical.kind == "software" and linux.spare_mappings() < needed:
+            raise DeviceError(
+                f"{self.physical.profile.driver} cannot load more kernels: this process has "
+                "nearly all the memory mappings that Linux allows",
+                "What has run still works. Use `shapes` to compile less, a newer driver or a new "
+                "process, or raise vm.max_map_count.",
+            )
 
     def built(self, text: str) -> Any:
         """The program for this source. Its binary is kept in the disk cache."""

@@ -55,6 +55,7 @@ class OpenClExecutable(OpenClStorage):
         self.turn = freed_by_fork(threading.Lock())
         #: Each kernel, and the size of workgroup that it runs in.
         self.kernels: dict[str, tuple[Any, int]] = {}
+        device.check_room_for(len(code.kernels))
         built = device.built(code.text) if code.kernels else None
         with device.calling():
             for record in {record.name: record for record in code.kernels}.values():
@@ -146,6 +147,8 @@ class _Runner:
         self.run(arguments, donated, sizes, stopwatch=stopwatch)
 
     def _plan(self, call: Call) -> _Plan:
+        if not self._plans:  # A driver may load kernels only at their first launch.
+            self._device.check_room_for(len(self._executable.kernels))
         if (key := (call.room, call.trips)) not in self._plans:
             self._plans = dict([*self._plans.items()][1 - _MOST_PLANS :])
             self._plans[key] = _Plan.of(self._executable.sizing, call)

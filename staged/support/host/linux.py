@@ -1,9 +1,10 @@
-"""What only Linux and Android can say of their processor."""
+"""What only Linux and Android can say of their processor, and of this process."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def data_caches() -> Iterator[tuple[int, int]]:
 
 def most_threads() -> float:
     return cgroups.processors()
+
+
+def spare_mappings() -> float:
+    """How many more memory mappings this process may have. Infinite where that is unknown."""
+    with contextlib.suppress(OSError):
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+        return limit - Path("/proc/self/maps").read_bytes().count(b"\n")
+    return math.inf
 
 
 def allows_amx() -> bool:

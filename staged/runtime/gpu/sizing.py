@@ -17,6 +17,7 @@ from staged.ir.dtypes import INT32, NDArray
 from staged.ir.sizes import evaluator, most, varies
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Sizes
+from staged.runtime.gpu.recent import with_newest
 from staged.runtime.gpu.watchdog import Cost
 from staged.targets.program import (
     ALIGNMENT,
@@ -93,7 +94,7 @@ class Sizing:
         """The same object whenever recent sizes come again."""
         if (call := self._calls.get(sizes)) is None:
             call = self._evaluated(sizes)
-            self._calls = dict([*[*self._calls.items()][1 - _MOST_CALLS :], (sizes, call)])
+            self._calls = with_newest(self._calls, sizes, call, _MOST_CALLS)
         return call
 
     def _evaluated(self, sizes: Sizes) -> Call:

@@ -12,6 +12,7 @@ from staged.ir.dtypes import INT32, NDArray
 from staged.ir.sizes import ceil_div
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Runner, Sizes, Stopwatch
+from staged.runtime.gpu.recent import with_newest
 from staged.runtime.gpu.sizing import Call, Sizing
 from staged.runtime.gpu.stretches import Stretch, stretches, visited
 from staged.runtime.gpu.watchdog import Piece, most_work, submissions
@@ -150,8 +151,8 @@ class _Runner:
         if not self._plans:  # A driver may load kernels only at their first launch.
             self._device.check_room_for(len(self._executable.kernels))
         if (key := (call.room, call.trips)) not in self._plans:
-            self._plans = dict([*self._plans.items()][1 - _MOST_PLANS :])
-            self._plans[key] = _Plan.of(self._executable.sizing, call)
+            plan = _Plan.of(self._executable.sizing, call)
+            self._plans = with_newest(self._plans, key, plan, _MOST_PLANS)
         return self._plans[key]
 
     def _reused(self, space: Space, at: int, nbytes: int) -> Buffer:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from staged.ir.dtypes import NDArray
 from staged.ir.tensor_type import TensorType
 from staged.runtime import Runner, Sizes, Stopwatch
+from staged.runtime.gpu.recent import with_newest
 from staged.runtime.gpu.sizing import Call, Sizing
 from staged.runtime.gpu.watchdog import most_work
 from staged.runtime.vulkan.memory import Allocator, Buffer, Use
@@ -143,8 +144,8 @@ class _Runner:
         if self._ready is None or self._ready.call is not call or self._ready.key != key:
             self._ready = None
             recording = self._recordings.pop(key, None) or self._recording(call, resident)
-            self._recordings = dict([*self._recordings.items()][1 - _MOST_RECORDINGS :])
-            self._recordings[key], memory = recording, recording.memory
+            self._recordings = with_newest(self._recordings, key, recording, _MOST_RECORDINGS)
+            memory = recording.memory
             if call.words.size:
                 memory.sizes.write(0, call.words)
                 memory.sizes.flush()

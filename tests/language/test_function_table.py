@@ -192,8 +192,10 @@ def compare_derivatives(group, arrays):
 
 
 @core_groups
-def test_derivatives(group):
-    compare_derivatives(group, draw_arrays((3, 8), np.float32, 0))
+@fewer
+@given(shapes(2), SEEDS)
+def test_derivatives(group, shape, seed):
+    compare_derivatives(group, draw_arrays(shape, np.float32, seed))
 
 
 @pytest.mark.long
@@ -201,7 +203,7 @@ def test_derivatives(group):
 @fewer
 @given(shapes(2), SEEDS)
 def test_derivatives_to_twelve_digits(group, shape, seed):
-    """On some seeds a derivative cancels to less than float32 can hold, in JAX as here."""
+    """Tells a wrong rule from a seed on which float32 cancels, as it can in JAX too."""
     compare_derivatives(group, draw_arrays(shape, np.float64, seed))
 
 
